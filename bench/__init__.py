@@ -1,0 +1,1 @@
+"""Traffic shapes, a stand-in engine, and comparisons."""

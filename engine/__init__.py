@@ -1,0 +1,1 @@
+"""One vision-language model on one device, with its own caches."""

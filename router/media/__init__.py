@@ -1,0 +1,1 @@
+"""Reads what placement needs from a request body, without decoding any media."""

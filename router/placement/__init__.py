@@ -1,0 +1,1 @@
+"""Chooses engines. No I/O and no clock, so that simulations run the code that serves."""
