@@ -1,0 +1,67 @@
+"""The engine's routes, and whether it still takes work."""
+
+import asyncio
+import time
+
+from aiohttp import web
+
+from ..engine import Engine
+from ..errors import RequestError
+from .chat import MAX_BODY_BYTES, complete_chat
+from .failures import errors_as_json
+from .replies import model_list
+
+
+class Api:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._started = int(time.time())
+        self._is_draining = False
+        self._in_flight = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    def runner(self) -> web.AppRunner:
+        app = web.Application(middlewares=[errors_as_json], client_max_size=MAX_BODY_BYTES)
+        app.router.add_post("/v1/chat/completions", self._chat)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._metrics)
+        # Cancelling the handler is how a client that hangs up stops its work.
+        return web.AppRunner(app, handler_cancellation=True, access_log=None, read_bufsize=2**20)
+
+    async def drain(self) -> None:
+        """Fail `/health`, refuse new work, and return once the accepted work is done."""
+        self._is_draining = True
+        await self._idle.wait()
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        self._require_service()
+        self._in_flight += 1
+        self._idle.clear()
+        try:
+            return await complete_chat(self._engine, request)
+        finally:
+            self._in_flight -= 1
+            if not self._in_flight:
+                self._idle.set()
+
+    async def _models(self, _: web.Request) -> web.Response:
+        engine = self._engine
+        return web.json_response(
+            model_list(engine.model_name, engine.context_length, self._started)
+        )
+
+    async def _health(self, _: web.Request) -> web.Response:
+        self._require_service()
+        return web.json_response({"status": "ok"})
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=self._engine.metrics.render(), headers=headers)
+
+    def _require_service(self) -> None:
+        if self._is_draining:
+            raise RequestError("the engine is shutting down", code="shutting_down", status=503)
+        if not self._engine.is_alive:
+            raise RequestError("the engine's model thread has stopped", status=503)

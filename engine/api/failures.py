@@ -1,0 +1,32 @@
+"""Turns every failure into an OpenAI-shaped error."""
+
+import logging
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from ..errors import RequestError
+from .replies import Json, error_body
+
+logger = logging.getLogger(__name__)
+
+
+@web.middleware
+async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except RequestError as error:
+        body = error_body(error.status, str(error), error.param, error.code)
+        return web.json_response(body, status=error.status)
+    except web.HTTPError as error:
+        body = error_body(error.status, f"{error.reason}: {request.method} {request.path[:200]}")
+        allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
+        return web.json_response(body, status=error.status, headers=allowed)
+    except Exception as error:
+        return web.json_response(report_fault(error), status=500)
+
+
+def report_fault(error: Exception) -> Json:
+    """Log a failure that is the engine's own, and word it for the client."""
+    logger.error("A request failed", exc_info=error)
+    return error_body(500, f"the engine failed on this request ({type(error).__name__})")

@@ -1,0 +1,23 @@
+"""The two ways in which the engine says no: to its operator, and to a client."""
+
+
+class StartupError(Exception):
+    """The engine cannot start. The message is one line that names the cause."""
+
+
+class RequestError(Exception):
+    """A request cannot be served as it was sent. The message is for the client."""
+
+    def __init__(
+        self, message: str, *, param: str | None = None, code: str | None = None, status: int = 400
+    ) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+        self.status = status
+
+
+def one_line(error: BaseException) -> str:
+    """A library's exception, which may run to paragraphs, cut down to fit in a message."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 300 else text[:300] + "..."

@@ -1,0 +1,51 @@
+"""The work that the event loop hands to the model's thread, and the way back for its results."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from ..model.runner import Context
+from ..records import Delta, EncodedMedia, PreparedMedia, Prompt
+from .answer import Answer
+
+T = TypeVar("T")
+
+
+class Channel(Generic[T]):
+    """Made and read on the event loop; written from the model's thread, which never waits."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._queue: asyncio.Queue[T | Exception] = asyncio.Queue()
+        self.is_closed = False
+
+    def send(self, result: T | Exception) -> None:
+        if not self.is_closed:
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, result)
+
+    async def receive(self) -> T:
+        result = await self._queue.get()
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def close(self) -> None:
+        """Either side may end a job. The scheduler drops it at its next step."""
+        self.is_closed = True
+
+
+@dataclass(eq=False)
+class Encoding:
+    media: PreparedMedia
+    channel: Channel[EncodedMedia] = field(default_factory=Channel)
+
+
+@dataclass(eq=False)
+class Sequence:
+    prompt: Prompt
+    answer: Answer
+    context: Context | None = None
+    channel: Channel[Delta] = field(default_factory=Channel)
+
+
+Job = Encoding | Sequence

@@ -1,0 +1,73 @@
+"""From files to encoder outputs: out of the cache, or else encoded once for all who wait."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from ..metrics import Metrics
+from ..records import EncodedMedia, MediaFile
+from .cache import EncoderCache
+
+# One miss is preprocessed while another is encoded. More would only pile up pixel tensors,
+# which are some twenty times the size of what they become.
+_CONCURRENT_MISSES = 2
+
+
+@dataclass
+class _Miss:
+    task: asyncio.Task[EncodedMedia]
+    waiters: int = 0
+
+
+class MediaResolver:
+    def __init__(
+        self,
+        cache: EncoderCache,
+        encode: Callable[[MediaFile], Awaitable[EncodedMedia]],
+        metrics: Metrics,
+    ) -> None:
+        self._cache = cache
+        self._encode = encode
+        self._metrics = metrics
+        self._misses: dict[bytes, _Miss] = {}
+        self._turns = asyncio.Semaphore(_CONCURRENT_MISSES)
+
+    async def resolve(self, files: Sequence[MediaFile]) -> tuple[EncodedMedia, ...]:
+        """Encode one request's files. None of them evicts another, and one failure stops all."""
+        with self._cache.pinned(file.key for file in files):
+            tasks = [asyncio.create_task(self._resolve_one(file)) for file in files]
+            try:
+                return tuple(await asyncio.gather(*tasks))
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+    async def _resolve_one(self, file: MediaFile) -> EncodedMedia:
+        self._metrics.cache_queries.inc()
+        if item := self._cache.get(file.key):
+            self._metrics.cache_hits.inc()
+        elif file.key in self._misses:
+            item = await self._wait_for(file.key)
+            self._metrics.cache_hits.inc()
+        else:
+            self._misses[file.key] = _Miss(asyncio.create_task(self._encode_and_keep(file)))
+            item = await self._wait_for(file.key)
+        return item
+
+    async def _wait_for(self, key: bytes) -> EncodedMedia:
+        """Share in a miss. It outlives the request that began it, but not the last that waits."""
+        miss = self._misses[key]
+        miss.waiters += 1
+        try:
+            return await asyncio.shield(miss.task)
+        finally:
+            miss.waiters -= 1
+            if not miss.waiters:
+                del self._misses[key]
+                miss.task.cancel()
+
+    async def _encode_and_keep(self, file: MediaFile) -> EncodedMedia:
+        async with self._turns:
+            item = await self._encode(file)
+        self._cache.put(item)
+        return item

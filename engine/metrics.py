@@ -1,0 +1,46 @@
+"""The engine's Prometheus metrics."""
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    disable_created_metrics,
+    generate_latest,
+)
+
+# From a cached image on a GPU to a tiled page on one core.
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = CollectorRegistry()
+        self.cache_queries = self._counter("mm_cache_queries", "Images looked up in the cache.")
+        self.cache_hits = self._counter("mm_cache_hits", "Images served without a new encoding.")
+        self.cache_evictions = self._counter("mm_cache_evictions", "Images evicted to make room.")
+        self.cache_bytes = self._gauge("mm_cache_bytes", "Size of the cached encoder outputs.")
+        self.cache_items = self._gauge("mm_cache_items", "Images in the cache.")
+        self.cache_capacity = self._gauge("mm_cache_capacity_bytes", "The cache's budget.")
+        self.running = self._gauge("requests_running", "Requests that are producing tokens.")
+        self.waiting = self._gauge("requests_waiting", "Requests that have no token yet.")
+        self.requests = self._counter("requests", "Chat requests that have ended.", "outcome")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, images' included.")
+        self.generation_tokens = self._counter("generation_tokens", "Tokens generated.")
+        self.first_token = self._histogram(
+            "time_to_first_token_seconds", "Time from a valid request to its first token."
+        )
+        self.encode = self._histogram("mm_encode_seconds", "Time in the vision encoder, by image.")
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"limpet_engine_{name}", text, labels, registry=self._registry)
+
+    def _gauge(self, name: str, text: str) -> Gauge:
+        return Gauge(f"limpet_engine_{name}", text, registry=self._registry)
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        return Histogram(f"limpet_engine_{name}", text, buckets=_SECONDS, registry=self._registry)

@@ -1,0 +1,136 @@
+"""Loads a model and its processor onto a device, or says in one line why it cannot."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+
+from ..download import model_folder
+from ..errors import StartupError, one_line
+from ..settings import EngineSettings
+from .families import FAMILIES, Family
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    # transformers builds these two from a config at run time, so they have no useful static type.
+    network: Any
+    processor: Any
+    family: Family
+    processor_kwargs: Mapping[str, object]
+    device: torch.device
+    context_length: int
+    end_token_ids: frozenset[int]
+
+
+def load_model(settings: EngineSettings) -> LoadedModel:
+    device = _choose_device(settings.device)
+    folder = model_folder(settings.model)
+    _fit_threads_to_cores()
+    try:
+        model = _load(folder, device, settings)
+    except StartupError:
+        raise
+    except Exception as error:
+        raise StartupError(f"cannot load model {settings.model}: {one_line(error)}") from error
+    logger.info(
+        "Loaded %s on %s (%s, CPU threads: %d)",
+        settings.model,
+        device,
+        str(model.network.dtype).removeprefix("torch."),
+        torch.get_num_threads(),
+    )
+    return model
+
+
+def _load(folder: Path, device: torch.device, settings: EngineSettings) -> LoadedModel:
+    if not (folder / "config.json").is_file():
+        raise ValueError("it has no config.json")
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    family = FAMILIES.get(config.model_type)
+    if family is None:
+        raise ValueError(f"its type is {config.model_type}; supported: {', '.join(FAMILIES)}")
+
+    processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    if not processor.chat_template:
+        raise ValueError("it has no chat template")
+    processor_kwargs = _choose_processor_kwargs(family, device, settings.mm_processor_kwargs)
+    _check_processor_kwargs(processor, processor_kwargs)
+
+    automatic_dtype = "bfloat16" if device.type == "cuda" else "float32"
+    network, report = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder,
+        dtype=automatic_dtype if settings.dtype == "auto" else settings.dtype,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    # transformers would fill the gaps with random numbers, and the model would answer nonsense.
+    if missing := report["missing_keys"]:
+        raise ValueError(f"its files lack {len(missing)} weights, such as {min(missing)}")
+
+    return LoadedModel(
+        network=network.to(device).eval(),
+        processor=processor,
+        family=family,
+        processor_kwargs=processor_kwargs,
+        device=device,
+        context_length=config.get_text_config().max_position_embeddings,
+        end_token_ids=_end_token_ids(network, processor),
+    )
+
+
+def _choose_device(name: str) -> torch.device:
+    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= gpus:
+        raise StartupError(f"no such device: {name} (CUDA devices visible: {gpus})")
+    return torch.device("cuda", index)
+
+
+def _fit_threads_to_cores() -> None:
+    """torch may count the machine's cores, but a pinned engine owns only some of them."""
+    if "OMP_NUM_THREADS" not in os.environ and hasattr(os, "sched_getaffinity"):
+        torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
+
+
+def _choose_processor_kwargs(
+    family: Family, device: torch.device, asked: Mapping[str, object]
+) -> dict[str, object]:
+    defaults = family.cpu_processor_kwargs if device.type == "cpu" else {}
+    if "do_image_splitting" in defaults.keys() - asked.keys():
+        logger.info(
+            "Image tiling is off on a CPU, where it costs about a minute a page. To read small "
+            "print, turn it on: --mm-processor-kwargs '{\"do_image_splitting\": true}'"
+        )
+    return {**defaults, **asked}
+
+
+def _check_processor_kwargs(processor: Any, kwargs: Mapping[str, object]) -> None:
+    """A processor ignores an unknown option, and rejects a bad value only on meeting an image."""
+    known = processor.image_processor.valid_kwargs.__annotations__
+    if unknown := kwargs.keys() - known.keys():
+        raise StartupError(
+            f"--mm-processor-kwargs: unknown option {min(unknown)!r}; "
+            f"this model's are {', '.join(sorted(known))}"
+        )
+    try:
+        processor.image_processor(Image.new("RGB", (64, 64)), **kwargs)
+    except Exception as error:
+        raise StartupError(f"--mm-processor-kwargs: {one_line(error)}") from error
+
+
+def _end_token_ids(network: Any, processor: Any) -> frozenset[int]:
+    ids = network.generation_config.eos_token_id
+    if ids is None:
+        ids = processor.tokenizer.eos_token_id
+    return frozenset(ids if isinstance(ids, list) else [ids])

@@ -1,0 +1,98 @@
+"""The frozen records that pass between the engine's stages, in the order that they arise."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import Tensor
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class ImageRef:
+    """An image as the client named it. `param` is its place in the request, for errors."""
+
+    url: str = field(repr=False)
+    param: str
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[str | ImageRef, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_tokens: int | None = None
+    temperature: float = 1.0
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A valid request, free of any API's spelling."""
+
+    messages: tuple[Message, ...]
+    sampling: SamplingParams
+    cache_salt: str | None = None
+
+    @property
+    def images(self) -> list[ImageRef]:
+        parts = (part for message in self.messages for part in message.parts)
+        return [part for part in parts if isinstance(part, ImageRef)]
+
+
+@dataclass(frozen=True)
+class MediaFile:
+    """A file's bytes, not yet decoded, and the digest under which its encoding is cached."""
+
+    key: bytes
+    data: bytes = field(repr=False)
+    param: str
+
+
+@dataclass(frozen=True)
+class PreparedMedia:
+    """One item, ready for the vision encoder."""
+
+    key: bytes
+    expansion: str
+    inputs: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class EncodedMedia:
+    """All that a prompt needs of one item, so that a cache hit never opens the file.
+
+    `expansion` replaces the item's placeholder in the prompt. It is text and not token ids,
+    because its edges can merge with the text around it (Gemma's newlines do). `tensors` are
+    the family's own: features, and whatever places them, such as a grid's size.
+    """
+
+    key: bytes
+    expansion: str
+    tensors: Mapping[str, Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.expansion) + sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: tuple[int, ...] = field(repr=False)
+    media: tuple[EncodedMedia, ...]
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one token added to an answer, and the counts so far. The last has a finish reason."""
+
+    text: str
+    prompt_tokens: int
+    completion_tokens: int
+    finish_reason: FinishReason | None

@@ -1,0 +1,53 @@
+"""What an operator can set. Importing this does not import torch."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+
+class EngineSettings(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    model: str = Field(
+        default=DEFAULT_MODEL, min_length=1, description="Hugging Face model name, or a folder."
+    )
+    device: str = Field(
+        default="auto",
+        description="cpu, cuda or cuda:N. auto takes CUDA when there is one, else the CPU.",
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        default="auto",
+        description="float32, bfloat16 or float16. auto is bfloat16 on CUDA, float32 on a CPU.",
+    )
+    mm_cache_gb: float = Field(
+        default=2.0,
+        ge=0,
+        allow_inf_nan=False,
+        description="GiB of device memory for vision-encoder outputs. 0 turns the cache off.",
+    )
+    mm_processor_kwargs: dict[str, Any] = Field(
+        default={},
+        description='JSON options for the image processor, such as {"do_image_splitting": true}.',
+    )
+    host: str = Field(default="127.0.0.1", min_length=1, description="Address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="Port to listen on.")
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, device: str) -> str:
+        if device in ("auto", "cpu", "cuda") or device.removeprefix("cuda:").isdecimal():
+            return f"cuda:{device}" if device.isdecimal() else device
+        raise ValueError("must be auto, cpu, cuda or cuda:N")
+
+    @field_validator("mm_processor_kwargs", mode="before")
+    @classmethod
+    def _parse_json(cls, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        try:
+            return json.loads(value or "{}")
+        except json.JSONDecodeError as error:
+            raise ValueError(f"must be a JSON object ({error})") from None
