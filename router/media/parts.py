@@ -1,0 +1,87 @@
+"""Finds the media in a parsed request by the shape of its parts, whichever API it is for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .digest import digest_media, digest_text
+from .skeleton import Skeleton
+
+# A field that holds media as a string, as a list of strings, or as an object with a source.
+_MEDIA_FIELDS = frozenset(
+    {
+        *("image_url", "video_url", "audio_url", "input_audio", "file"),  # Chat
+        *("image_embeds", "audio_embeds", "video_embeds"),  # vLLM
+        *("file_data", "file_url"),  # Responses
+        *("image_data", "video_data", "audio_data"),  # SGLang
+    }
+)
+_SOURCES = ("url", "data", "file_data")
+_ANTHROPIC_SOURCES = ("base64", "url", "file")
+_MEDIA_TYPES = _MEDIA_FIELDS | {"input_image", "input_file", "computer_screenshot", "image"}
+
+# Schemas, examples and tool arguments can look like parts, but no engine loads media from them.
+_NOT_CONTENT = frozenset(
+    {"tools", "functions", "tool_calls", "response_format", "metadata", "text"}
+    | {"structured_outputs", "guided_json", "output_config", "chat_template_kwargs"}
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    key: int
+    has_uuid: bool = False
+
+
+def find_media(root: Any, skeleton: Skeleton) -> Iterator[Media]:
+    """Yields the media at or below `root`, in the order of the document."""
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += reversed(node)
+        elif isinstance(node, dict) and (kind := _kind(node)) != "tool_use":
+            if found := _media_of(node, kind, skeleton):
+                yield from found
+            else:
+                pending += [
+                    value
+                    for name, value in reversed(node.items())
+                    if isinstance(value, list | dict) and name not in _NOT_CONTENT
+                ]
+
+
+def _kind(part: dict[str, Any]) -> str | None:
+    kind = part.get("type")
+    return kind if isinstance(kind, str) else None
+
+
+def _media_of(part: dict[str, Any], kind: str | None, skeleton: Skeleton) -> list[Media]:
+    if kind == "text":
+        return []
+    holders = [value for name, value in part.items() if name in _MEDIA_FIELDS]
+    source = part.get("source")
+    if isinstance(source, dict) and _kind(source) in _ANTHROPIC_SOURCES:
+        holders.append(source)
+    if not holders and kind not in _MEDIA_TYPES:
+        return []
+    if isinstance(uuid := part.get("uuid"), str):
+        return [Media(digest_text("uuid", skeleton.text(uuid)), has_uuid=True)]
+    holders.append({"file_id": part.get("file_id")})
+    return [Media(key) for holder in holders for key in _keys(holder, skeleton)]
+
+
+def _keys(holder: Any, skeleton: Skeleton) -> Iterator[int]:
+    pending = [holder]
+    while pending:
+        match pending.pop():
+            case str(payload) if payload:
+                yield digest_media(skeleton.text(payload))
+            case list(batch):
+                pending += reversed(batch)
+            case {"file_id": str(file_id)}:
+                yield digest_text("file", skeleton.text(file_id))
+            case {"image_embeds": embeddings}:
+                pending.append(embeddings)
+            case dict(fields):
+                pending += [fields[name] for name in _SOURCES if name in fields]

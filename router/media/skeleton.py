@@ -1,0 +1,94 @@
+"""Parses JSON without touching its long strings.
+
+Nearly all of a request is base64. It is left where it lies and only the structure round it is
+parsed, which saves copying megabytes in order to hash them.
+"""
+
+import json
+import secrets
+from dataclasses import dataclass
+from mmap import mmap
+from typing import Any
+
+Buffer = bytes | bytearray | mmap
+
+LONG_STRING = 2048
+MAX_STRUCTURE_BYTES = 8 * 2**20
+MAX_VALUES = 100_000
+
+# Random, so that no client's text can pass for a placeholder.
+_MARK = secrets.token_hex(8)
+_AFTER_A_STRING = b",:]} \t\r\n"
+_BACKSLASH = ord("\\")
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The inside of a JSON string in `body`, still escaped."""
+
+    body: Buffer
+    start: int
+    end: int
+
+    def decode(self) -> str:
+        text: str = json.loads(self.body[self.start - 1 : self.end + 1])
+        return text
+
+
+Text = str | Span
+
+
+class Skeleton:
+    """A JSON body with a placeholder for each long string."""
+
+    def __init__(self, body: Buffer) -> None:
+        self._spans: dict[str, Span] = {}
+        self._body = body
+        self.size = len(body)
+        self._lift_long_strings()
+
+    def parse(self) -> Any:
+        """Returns the document. Raises ValueError if it is not JSON, or too intricate to read."""
+        if self.size > MAX_STRUCTURE_BYTES:
+            raise ValueError("too much structure")
+        pieces: list[bytes | bytearray] = []
+        position = 0
+        for placeholder, span in self._spans.items():
+            pieces += self._body[position : span.start], placeholder.encode()
+            position = span.end
+        pieces.append(self._body[position:])
+        source = b"".join(pieces)
+        if len(source) > MAX_VALUES and sum(map(source.count, b",[{")) > MAX_VALUES:
+            raise ValueError("too many values")
+        try:
+            return json.loads(source)
+        except RecursionError:
+            raise ValueError("nested too deeply") from None
+
+    def text(self, parsed: str) -> Text:
+        """What a string of the parsed document stands for."""
+        return self._spans.get(parsed, parsed)
+
+    def _lift_long_strings(self) -> None:
+        body, length = self._body, len(self._body)
+        start = body.find(b'"', 0) + 1
+        if body.find(b"\0", 0, 4) >= 0:  # UTF-16 or UTF-32, where a quote is not one byte
+            return
+        while 0 < start < length - LONG_STRING:
+            # Striding keeps the loop short however many small strings there are.
+            if (quote := body.rfind(b'"', start, start + LONG_STRING)) >= 0:
+                start = quote + 1
+                continue
+            end = body.find(b'"', start + LONG_STRING)
+            if end >= 0 and self._is_whole_string(start, end):
+                self._spans[f"{_MARK}{len(self._spans)}"] = Span(body, start, end)
+                self.size -= end - start
+            start = end + 1
+
+    def _is_whole_string(self, start: int, end: int) -> bool:
+        """Tells a string from the gap between two strings, and from a part of one."""
+        body = self._body
+        return body[start] not in _AFTER_A_STRING and _BACKSLASH not in (
+            body[start - 2],
+            body[end - 1],
+        )

@@ -1,0 +1,35 @@
+"""Request bodies for tests."""
+
+import base64
+import json
+import random
+
+
+def image(seed, size=300):
+    """Bytes that stand for a file. The router never looks inside one."""
+    return random.Random(seed).randbytes(size)
+
+
+def b64(content):
+    return base64.b64encode(content).decode()
+
+
+def data_url(content):
+    return f"data:image/png;base64,{b64(content)}"
+
+
+def image_part(content):
+    return {"type": "image_url", "image_url": {"url": data_url(content)}}
+
+
+def user(*parts):
+    content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    return {"role": "user", "content": content}
+
+
+def chat(*images, text="What is this?", **fields):
+    return {"model": "m", "messages": [user(*map(image_part, images), text)], **fields}
+
+
+def encode(document):
+    return json.dumps(document).encode()
