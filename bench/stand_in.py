@@ -1,0 +1,94 @@
+"""An engine with no model: it has a cache, takes time like one, and says what it was sent."""
+
+import asyncio
+import hashlib
+import json
+import re
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from aiohttp import web
+
+_BASE64 = re.compile(rb'base64,([^"]*)')
+
+
+class ImageCache:
+    """Remembers the images used last, and counts its hits."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.hits = self.queries = 0
+        self._images: OrderedDict[Hashable, None] = OrderedDict()
+
+    def count_misses(self, images: Iterable[Hashable]) -> int:
+        """Uses the images, as one request does."""
+        images = list(images)
+        misses = len(set(images).difference(self._images))
+        for image in images:
+            self._images[image] = None
+            self._images.move_to_end(image)
+        while len(self._images) > self.capacity:
+            self._images.popitem(last=False)
+        self.queries += len(images)
+        self.hits += len(images) - misses
+        return misses
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Seconds. Prefills take turns, while decodes overlap freely."""
+
+    prefill: float = 0.020
+    per_miss: float = 0.120
+
+
+class StandIn:
+    """Answers with a fingerprint of each image, after decoding for `max_tokens` milliseconds."""
+
+    def __init__(self, capacity: int, costs: Costs, port: int = 0) -> None:
+        self.cache = ImageCache(capacity)
+        self.port = port
+        self._costs = costs
+        self._prefilling = asyncio.Lock()
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    async def __aenter__(self) -> Self:
+        app = web.Application(client_max_size=2**30)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_post("/v1/chat/completions", self._chat)
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096).start()
+        self.port = self._runner.addresses[0][1]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._runner.cleanup()
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.json_response({})
+
+    async def _models(self, _: web.Request) -> web.Response:
+        model = {"id": "stand-in", "object": "model", "created": 0, "owned_by": "limpet"}
+        return web.json_response({"object": "list", "data": [model]})
+
+    async def _chat(self, request: web.Request) -> web.Response:
+        body = await request.read()
+        images = [fingerprint(payload) for payload in _BASE64.findall(body)]
+        async with self._prefilling:
+            misses = self.cache.count_misses(images)
+            await asyncio.sleep(self._costs.prefill + misses * self._costs.per_miss)
+        await asyncio.sleep(json.loads(body).get("max_tokens", 0) / 1000)
+        message = {"role": "assistant", "content": " ".join(images)}
+        choice = {"index": 0, "message": message, "finish_reason": "stop"}
+        return web.json_response({"object": "chat.completion", "choices": [choice]})
+
+
+def fingerprint(base64: bytes) -> str:
+    return hashlib.sha256(base64).hexdigest()[:16]

@@ -1,0 +1,51 @@
+"""Reads an engine's address as people write it."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from yarl import URL
+
+
+class EngineAddress(BaseModel):
+    """Where an engine listens, and the name that decides which images it is home to."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+
+    url: URL = Field(repr=False)  # it may hold a password
+    name: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, given: Any) -> Any:
+        """Accepts `URL[,name=NAME]`."""
+        if isinstance(given, str):
+            first, *options = given.split(",")
+            given = {"url": first} | dict(option.partition("=")[::2] for option in options)
+        if isinstance(given, dict) and "url" in given:
+            url = _base_url(str(given["url"]))
+            given = given | {"url": url, "name": given.get("name") or _default_name(url)}
+        return given
+
+    @field_validator("name")
+    @classmethod
+    def _fits_in_a_header(cls, name: str) -> str:
+        if not (name.isascii() and name.isprintable()) or name != name.strip():
+            raise ValueError("a name must be printable ASCII, with no space at either end")
+        return name
+
+
+def _base_url(text: str) -> URL:
+    text = text.strip()
+    try:
+        url = URL(text if "://" in text else f"http://{text}")
+    except ValueError:
+        raise ValueError("expected a URL such as http://gpu1:8000") from None
+    if url.scheme not in ("http", "https"):
+        raise ValueError("an engine's URL must start with http:// or https://")
+    if not url.host or " " in url.host or url.query_string or url.fragment:
+        raise ValueError("expected a URL such as http://gpu1:8000")
+    return url.with_path(url.path.rstrip("/").removesuffix("/v1"))
+
+
+def _default_name(url: URL) -> str:
+    return f"{url.host_subcomponent}:{url.port}{url.raw_path.rstrip('/')}"

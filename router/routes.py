@@ -1,0 +1,39 @@
+"""Which paths reach an engine.
+
+A path must match to the letter, before any decoding, so no spelling of another route gets through.
+"""
+
+import re
+
+INFERENCE_PATHS = frozenset(
+    {
+        # OpenAI
+        *("/v1/chat/completions", "/v1/completions", "/v1/embeddings"),
+        *("/v1/responses", "/v1/responses/input_tokens"),
+        *("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/audio/speech"),
+        # Anthropic
+        *("/v1/messages", "/v1/messages/count_tokens"),
+        # vLLM
+        *("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", "/v2/embed"),
+        *("/pooling", "/classify", "/tokenize", "/detokenize", "/invocations"),
+        *("/v1/chat/completions/batch", "/inference/v1/generate"),
+        # SGLang
+        *("/generate", "/encode", "/v1/classify", "/v1/tokenize", "/v1/detokenize"),
+    }
+)
+
+_PLAIN_PATH = re.compile(r"(/[\w~:-][\w~:.-]*)+/?", re.ASCII)
+_CHANGES_A_SERVER = re.compile(
+    r"/(sleep|wake_up|pause|resume|collective_rpc|abort_requests?|scale_elastic_ep|flush_cache"
+    r"|(un)?load_lora_adapter|(start|stop)_profile|reset_\w+_cache|(release|resume)_\w*memory\w*"
+    r"|\w*weight\w*|checkpoint/\w+|fault_tolerance/apply|configure_logging|set_internal_state)/?$",
+    re.IGNORECASE,
+)
+
+
+def check_extra_path(path: str) -> str:
+    if not _PLAIN_PATH.fullmatch(path):
+        raise ValueError(f"{path!r} is not a plain path such as /v1/ocr")
+    if _CHANGES_A_SERVER.search(path):
+        raise ValueError(f"{path} changes a server, so it is never forwarded")
+    return path

@@ -1,0 +1,163 @@
+"""A router and scriptable engines, all on loopback sockets."""
+
+import asyncio
+import io
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from itertools import count
+
+import aiohttp
+from aiohttp import web
+
+from limpet.router.media.clues import read_clues
+from limpet.router.placement.rendezvous import rank
+from limpet.router.server import Router
+from limpet.router.settings import RouterSettings
+from tests.bodies import chat, encode, image
+from tests.scraping import total
+from tests.waiting import until
+
+CHAT = "/v1/chat/completions"
+
+
+@dataclass
+class Received:
+    method: str
+    target: str
+    headers: dict
+    body: bytes
+
+
+class FakeEngine:
+    """Records what it gets. Set `answer` to a handler to change what it does next."""
+
+    def __init__(self, name):
+        self.name = name
+        self.port = 0
+        self.health = 200
+        self.received = []
+        self.answer = self.ok
+        self.open_requests = 0
+        self._server = None
+
+    async def ok(self, request):
+        return web.json_response({"engine": self.name})
+
+    def hold(self):
+        """Keeps requests waiting until the returned event is set."""
+        release = asyncio.Event()
+
+        async def answer(request):
+            await release.wait()
+            return await self.ok(request)
+
+        self.answer = answer
+        return release
+
+    def fail_with(self, status):
+        async def answer(request):
+            return web.json_response({"error": {"message": self.name}}, status=status)
+
+        self.answer = answer
+
+    async def start(self, **listening):
+        self._server = web.Server(self._handle, handler_cancellation=True, auto_decompress=False)
+        self._listener = await asyncio.get_running_loop().create_server(
+            self._server, "127.0.0.1", self.port, backlog=4096, **listening
+        )
+        self.port = self._listener.sockets[0].getsockname()[1]
+        return self
+
+    def kill(self):
+        self._listener.close()
+        for connection in self._server.connections:
+            if connection.transport:
+                connection.transport.abort()
+
+    async def _handle(self, request):
+        if request.path == "/health":
+            return web.Response(status=self.health)
+        if request.path == "/v1/models":
+            return web.json_response({"object": "list", "data": [{"id": "m"}]})
+        self.open_requests += 1
+        try:
+            body = await request.content.read()
+            self.received.append(Received(request.method, request.raw_path, request.headers, body))
+            return await self.answer(request)
+        finally:
+            self.open_requests -= 1
+
+
+class Rig(AsyncExitStack):
+    async def start(self, engines=3, **settings):
+        self.engines = [await self.new_engine(f"e{number}") for number in range(engines)]
+        self.router = await self.new_router(**settings)
+        return self
+
+    async def new_engine(self, name):
+        engine = await FakeEngine(name).start()
+        self.callback(engine.kill)
+        return engine
+
+    async def new_router(self, **settings):
+        addresses = [f"127.0.0.1:{engine.port},name={engine.name}" for engine in self.engines]
+        settings = {"engine": addresses, "port": 0, "health_interval": 0.05} | settings
+        router = await self.enter_async_context(Router(RouterSettings(**settings)))
+        self.client = await self.enter_async_context(
+            aiohttp.ClientSession(
+                router.url,
+                connector=aiohttp.TCPConnector(limit=0),
+                timeout=aiohttp.ClientTimeout(total=60),
+                cookie_jar=aiohttp.DummyCookieJar(),
+            )
+        )
+        await self.until_healthy(len(settings["engine"]))
+        return router
+
+    async def post(self, body, path=CHAT, **options):
+        """Returns the reply, read to its end."""
+        body = encode(body) if isinstance(body, dict) else body
+        data = io.BytesIO(body) if isinstance(body, bytes) else body
+        reply = await self.client.post(path, data=data, allow_redirects=False, **options)
+        await reply.read()
+        return reply
+
+    def post_soon(self, body, **options):
+        task = asyncio.create_task(self.post(body, **options))
+        self.callback(task.cancel)
+        return task
+
+    async def connect(self):
+        host, port = self.router.url.removeprefix("http://").split(":")
+        reader, writer = await asyncio.open_connection(host, port)
+        self.callback(writer.close)
+        return reader, writer
+
+    async def send_raw(self, request):
+        reader, writer = await self.connect()
+        writer.write(request)
+        return await asyncio.wait_for(reader.read(), 30)
+
+    async def metric(self, name, **labels):
+        async with self.client.get("/metrics") as reply:
+            return total(await reply.text(), name, **labels)
+
+    async def until_metric(self, name, value, **labels):
+        async def has_value():
+            return await self.metric(name, **labels) == value
+
+        await until(has_value)
+
+    async def until_healthy(self, engines):
+        await self.until_metric("limpet_engine_healthy", engines)
+
+    def ranking(self, content):
+        return rank(read_clues(encode(chat(content))).media[0], self.engines)
+
+    def images_at_home_on(self, engine, size=300):
+        candidates = (image(seed, size) for seed in count())
+        return (content for content in candidates if self.ranking(content)[0] is engine)
+
+
+def placed(reply):
+    return reply.headers["x-limpet-engine"], reply.headers["x-limpet-reason"]

@@ -1,0 +1,49 @@
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from limpet.router.address import EngineAddress
+from limpet.router.media.clues import read_clues
+from limpet.router.placement.rendezvous import rank
+from tests.bodies import encode, user
+
+
+def fleet(size):
+    return [EngineAddress.model_validate(f"gpu{number}:8000") for number in range(size)]
+
+
+# A change here sends every image to a cold engine during an upgrade. Never update these.
+@pytest.mark.parametrize(
+    ("part", "key", "order"),
+    [
+        ({"image_url": "data:image/png;base64,aGVsbG8="}, 0x037BBD98603A9B5E, "73615420"),
+        ({"image_url": "https://example.com/a.png"}, 0x8293F4A2816BE8E0, "20741635"),
+        ({"type": "image_url", "uuid": "page-1"}, 0x3487C89B0A17F72F, "51306247"),
+        ({"type": "input_image", "file_id": "file-1"}, 0xFCF2454CEF73BBCA, "27601543"),
+    ],
+)
+def test_golden_keys_and_rankings(part, key, order):
+    assert read_clues(encode({"messages": [user(part)]})).media == (key,)
+    assert [engine.name for engine in rank(key, fleet(8))] == [f"gpu{n}:8000" for n in order]
+
+
+@given(st.integers(0, 2**64 - 1), st.permutations(fleet(6)))
+def test_the_order_of_the_flags_does_not_matter(key, shuffled):
+    assert rank(key, shuffled) == rank(key, fleet(6))
+
+
+def test_keys_spread_evenly():
+    engines, rng = fleet(8), random.Random(0)
+    homes = Counter(rank(rng.getrandbits(64), engines)[0].name for _ in range(8000))
+    assert all(900 < homes[engine.name] < 1100 for engine in engines)
+
+
+@pytest.mark.parametrize(
+    "url", ["http://gpu1:8000", "gpu1:8000", "http://GPU1:8000/", "gpu1:8000/v1", "gpu1:8000/v1/"]
+)
+def test_every_spelling_of_a_url_names_the_same_engine(url):
+    address = EngineAddress.model_validate(url)
+    assert (address.name, str(address.url)) == ("gpu1:8000", "http://gpu1:8000")
