@@ -1,0 +1,115 @@
+"""One engine process, kept alive."""
+
+import asyncio
+import ctypes
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import click
+
+from .devices import Share
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
+_STABLE_AFTER = 60.0
+_STOP_GRACE = 20.0
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass
+class Child:
+    name: str
+    port: int
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    share: Share
+    _last_words: str = ""
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    async def keep_running(self, has_started: Callable[[], bool]) -> None:
+        """Restarts it with back-off until cancelled, but gives up if it never came up at all."""
+        pause = _FIRST_PAUSE
+        while True:
+            began = time.monotonic()
+            ending = _describe(await self._run_once())
+            if not has_started():
+                cause = self._last_words.removeprefix("limpet: ")
+                raise click.ClickException(f"{self.name} {ending} while starting: {cause}")
+            if time.monotonic() - began > _STABLE_AFTER:
+                pause = _FIRST_PAUSE
+            log.warning("%s %s; restarting it in %g s", self.name, ending, pause)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _run_once(self) -> int:
+        # A pipe of our own: with asyncio's, an orphaned worker that held it would hide the exit.
+        read_end, write_end = os.pipe()
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *self.command,
+                env={**self.environment, **self.share.environment()},
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=write_end,
+                stderr=write_end,
+                start_new_session=True,  # Ctrl-C must reach the router first, so that it drains
+                preexec_fn=self._confine,
+            )
+        finally:
+            os.close(write_end)
+        log.info("Started %s (pid %d) on %s, at %s", self.name, process.pid, self.share, self.url)
+        output = asyncio.create_task(self._echo(read_end))
+        try:
+            return await process.wait()
+        finally:
+            await _stop(process)
+            await asyncio.wait([output], timeout=1)
+            output.cancel()
+
+    def _confine(self) -> None:
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)  # even if we are killed
+            if self.share.cores:
+                os.sched_setaffinity(0, self.share.cores)
+
+    async def _echo(self, descriptor: int) -> None:
+        reader = asyncio.StreamReader(limit=2**20)
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(descriptor, "rb")
+        )
+        try:
+            while not reader.at_eof():
+                with suppress(ValueError):  # a line past the limit is dropped
+                    # Of a progress bar's redrawings, the last is enough.
+                    line = (await reader.readline()).rstrip().rpartition(b"\r")[2]
+                    if line:
+                        self._last_words = line.decode(errors="replace")
+                        click.echo(f"[{self.name}] {self._last_words}", err=True)
+        finally:
+            transport.close()
+
+
+async def _stop(process: asyncio.subprocess.Process) -> None:
+    try:
+        with suppress(ProcessLookupError, TimeoutError):
+            process.terminate()
+            await asyncio.wait_for(process.wait(), _STOP_GRACE)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)  # its workers too, or they keep the GPU
+    await process.wait()
+
+
+def _describe(exit_code: int) -> str:
+    if exit_code < 0:
+        return f"was killed by signal {-exit_code}"
+    return f"exited with status {exit_code}"

@@ -1,0 +1,33 @@
+"""`limpet engine`"""
+
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+from limpet.engine.errors import StartupError
+from limpet.engine.settings import EngineSettings
+
+from .options import Given, options_of
+
+
+@click.command()
+@options_of(EngineSettings)
+def engine(**flags: Any) -> None:
+    """Run one engine: a model on one device, with its own caches."""
+    settings = Given(flags).parse(EngineSettings)
+    require_engine_extra()
+    from limpet.engine.server import serve
+
+    try:
+        serve(settings)
+    except StartupError as error:
+        raise click.ClickException(str(error)) from None
+
+
+def require_engine_extra() -> None:
+    for module in ("torch", "torchvision", "transformers"):
+        if find_spec(module) is None:
+            raise click.ClickException(
+                f"the engine needs {module}: in Limpet's folder, run pip install '.[engine]'"
+            )

@@ -1,0 +1,95 @@
+"""Turns each field of a settings model into a flag and a `LIMPET_*` variable."""
+
+import difflib
+import logging
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar, get_origin
+
+import click
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+log = logging.getLogger(__name__)
+
+PREFIX = "LIMPET_"
+
+Settings = TypeVar("Settings", bound=BaseModel)
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+# Items are split by spaces or commas, but `,name=value` belongs to the item before it.
+_BETWEEN_ITEMS = re.compile(r"\s*,\s+|\s+|,(?!\w+=)")
+
+
+def variable(field: str) -> str:
+    return PREFIX + field.upper()
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def options_of(
+    model: type[BaseModel], without: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    def add_options(command: Command) -> Command:
+        for name, field in reversed(model.model_fields.items()):
+            if name not in without:
+                command = _option(name, field)(command)
+        return command
+
+    return add_options
+
+
+def _option(name: str, field: FieldInfo) -> Callable[[Command], Command]:
+    is_switch = field.annotation is bool
+    shows_default = not (is_switch or field.default_factory or field.default in (None, [], {}, ""))
+    default = f"; default: {field.default}" if shows_default else ""
+    return click.option(
+        flag(name),
+        name,
+        default=None,
+        is_flag=is_switch,
+        multiple=get_origin(field.annotation) is list,
+        metavar=None if is_switch else name.rsplit("_", 1)[-1].upper(),
+        help=f"{field.description}  [{variable(name)}{default}]",
+    )
+
+
+class Given:
+    """What the user gave for a command's options, still as text. A flag beats a variable."""
+
+    def __init__(self, flags: Mapping[str, Any]) -> None:
+        self._values: dict[str, Any] = {}
+        self._sources: dict[str, str] = {}
+        for name, value in flags.items():
+            if value not in (None, ()):
+                self._values[name], self._sources[name] = value, flag(name)
+            elif text := os.environ.get(variable(name), "").strip():
+                items = [item for item in _BETWEEN_ITEMS.split(text) if item]
+                self._values[name] = items if value == () else text
+                self._sources[name] = variable(name)
+        _warn_of_misspellings([variable(name) for name in flags])
+
+    def values_for(self, model: type[BaseModel]) -> dict[str, Any]:
+        return {name: value for name, value in self._values.items() if name in model.model_fields}
+
+    def parse(self, model: type[Settings]) -> Settings:
+        try:
+            return model.model_validate(self.values_for(model))
+        except ValidationError as error:
+            # The value is left out, since it may be a key.
+            first = error.errors()[0]
+            names = [part for part in first["loc"] if isinstance(part, str)]
+            names[:1] = [self._sources.get(name, flag(name)) for name in names[:1]]
+            cause = first["msg"].removeprefix("Value error, ")
+            raise click.UsageError(": ".join([*names, cause])) from None
+
+
+def _warn_of_misspellings(known: list[str]) -> None:
+    """Other unknown variables pass in silence: they may be for another command, or Kubernetes'."""
+    for name in os.environ:
+        is_unknown = name.startswith(PREFIX) and name not in known
+        if is_unknown and (close := difflib.get_close_matches(name, known, n=1, cutoff=0.9)):
+            log.warning("Ignoring %s. Did you mean %s?", name, close[0])

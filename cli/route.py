@@ -1,0 +1,31 @@
+"""`limpet route`"""
+
+import logging
+from typing import Any
+
+import click
+import uvloop
+
+from limpet.router.settings import RouterSettings
+
+from .options import Given, options_of
+from .serving import running_router, stop_signal
+
+log = logging.getLogger(__name__)
+
+
+@click.command()
+@options_of(RouterSettings)
+def route(**flags: Any) -> None:
+    """Run the router in front of engines that you start yourself."""
+    settings = Given(flags).parse(RouterSettings)
+    if not settings.engine:
+        raise click.UsageError("--engine: name at least one engine, or set LIMPET_ENGINE")
+    uvloop.run(_serve(settings))
+
+
+async def _serve(settings: RouterSettings) -> None:
+    stop = stop_signal()
+    async with running_router(settings) as router:
+        log.info("Routing on %s", router.url)
+        await stop.wait()
