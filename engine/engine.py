@@ -81,4 +81,4 @@ class Engine:
             return await encoding.channel.receive()
 
     def _prepare(self, file: MediaFile) -> PreparedMedia:
-        return prepare_image(self._model, file, decode_image(file))
+        return prepare_image(self._model, file.key, decode_image(file.data))

@@ -1,4 +1,4 @@
-"""The two ways in which the engine says no: to its operator, and to a client."""
+"""How the engine says no: to its operator, and to a client."""
 
 
 class StartupError(Exception):
@@ -15,6 +15,13 @@ class RequestError(Exception):
         self.param = param
         self.code = code
         self.status = status
+
+
+class MediaError(Exception):
+    """A file is of no use. Several requests may share the file, each in a place of its own."""
+
+    def at(self, param: str) -> RequestError:
+        return RequestError(f"{param}: {self}", param=param, code="invalid_image")
 
 
 def one_line(error: BaseException) -> str:

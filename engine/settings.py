@@ -1,6 +1,7 @@
 """What an operator can set. Importing this does not import torch."""
 
 import json
+import re
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -38,8 +39,8 @@ class EngineSettings(BaseModel):
     @field_validator("device")
     @classmethod
     def _check_device(cls, device: str) -> str:
-        if device in ("auto", "cpu", "cuda") or device.removeprefix("cuda:").isdecimal():
-            return f"cuda:{device}" if device.isdecimal() else device
+        if re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+            return device
         raise ValueError("must be auto, cpu, cuda or cuda:N")
 
     @field_validator("mm_processor_kwargs", mode="before")

@@ -4,17 +4,16 @@ from io import BytesIO
 
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ..errors import RequestError, one_line
-from ..records import MediaFile
+from ..errors import MediaError, one_line
 
 MAX_PIXELS = 80_000_000
 # Pillow knows dozens more, and some of those (EPS) hand the file to another program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
-def decode_image(file: MediaFile) -> Image.Image:
+def decode_image(data: bytes) -> Image.Image:
     try:
-        with Image.open(BytesIO(file.data), formats=_FORMATS) as image:
+        with Image.open(BytesIO(data), formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image.load()
@@ -25,7 +24,7 @@ def decode_image(file: MediaFile) -> Image.Image:
         problem = f"the image has more than {MAX_PIXELS:,} pixels"
     except Exception as error:  # Pillow's decoders share no exception type.
         problem = f"the image is truncated or damaged ({one_line(error)})"
-    raise RequestError(f"{file.param}: {problem}", param=file.param, code="invalid_image")
+    raise MediaError(problem)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
+from ..errors import MediaError
 from ..metrics import Metrics
 from ..records import EncodedMedia, MediaFile
 from .cache import EncoderCache
@@ -47,23 +48,25 @@ class MediaResolver:
         if item := self._cache.get(file.key):
             self._metrics.cache_hits.inc()
         elif file.key in self._misses:
-            item = await self._wait_for(file.key)
+            item = await self._wait_for(file)
             self._metrics.cache_hits.inc()
         else:
             self._misses[file.key] = _Miss(asyncio.create_task(self._encode_and_keep(file)))
-            item = await self._wait_for(file.key)
+            item = await self._wait_for(file)
         return item
 
-    async def _wait_for(self, key: bytes) -> EncodedMedia:
+    async def _wait_for(self, file: MediaFile) -> EncodedMedia:
         """Share in a miss. It outlives the request that began it, but not the last that waits."""
-        miss = self._misses[key]
+        miss = self._misses[file.key]
         miss.waiters += 1
         try:
             return await asyncio.shield(miss.task)
+        except MediaError as error:
+            raise error.at(file.param) from None
         finally:
             miss.waiters -= 1
             if not miss.waiters:
-                del self._misses[key]
+                del self._misses[file.key]
                 miss.task.cancel()
 
     async def _encode_and_keep(self, file: MediaFile) -> EncodedMedia:

@@ -59,23 +59,16 @@ def _load(folder: Path, device: torch.device, settings: EngineSettings) -> Loade
     if family is None:
         raise ValueError(f"its type is {config.model_type}; supported: {', '.join(FAMILIES)}")
 
-    processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    processor = transformers.AutoProcessor.from_pretrained(  # type: ignore[no-untyped-call]
+        folder, trust_remote_code=False
+    )
     if not processor.chat_template:
         raise ValueError("it has no chat template")
     processor_kwargs = _choose_processor_kwargs(family, device, settings.mm_processor_kwargs)
     _check_processor_kwargs(processor, processor_kwargs)
 
     automatic_dtype = "bfloat16" if device.type == "cuda" else "float32"
-    network, report = transformers.AutoModelForImageTextToText.from_pretrained(
-        folder,
-        dtype=automatic_dtype if settings.dtype == "auto" else settings.dtype,
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
-    # transformers would fill the gaps with random numbers, and the model would answer nonsense.
-    if missing := report["missing_keys"]:
-        raise ValueError(f"its files lack {len(missing)} weights, such as {min(missing)}")
-
+    network = _load_network(folder, automatic_dtype if settings.dtype == "auto" else settings.dtype)
     return LoadedModel(
         network=network.to(device).eval(),
         processor=processor,
@@ -85,6 +78,17 @@ def _load(folder: Path, device: torch.device, settings: EngineSettings) -> Loade
         context_length=config.get_text_config().max_position_embeddings,
         end_token_ids=_end_token_ids(network, processor),
     )
+
+
+def _load_network(folder: Path, dtype: str) -> Any:
+    loaded: Any = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
+    )
+    network, report = loaded
+    # transformers would fill the gaps with random numbers, and the model would answer nonsense.
+    if missing := report["missing_keys"]:
+        raise ValueError(f"its files lack {len(missing)} weights, such as {min(missing)}")
+    return network
 
 
 def _choose_device(name: str) -> torch.device:

@@ -2,12 +2,12 @@
 
 from PIL import Image
 
-from ..errors import RequestError, one_line
-from ..records import MediaFile, PreparedMedia
+from ..errors import MediaError, one_line
+from ..records import PreparedMedia
 from .loading import LoadedModel
 
 
-def prepare_image(model: LoadedModel, file: MediaFile, image: Image.Image) -> PreparedMedia:
+def prepare_image(model: LoadedModel, key: bytes, image: Image.Image) -> PreparedMedia:
     """Process an image alone, so that the result is the same in whatever request it comes."""
     try:
         output = model.processor(
@@ -18,11 +18,7 @@ def prepare_image(model: LoadedModel, file: MediaFile, image: Image.Image) -> Pr
             **model.processor_kwargs,
         )
     except ValueError as error:
-        raise RequestError(
-            f"{file.param}: the model cannot take this image ({one_line(error)})",
-            param=file.param,
-            code="invalid_image",
-        ) from error
+        raise MediaError(f"the model cannot take this image ({one_line(error)})") from error
     [[placeholder]] = output["text_replacement_offsets"]
     inputs = {name: output[name] for name in model.family.encoder_inputs if name in output}
-    return PreparedMedia(file.key, placeholder["replacement"], inputs)
+    return PreparedMedia(key, placeholder["replacement"], inputs)

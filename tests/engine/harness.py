@@ -1,0 +1,92 @@
+"""An engine on a loopback port in the test's own process, and a grip on its model."""
+
+import asyncio
+import threading
+from contextlib import asynccontextmanager, contextmanager
+
+import aiohttp
+import openai
+from aiohttp import web
+from prometheus_client.parser import text_string_to_metric_families
+
+from limpet.engine.api.app import Api
+from limpet.engine.engine import Engine
+
+
+class Served:
+    def __init__(self, model, name, url, http, sdk):
+        self.model, self.name, self.url, self.http, self.sdk = model, name, url, http, sdk
+
+    async def chat(self, *messages, **options):
+        options = {"model": self.name, "temperature": 0, "max_tokens": 12} | options
+        return await self.sdk.chat.completions.create(messages=messages, **options)
+
+    async def say(self, *messages, **options):
+        return (await self.chat(*messages, **options)).choices[0].message.content
+
+    async def metric(self, name, **labels):
+        async with self.http.get("/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        samples = (sample for family in families for sample in family.samples)
+        wanted = (f"limpet_engine_{name}", labels)
+        return sum(sample.value for sample in samples if (sample.name, sample.labels) == wanted)
+
+    async def until(self, name, value, **labels):
+        async with asyncio.timeout(20):
+            while await self.metric(name, **labels) != value:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+
+    def encoder(self):
+        return watching(self.model.network.model.vision_model)
+
+    def decoder(self):
+        return watching(self.model.network.model.text_model)
+
+
+@asynccontextmanager
+async def serving(model, settings):
+    engine = Engine(model, settings)
+    runner = Api(engine).runner()
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+    try:
+        async with (
+            aiohttp.ClientSession(url) as http,
+            openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as sdk,
+        ):
+            yield Served(model, settings.model, url, http, sdk)
+    finally:
+        await runner.cleanup()
+        await engine.close()
+
+
+class Watch:
+    """Counts a module's calls. It can hold them up, or fail one."""
+
+    def __init__(self):
+        self.calls = 0
+        self.fail_call = None
+        self.gate = threading.Event()
+        self.gate.set()
+
+    def __call__(self, *_):
+        self.calls += 1
+        self.gate.wait(30)
+        if self.calls == self.fail_call:
+            raise RuntimeError("out of memory")
+
+    async def entered(self):
+        async with asyncio.timeout(20):
+            while not self.calls:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+
+
+@contextmanager
+def watching(module):
+    watch = Watch()
+    with module.register_forward_pre_hook(watch):
+        try:
+            yield watch
+        finally:
+            watch.gate.set()
