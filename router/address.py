@@ -13,11 +13,12 @@ class EngineAddress(BaseModel):
 
     url: URL = Field(repr=False)  # it may hold a password
     name: str = ""
+    weight: float = Field(default=1, gt=0, le=1e6)
 
     @model_validator(mode="before")
     @classmethod
     def _from_text(cls, given: Any) -> Any:
-        """Accepts `URL[,name=NAME]`."""
+        """Accepts `URL[,name=NAME][,weight=W]`."""
         if isinstance(given, str):
             first, *options = given.split(",")
             given = {"url": first} | dict(option.partition("=")[::2] for option in options)

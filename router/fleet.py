@@ -15,6 +15,7 @@ class Engine:
     def __init__(self, address: EngineAddress) -> None:
         self.address = address
         self.name = address.name
+        self.weight = address.weight
         self.in_flight = 0
         self.healthy = False
         self.has_started = False

@@ -5,6 +5,7 @@ from multidict import CIMultiDict, CIMultiDictProxy, istr
 ENGINE = istr("x-limpet-engine")
 REASON = istr("x-limpet-reason")
 REQUEST_ID = istr("x-request-id")
+SESSION_ID = istr("x-session-id")
 
 _ONE_HOP = frozenset(
     {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}

@@ -1,6 +1,7 @@
 """A request's way through the router: read, find media, rank, take a slot, relay."""
 
 import time
+from collections.abc import Iterator
 
 import aiohttp
 from aiohttp import web
@@ -9,9 +10,12 @@ from multidict import istr
 from . import headers
 from .errors import Refusal
 from .fleet import Engine, Fleet
-from .media.clues import Clues, read_clues
+from .media.clues import read_clues
 from .metrics import Metrics
-from .placement.rendezvous import rank
+from .placement.pinned import PinnedToEngine
+from .placement.policies import make_policy
+from .placement.policy import Choice, Plan
+from .response_owners import ResponseOwners
 from .settings import MIB, RouterSettings
 
 
@@ -27,13 +31,16 @@ class Proxy:
         self._fleet = fleet
         self._session = session
         self._metrics = metrics
+        self._policy = make_policy(settings.policy)
+        self._owners = ResponseOwners(session)
 
-    async def forward(self, request: web.BaseRequest, request_id: str) -> web.StreamResponse:
+    async def forward(
+        self, request: web.BaseRequest, request_id: str, route: str, response_id: str | None = None
+    ) -> web.StreamResponse:
         arrived, status, name = time.monotonic(), 499, ""
         try:
             body = await self._read(request)
-            clues = read_clues(body, request.headers.get("content-type", ""))
-            for engine, reason in self._candidates(clues):
+            for engine, reason in self._choices(await self._plan(request, body, response_id)):
                 with engine.slot():
                     self._metrics.decisions.labels(engine.name, reason).inc()
                     if reply := await self._send(engine, request, request_id, body):
@@ -43,13 +50,13 @@ class Proxy:
                             headers.REASON: reason,
                             headers.REQUEST_ID: request_id,
                         }
-                        return await self._relay(request, reply, added, arrived)
+                        return await self._relay(request, engine, reply, added, arrived)
             raise Refusal(503, "no_engine", "No engine is up.", {"Retry-After": "2"})
         except Refusal as refusal:
             status = refusal.status
             raise
         finally:
-            self._metrics.requests.labels(name, request.path, status).inc()
+            self._metrics.requests.labels(name, route, status).inc()
             self._metrics.duration.labels(name).observe(time.monotonic() - arrived)
 
     async def _read(self, request: web.BaseRequest) -> bytes:
@@ -66,16 +73,22 @@ class Proxy:
                 raise too_large
         return bytes(body)
 
-    def _candidates(self, clues: Clues) -> list[tuple[Engine, str]]:
-        if not clues.media:
-            by_load = sorted(self._fleet.healthy(), key=lambda engine: engine.in_flight)
-            return [(engine, "least-loaded") for engine in by_load]
-        ranking = rank(min(clues.media), self._fleet.engines)
-        return [
-            (engine, "home" if engine is ranking[0] else "failover")
-            for engine in ranking
-            if engine.healthy
-        ]
+    async def _plan(self, request: web.BaseRequest, body: bytes, response_id: str | None) -> Plan:
+        given = request.headers
+        clues = read_clues(body, given.get("content-type", ""), given.get(headers.SESSION_ID, ""))
+        engines = self._fleet.engines
+        if (response_id := response_id or clues.previous_response) and (
+            owner := await self._owners.find(response_id, engines, headers.for_engine(given))
+        ):
+            return PinnedToEngine(owner)
+        return self._policy(clues, len(engines))
+
+    def _choices(self, plan: Plan) -> Iterator[Choice[Engine]]:
+        """An engine that fails is marked down, so each choice is another engine."""
+        while (usable := self._fleet.healthy()) and (
+            choice := plan.choose(self._fleet.engines, usable)
+        ):
+            yield choice
 
     async def _send(
         self, engine: Engine, request: web.BaseRequest, request_id: str, body: bytes
@@ -97,6 +110,7 @@ class Proxy:
     async def _relay(
         self,
         request: web.BaseRequest,
+        engine: Engine,
         reply: aiohttp.ClientResponse,
         added: dict[istr, str],
         arrived: float,
@@ -108,7 +122,9 @@ class Proxy:
             response.headers.update(added)
             chunk = await reply.content.readany()
             waited = time.monotonic() - arrived
-            self._metrics.first_byte.labels(added[headers.ENGINE]).observe(waited)
+            self._metrics.first_byte.labels(engine.name).observe(waited)
+            if request.path == "/v1/responses":
+                self._owners.learn(chunk, engine)
             await response.prepare(request)
             while chunk:
                 await response.write(chunk)

@@ -22,6 +22,9 @@ INFERENCE_PATHS = frozenset(
     }
 )
 
+RESPONSE_ID = re.compile(r"[\w-]{1,200}", re.ASCII)
+STORED_RESPONSE = re.compile(rf"/v1/responses/({RESPONSE_ID.pattern})(/cancel|/input_items)?", re.A)
+
 _PLAIN_PATH = re.compile(r"(/[\w~:-][\w~:.-]*)+/?", re.ASCII)
 _CHANGES_A_SERVER = re.compile(
     r"/(sleep|wake_up|pause|resume|collective_rpc|abort_requests?|scale_elastic_ep|flush_cache"

@@ -16,7 +16,7 @@ from .fleet import Fleet
 from .metrics import Metrics
 from .prober import Prober
 from .proxy import Proxy
-from .routes import INFERENCE_PATHS
+from .routes import INFERENCE_PATHS, STORED_RESPONSE
 from .settings import RouterSettings
 
 
@@ -83,7 +83,9 @@ class Router:
     async def _answer(self, request: web.BaseRequest, request_id: str) -> web.StreamResponse:
         path = request.rel_url.raw_path
         if path in self._paths:
-            return await self._proxy.forward(request, request_id)
+            return await self._proxy.forward(request, request_id, path)
+        if stored := STORED_RESPONSE.fullmatch(path):
+            return await self._proxy.forward(request, request_id, "/v1/responses/{id}", stored[1])
         if path == "/health":
             return web.json_response({"status": "alive"})
         if path == "/metrics":
@@ -95,4 +97,4 @@ class Router:
             raise Refusal(503, "not_ready", "No engine can serve yet.", {"Retry-After": "2"})
         if path == "/ready":
             return web.json_response({"status": "ready"})
-        return await self._proxy.forward(request, request_id)
+        return await self._proxy.forward(request, request_id, path)

@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
 from .address import EngineAddress
+from .placement.policies import PolicyName
 from .routes import check_extra_path
 
 MIB = 2**20
@@ -15,10 +16,13 @@ class RouterSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     engine: list[EngineAddress] = Field(
-        default=[], description="An engine's URL[,name=NAME]. Repeat for each engine."
+        default=[], description="An engine's URL[,name=NAME][,weight=W]. Repeat for each engine."
     )
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on.")
+    policy: PolicyName = Field(
+        default="sticky", description="sticky, or to compare with it: round-robin, least-loaded."
+    )
     extra_path: list[Annotated[str, AfterValidator(check_extra_path)]] = Field(
         default=[], description="A further path to forward. Repeat for each path."
     )

@@ -1,10 +1,12 @@
-"""Reduces a request to the few numbers that placement needs."""
+"""Reduces a request to the few facts that routing needs."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from .digest import digest_file
+from .conversation import read_opening
+from .digest import digest_file, digest_text
 from .multipart import split_form
-from .parts import find_media
+from .parts import MediaFinder
 from .skeleton import Buffer, Skeleton
 
 
@@ -13,16 +15,50 @@ class Clues:
     """What a request says about where it belongs. It holds keys, never content."""
 
     media: tuple[int, ...] = ()
+    uuid: int | None = None  # the key of the first part that has one
+    session: int | None = None
+    cache_key: int | None = None
+    is_follow_up: bool = False
+    opening_text: int | None = None
+    opening_media: frozenset[int] = frozenset()  # only in a follow-up
+    previous_response: str | None = None
 
 
-def read_clues(body: Buffer, content_type: str = "") -> Clues:
+def read_clues(body: Buffer, content_type: str = "", session_id: str = "") -> Clues:
     """Never fails: a body that cannot be read gives no clues, and an engine judges it."""
+    session = digest_text("session", session_id) if session_id else None
     if content_type[:10].lower() == "multipart/":
         files = (field.content for field in split_form(body, content_type) if field.is_file)
-        return Clues(media=tuple(map(digest_file, files)))
+        return Clues(media=tuple(map(digest_file, files)), session=session)
     try:
         skeleton = Skeleton(body)
-        media = find_media(skeleton.parse(), skeleton)
-        return Clues(media=tuple(dict.fromkeys(item.key for item in media)))
+        document = skeleton.parse()
+        if isinstance(document, dict):
+            return _read_document(document, skeleton, session)
     except ValueError:
-        return Clues()
+        pass
+    return Clues(session=session)
+
+
+def _read_document(document: dict[str, Any], skeleton: Skeleton, session: int | None) -> Clues:
+    finder = MediaFinder(skeleton)
+    media = finder.find(document)
+    opening = read_opening(document, skeleton)
+    cache_key = _string(document, "prompt_cache_key")
+    return Clues(
+        media=tuple(dict.fromkeys(item.key for item in media)),
+        uuid=next((item.key for item in media if item.has_uuid), None),
+        session=session,
+        cache_key=digest_text("session", skeleton.text(cache_key)) if cache_key else None,
+        is_follow_up=opening.is_answered,
+        opening_text=opening.text,
+        opening_media=frozenset(
+            item.key for item in (finder.find(opening.turns) if opening.is_answered else ())
+        ),
+        previous_response=_string(document, "previous_response_id"),
+    )
+
+
+def _string(document: dict[str, Any], name: str) -> str | None:
+    value = document.get(name)
+    return value if isinstance(value, str) else None

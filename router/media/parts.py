@@ -33,55 +33,62 @@ class Media:
     has_uuid: bool = False
 
 
-def find_media(root: Any, skeleton: Skeleton) -> Iterator[Media]:
-    """Yields the media at or below `root`, in the order of the document."""
-    pending = [root]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, list):
-            pending += reversed(node)
-        elif isinstance(node, dict) and (kind := _kind(node)) != "tool_use":
-            if found := _media_of(node, kind, skeleton):
-                yield from found
-            else:
-                pending += [
-                    value
-                    for name, value in reversed(node.items())
-                    if isinstance(value, list | dict) and name not in _NOT_CONTENT
-                ]
+class MediaFinder:
+    """Searches one document. It hashes no payload twice, however often it is asked."""
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        self._skeleton = skeleton
+        self._keys: dict[str, int] = {}
+
+    def find(self, root: Any) -> list[Media]:
+        """The media at or below `root`, in the order of the document."""
+        found: list[Media] = []
+        pending = [root]
+        while pending:
+            node = pending.pop()
+            if isinstance(node, list):
+                pending += reversed(node)
+            elif isinstance(node, dict) and (kind := _kind(node)) not in ("text", "tool_use"):
+                if media := self._media_of(node, kind):
+                    found += media
+                else:
+                    pending += [
+                        value
+                        for name, value in reversed(node.items())
+                        if isinstance(value, (list, dict)) and name not in _NOT_CONTENT
+                    ]
+        return found
+
+    def _media_of(self, part: dict[str, Any], kind: str | None) -> list[Media]:
+        holders = [value for name, value in part.items() if name in _MEDIA_FIELDS]
+        source = part.get("source")
+        if isinstance(source, dict) and _kind(source) in _ANTHROPIC_SOURCES:
+            holders.append(source)
+        if not holders and kind not in _MEDIA_TYPES:
+            return []
+        if isinstance(uuid := part.get("uuid"), str):
+            return [Media(digest_text("uuid", self._skeleton.text(uuid)), has_uuid=True)]
+        holders.append({"file_id": part.get("file_id")})
+        return [Media(key) for key in self._keys_in(holders)]
+
+    def _keys_in(self, holders: list[Any]) -> Iterator[int]:
+        pending = holders[::-1]
+        while pending:
+            match pending.pop():
+                case str(payload) if payload:
+                    if payload not in self._keys:
+                        self._keys[payload] = digest_media(self._skeleton.text(payload))
+                    yield self._keys[payload]
+                case list(batch):
+                    pending += reversed(batch)
+                case {"file_id": str(file_id)}:
+                    yield digest_text("file", self._skeleton.text(file_id))
+                case {"image_embeds": embeddings}:
+                    pending.append(embeddings)
+                case dict(fields):
+                    pending += [fields[name] for name in _SOURCES if name in fields]
 
 
 def _kind(part: dict[str, Any]) -> str | None:
     kind = part.get("type")
     return kind if isinstance(kind, str) else None
-
-
-def _media_of(part: dict[str, Any], kind: str | None, skeleton: Skeleton) -> list[Media]:
-    if kind == "text":
-        return []
-    holders = [value for name, value in part.items() if name in _MEDIA_FIELDS]
-    source = part.get("source")
-    if isinstance(source, dict) and _kind(source) in _ANTHROPIC_SOURCES:
-        holders.append(source)
-    if not holders and kind not in _MEDIA_TYPES:
-        return []
-    if isinstance(uuid := part.get("uuid"), str):
-        return [Media(digest_text("uuid", skeleton.text(uuid)), has_uuid=True)]
-    holders.append({"file_id": part.get("file_id")})
-    return [Media(key) for holder in holders for key in _keys(holder, skeleton)]
-
-
-def _keys(holder: Any, skeleton: Skeleton) -> Iterator[int]:
-    pending = [holder]
-    while pending:
-        match pending.pop():
-            case str(payload) if payload:
-                yield digest_media(skeleton.text(payload))
-            case list(batch):
-                pending += reversed(batch)
-            case {"file_id": str(file_id)}:
-                yield digest_text("file", skeleton.text(file_id))
-            case {"image_embeds": embeddings}:
-                pending.append(embeddings)
-            case dict(fields):
-                pending += [fields[name] for name in _SOURCES if name in fields]

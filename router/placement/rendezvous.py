@@ -1,25 +1,33 @@
 """Rendezvous hashing: every key ranks the engines, and its first choice is its home.
 
-An engine's score depends only on the key and its own name, so all routers agree, and removing an
-engine moves no other engine's keys. The scores must never change between releases.
+An engine's score depends only on the key and its own name and weight, so all routers agree, and
+removing an engine moves no other engine's keys. The scores must never change between releases.
 """
 
 from collections.abc import Iterable
+from math import log
 from typing import Protocol, TypeVar
 
 from xxhash import xxh3_64_intdigest
 
 
-class Named(Protocol):
+class Ranked(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def weight(self) -> float: ...
 
-E = TypeVar("E", bound=Named)
+
+E = TypeVar("E", bound=Ranked)
 
 
 def rank(key: int, engines: Iterable[E]) -> list[E]:
     prefix = key.to_bytes(8)
-    return sorted(
-        engines, key=lambda engine: xxh3_64_intdigest(prefix + engine.name.encode()), reverse=True
-    )
+
+    def score(engine: E) -> float:
+        # The log of a uniform draw over the weight makes an engine win in proportion to its weight.
+        draw = xxh3_64_intdigest(prefix + engine.name.encode())
+        return log((draw + 1) / 2**64) / engine.weight
+
+    return sorted(engines, key=score, reverse=True)

@@ -33,6 +33,7 @@ class FakeEngine:
 
     def __init__(self, name):
         self.name = name
+        self.weight = 1
         self.port = 0
         self.health = 200
         self.received = []

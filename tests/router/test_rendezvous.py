@@ -35,6 +35,29 @@ def test_the_order_of_the_flags_does_not_matter(key, shuffled):
     assert rank(key, shuffled) == rank(key, fleet(6))
 
 
+@given(st.integers(0, 2**64 - 1), st.integers(0, 7))
+def test_removing_an_engine_moves_only_its_own_keys(key, number):
+    engines = fleet(8)
+    before, removed = rank(key, engines), engines.pop(number)
+    assert rank(key, engines) == [engine for engine in before if engine != removed]
+
+
+@pytest.mark.parametrize("size", [1, 4, 15])
+def test_adding_an_engine_moves_its_share_of_keys_and_only_to_itself(size):
+    grown, rng = fleet(size + 1), random.Random(size)
+    keys = [rng.getrandbits(64) for _ in range(4000)]
+    homes = [(rank(key, grown[:-1])[0], rank(key, grown)[0]) for key in keys]
+    moved = [after for before, after in homes if before != after]
+    assert set(moved) == {grown[-1]}
+    assert len(moved) / len(keys) == pytest.approx(1 / len(grown), rel=0.15)
+
+
+def test_an_engine_is_home_in_proportion_to_its_weight():
+    engines = [EngineAddress.model_validate(f"gpu{n}:8000,weight={n}") for n in (1, 2, 5)]
+    homes = Counter(rank(key, engines)[0].weight for key in range(8000))
+    assert homes == pytest.approx({1: 1000, 2: 2000, 5: 5000}, rel=0.08)
+
+
 def test_keys_spread_evenly():
     engines, rng = fleet(8), random.Random(0)
     homes = Counter(rank(rng.getrandbits(64), engines)[0].name for _ in range(8000))

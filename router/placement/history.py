@@ -1,0 +1,70 @@
+"""What one router has lately seen of each image. It is bounded, private and safe to lose."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import exp
+
+CAPACITY = 65_536
+_COMMON_AT_LEAST = 12
+_WINDOW_PER_ENGINE, _SHORTEST_WINDOW = 64, 512  # in requests
+# Starting from 1, the rate of repeats needs 500 requests to fall this low.
+_FEW_REPEATS, _REPEAT_DECAY = 0.03, 0.993
+
+
+@dataclass(slots=True)
+class Sighting:
+    key: int
+    anchor: int  # the smallest key that it has shared a request with
+    last_seen: int = 0
+    uses: float = 0.0  # a count that fades
+    leads: float = 0.0  # the same, of requests that it was the anchor of
+    engine: str | None = None  # where it was last sent
+    spread_at: int | None = None  # when it was sent away from home because nothing repeated
+
+
+class History:
+    def __init__(self) -> None:
+        self.now = 0  # time is counted in requests
+        self._sightings: OrderedDict[int, Sighting] = OrderedDict()
+        self._requests = 0.0
+        self._window = _SHORTEST_WINDOW
+        self._common_from = float(_COMMON_AT_LEAST)
+        self._repeat_rate = 1.0
+
+    @property
+    def nothing_repeats(self) -> bool:
+        return self._repeat_rate < _FEW_REPEATS
+
+    def record(self, keys: Sequence[int], fleet_size: int) -> list[Sighting]:
+        """Counts one request's images."""
+        self.now += 1
+        self._window = max(_SHORTEST_WINDOW, _WINDOW_PER_ENGINE * fleet_size)
+        self._requests = self._requests * exp(-1 / self._window) + 1
+        self._common_from = max(_COMMON_AT_LEAST, self._requests / (2 * fleet_size))
+        sightings = [self.touch(key) for key in keys]
+        for sighting in sightings:
+            sighting.uses += 1
+        return sightings
+
+    def touch(self, key: int) -> Sighting:
+        """The key's record, with its counts faded to the present."""
+        sighting = self._sightings.get(key)
+        if sighting is None:
+            sighting = self._sightings[key] = Sighting(key, anchor=key)
+            if len(self._sightings) > CAPACITY:
+                self._sightings.popitem(last=False)
+        else:
+            self._sightings.move_to_end(key)
+            fading = exp((sighting.last_seen - self.now) / self._window)
+            sighting.uses *= fading
+            sighting.leads *= fading
+        sighting.last_seen = self.now
+        return sighting
+
+    def is_common(self, count: float) -> bool:
+        """Whether this many recent requests are over half of an engine's fair share."""
+        return count > self._common_from
+
+    def note_repeat(self, repeats: bool) -> None:
+        self._repeat_rate = _REPEAT_DECAY * self._repeat_rate + (1 - _REPEAT_DECAY) * repeats

@@ -1,0 +1,53 @@
+"""What a placement policy is."""
+
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from ..media.clues import Clues
+from .rendezvous import Ranked
+
+
+class Candidate(Ranked, Protocol):
+    @property
+    def in_flight(self) -> int: ...
+
+    @property
+    def healthy(self) -> bool: ...
+
+
+E = TypeVar("E", bound=Candidate)
+
+
+class Reason(StrEnum):
+    HOME = "home"
+    SESSION = "session"
+    CONVERSATION = "conversation"
+    GROUPED = "grouped"
+    FOLLOWED = "followed"
+    SPREAD = "spread"
+    SPILLED = "spilled"
+    FAILOVER = "failover"
+    PINNED = "pinned"
+    STORED_RESPONSE = "stored-response"
+    LEAST_LOADED = "least-loaded"
+    ROUND_ROBIN = "round-robin"
+
+
+class Choice(NamedTuple, Generic[E]):
+    engine: E
+    reason: Reason
+
+
+class Plan(Protocol):
+    """One request's preferences. It is asked again if the request must wait or move."""
+
+    def choose(self, engines: Sequence[E], usable: Sequence[E]) -> Choice[E] | None:
+        """Picks from `usable`, which is part of `engines` and not empty. None means wait.
+
+        The caller must count the request in the engine's load before the next choice.
+        """
+
+
+# Called once for each request, with the size of the fleet that could serve it.
+Policy = Callable[[Clues, int], Plan]

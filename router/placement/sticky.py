@@ -1,0 +1,128 @@
+"""The default policy: which key a request goes by, and how far load may move it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from heapq import nsmallest
+from math import sqrt
+
+from ..media.clues import Clues
+from .history import History, Sighting
+from .policy import Choice, E, Plan, Reason
+from .rendezvous import rank
+from .simple import LeastLoaded, relative_load
+
+_IMAGES_TRACKED = 64  # of one request, so that a huge one cannot wipe the history
+_SPREAD_IS_FOLLOWED_FOR = 4096  # requests
+_LEAST_SLACK = 3
+
+
+@dataclass(slots=True)
+class StickyPlan:
+    key: int
+    reason: Reason
+    images: Sequence[Sighting] = ()
+    follow: str | None = None
+    spread_at: int | None = None
+    is_hot: bool = False
+
+    def choose(self, engines: Sequence[E], usable: Sequence[E]) -> Choice[E]:
+        ranking = rank(self.key, engines)
+        home = ranking[0]
+        if self.follow is not None:
+            ranking.sort(key=lambda engine: engine.name != self.follow)
+        wanted = ranking[0]
+        if len(usable) < len(engines):
+            ranking = list(filter(set(usable).__contains__, ranking))
+
+        if self.spread_at is None:
+            engine = self._first_with_room(ranking)
+        else:
+            engine = min(ranking, key=relative_load)
+
+        if engine is wanted:
+            reason = self.reason if engine is home else Reason.FOLLOWED
+        elif self.spread_at is not None:
+            reason = Reason.SPREAD
+        else:
+            reason = Reason.SPILLED if wanted.healthy else Reason.FAILOVER
+        for image in self.images:
+            image.engine = engine.name
+            if reason is Reason.SPREAD:
+                image.spread_at = self.spread_at
+        return Choice(engine, reason)
+
+    def _first_with_room(self, ranking: Sequence[E]) -> E:
+        """Chance varies a load by about its square root, so only more than that is a pile-up."""
+        mean = sum(engine.in_flight for engine in ranking) / sum(e.weight for e in ranking)
+
+        def has_room(engine: E) -> bool:
+            share = mean * engine.weight
+            if self.is_hot:  # it loses little by moving, since the next engine soon has it too
+                return engine.in_flight <= max(share + 1, _LEAST_SLACK)
+            return engine.in_flight <= share + max(2 * sqrt(share), _LEAST_SLACK)
+
+        return next(filter(has_room, ranking))
+
+
+class Sticky:
+    def __init__(self) -> None:
+        self._history = History()
+        self._least_loaded = LeastLoaded()
+
+    def __call__(self, clues: Clues, fleet_size: int) -> Plan:
+        if clues.session is not None:
+            return StickyPlan(clues.session, Reason.SESSION)
+        if clues.media:
+            return self._by_media(clues, fleet_size)
+        if clues.cache_key is not None:
+            return StickyPlan(clues.cache_key, Reason.SESSION)
+        if clues.opening_text is not None:
+            return StickyPlan(clues.opening_text, Reason.CONVERSATION)
+        return self._least_loaded
+
+    def _by_media(self, clues: Clues, fleet_size: int) -> StickyPlan:
+        history = self._history
+        seen = history.record(nsmallest(_IMAGES_TRACKED, clues.media), fleet_size)
+        # Every engine will soon hold a logo or a start screen, so they say nothing of a place.
+        distinctive = [image for image in seen if not history.is_common(image.uses)]
+        images = distinctive or seen
+        known = [image for image in images if image.engine is not None]
+        history.note_repeat(bool(known))
+        plan = StickyPlan(
+            images[0].key, Reason.HOME, images, is_hot=len(seen) == 1 and not distinctive
+        )
+
+        if clues.is_follow_up:
+            if opening := [image.key for image in images if image.key in clues.opening_media]:
+                plan.key = opening[0]
+            elif clues.opening_text is not None:
+                plan.key, plan.reason = clues.opening_text, Reason.CONVERSATION
+        elif len(images) > 1 and (anchor := self._anchor(images)) != plan.key:
+            plan.key, plan.reason = anchor, Reason.GROUPED
+
+        if not known:
+            plan.spread_at = history.now if history.nothing_repeats else None
+        elif len(known) < len(images) or self._was_spread(known) or clues.is_follow_up:
+            plan.follow = Counter(image.engine for image in known).most_common(1)[0][0]
+        return plan
+
+    def _anchor(self, images: Sequence[Sighting]) -> int:
+        """A key that all the pages of one document come to agree on, in every router.
+
+        Only direct company counts, or one stray request would join two documents for good.
+        """
+        smallest = images[0].key
+        anchor, votes = Counter(image.anchor for image in images).most_common(1)[0]
+        for image in images:
+            image.anchor = min(image.anchor, smallest)
+        if anchor >= smallest or 2 * votes <= len(images):
+            return smallest
+        leader = self._history.touch(anchor)
+        leader.leads += 1
+        # Images that mix freely all end up with one anchor, and that is no document.
+        return smallest if self._history.is_common(leader.leads) else anchor
+
+    def _was_spread(self, images: Sequence[Sighting]) -> bool:
+        since = self._history.now - _SPREAD_IS_FOLLOWED_FOR
+        return any(image.spread_at is not None and image.spread_at > since for image in images)

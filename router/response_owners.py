@@ -1,0 +1,76 @@
+"""Which engine holds a stored response. Every other engine answers 404 for it."""
+
+import asyncio
+import re
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import aiohttp
+from multidict import CIMultiDict
+
+from .fleet import Engine
+from .media.digest import digest_text
+from .routes import RESPONSE_ID
+
+_CAPACITY = 65_536
+_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_ID_FIELD = re.compile(rb'"id"\s*:\s*"(resp[\w-]+)"')
+_ID_IS_WITHIN = 4096
+
+
+class ResponseOwners:
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+        self._names: OrderedDict[int, str] = OrderedDict()
+
+    def learn(self, reply_start: bytes, engine: Engine) -> None:
+        """Reads the id at the start of a reply. If it misses one, `find` will ask."""
+        if found := _ID_FIELD.search(reply_start, 0, _ID_IS_WITHIN):
+            self._remember(found[1].decode(), engine)
+
+    async def find(
+        self, response_id: str, engines: Sequence[Engine], headers: CIMultiDict[str]
+    ) -> str | None:
+        """The owner's name, or None if every engine that is up denies having the response."""
+        if name := self._names.get(digest_text("response", response_id)):
+            return name
+        if not RESPONSE_ID.fullmatch(response_id):  # it is about to become part of a path
+            return None
+        bodiless = CIMultiDict(
+            [header for header in headers.items() if not header[0].lower().startswith("content-")]
+        )
+        questions = [
+            asyncio.create_task(self._ask(engine, response_id, bodiless))
+            for engine in engines
+            if engine.healthy
+        ]
+        undecided = None
+        try:
+            for answer in asyncio.as_completed(questions):
+                engine, status = await answer
+                if status == 200:
+                    self._remember(response_id, engine)
+                    return engine.name
+                if status != 404:
+                    undecided = engine.name
+        finally:
+            for question in questions:
+                question.cancel()
+        return undecided
+
+    async def _ask(
+        self, engine: Engine, response_id: str, headers: CIMultiDict[str]
+    ) -> tuple[Engine, int | None]:
+        url = engine.url(f"/v1/responses/{response_id}")
+        try:
+            async with self._session.get(
+                url, headers=headers, timeout=_TIMEOUT, allow_redirects=False
+            ) as reply:
+                return engine, reply.status
+        except (aiohttp.ClientError, TimeoutError):
+            return engine, None
+
+    def _remember(self, response_id: str, engine: Engine) -> None:
+        self._names[digest_text("response", response_id)] = engine.name
+        if len(self._names) > _CAPACITY:
+            self._names.popitem(last=False)
