@@ -4,8 +4,10 @@ import asyncio
 import hashlib
 import json
 import re
+import time
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -42,16 +44,23 @@ class Costs:
 
     prefill: float = 0.020
     per_miss: float = 0.120
+    per_token: float = 0.001
+
+    def faster(self, times: float) -> "Costs":
+        return Costs(self.prefill / times, self.per_miss / times, self.per_token / times)
+
+    def of_prefill(self, misses: int) -> float:
+        return self.prefill + misses * self.per_miss
 
 
 class StandIn:
-    """Answers with a fingerprint of each image, after decoding for `max_tokens` milliseconds."""
+    """Answers with a fingerprint of each image."""
 
     def __init__(self, capacity: int, costs: Costs, port: int = 0) -> None:
         self.cache = ImageCache(capacity)
         self.port = port
         self._costs = costs
-        self._prefilling = asyncio.Lock()
+        self._prefilling_until = 0.0
 
     @property
     def url(self) -> str:
@@ -78,16 +87,28 @@ class StandIn:
         model = {"id": "stand-in", "object": "model", "created": 0, "owned_by": "limpet"}
         return web.json_response({"object": "list", "data": [model]})
 
-    async def _chat(self, request: web.Request) -> web.Response:
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
         body = await request.read()
         images = [fingerprint(payload) for payload in _BASE64.findall(body)]
-        async with self._prefilling:
-            misses = self.cache.count_misses(images)
-            await asyncio.sleep(self._costs.prefill + misses * self._costs.per_miss)
-        await asyncio.sleep(json.loads(body).get("max_tokens", 0) / 1000)
+        options, now = json.loads(body), time.monotonic()
+        prefill = self._costs.of_prefill(self.cache.count_misses(images))
+        self._prefilling_until = max(now, self._prefilling_until) + prefill
+        await asyncio.sleep(self._prefilling_until - now)
+
+        decode = options.get("max_tokens", 0) * self._costs.per_token
         message = {"role": "assistant", "content": " ".join(images)}
-        choice = {"index": 0, "message": message, "finish_reason": "stop"}
-        return web.json_response({"object": "chat.completion", "choices": [choice]})
+        if not options.get("stream"):
+            await asyncio.sleep(decode)
+            choice = {"index": 0, "message": message, "finish_reason": "stop"}
+            return web.json_response({"object": "chat.completion", "choices": [choice]})
+        chunk = {"object": "chat.completion.chunk", "choices": [{"index": 0, "delta": message}]}
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+            await asyncio.sleep(decode)
+            await response.write_eof(b"data: [DONE]\n\n")
+        return response
 
 
 def fingerprint(base64: bytes) -> str:

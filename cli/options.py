@@ -45,7 +45,8 @@ def options_of(
 def _option(name: str, field: FieldInfo) -> Callable[[Command], Command]:
     is_switch = field.annotation is bool
     shows_default = not (is_switch or field.default_factory or field.default in (None, [], {}, ""))
-    default = f"; default: {field.default}" if shows_default else ""
+    values = field.default if isinstance(field.default, list) else [field.default]
+    default = f"; default: {' '.join(map(str, values))}" if shows_default else ""
     return click.option(
         flag(name),
         name,
