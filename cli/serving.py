@@ -1,14 +1,18 @@
 """What every command that runs a router does: listen, and stop on a signal."""
 
 import asyncio
+import logging
 import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import click
 
+from limpet.router.process import tune_process
 from limpet.router.server import Router
 from limpet.router.settings import RouterSettings
+
+log = logging.getLogger(__name__)
 
 
 def stop_signal() -> asyncio.Event:
@@ -24,6 +28,7 @@ def stop_signal() -> asyncio.Event:
 async def running_router(
     settings: RouterSettings, *, await_all: bool = False
 ) -> AsyncIterator[Router]:
+    tune_process()
     async with AsyncExitStack() as stack:
         try:
             router = await stack.enter_async_context(Router(settings, await_all=await_all))
@@ -31,3 +36,10 @@ async def running_router(
             where = f"{settings.host}:{settings.port}"
             raise click.ClickException(f"cannot listen on {where}: {error.strerror}") from None
         yield router
+        log.info("Stopping once the requests in hand are answered")
+        # A second signal means now.
+        drained = asyncio.create_task(router.drain())
+        hurry = asyncio.create_task(stop_signal().wait())
+        await asyncio.wait([drained, hurry], return_when=asyncio.FIRST_COMPLETED)
+        drained.cancel()
+        hurry.cancel()

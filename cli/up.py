@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import os
 import shlex
 import socket
@@ -25,8 +24,6 @@ from .devices import share_out
 from .engine import require_engine_extra
 from .options import PREFIX, Given, options_of, variable
 from .serving import running_router, stop_signal
-
-log = logging.getLogger(__name__)
 
 
 class UpSettings(BaseModel):
@@ -101,7 +98,6 @@ async def _serve(settings: RouterSettings, children: list[Child], model: str) ->
             greeting = asyncio.create_task(_greet_when_ready(router, model))
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             greeting.cancel()
-            log.info("Stopping")
             done.pop().result()
     finally:  # only now, since the router needs its engines until it has drained
         for task in tasks:

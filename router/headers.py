@@ -2,6 +2,8 @@
 
 from multidict import CIMultiDict, CIMultiDictProxy, istr
 
+from .exchange import Exchange
+
 ENGINE = istr("x-limpet-engine")
 REASON = istr("x-limpet-reason")
 REQUEST_ID = istr("x-request-id")
@@ -13,6 +15,13 @@ _ONE_HOP = frozenset(
 )
 # The router has the whole body by the time that it sends, and addresses the engine itself.
 _NOT_FOR_ENGINES = _ONE_HOP | {"host", "expect", "content-length"}
+
+
+def describe(headers: CIMultiDict[str], exchange: Exchange) -> None:
+    """Adds what the router did with a request to its reply."""
+    headers[REQUEST_ID] = exchange.id
+    if exchange.engine:
+        headers[ENGINE], headers[REASON] = exchange.engine, exchange.reason
 
 
 def for_engine(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:

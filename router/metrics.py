@@ -1,6 +1,6 @@
 """What Prometheus sees. No label takes a value from a client."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import (
     CollectorRegistry,
@@ -10,56 +10,71 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from .fleet import Fleet
+from .budget import Budget
+from .dispatcher import Dispatcher
+from .exchange import Exchange
+from .fleet import Engine, Fleet
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
 class Metrics(Collector):
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, budget: Budget) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._fleet = fleet
-        self._registry = registry = CollectorRegistry()
-        self.requests = Counter(
-            "limpet_requests",
-            "Finished requests.",
-            ["engine", "route", "status"],
-            registry=registry,
+        self._fleet, self._dispatcher, self._budget = fleet, dispatcher, budget
+        self._registry = CollectorRegistry()
+        self.decisions = self._counter("decisions", "Choices of an engine.", "reason")
+        self.retries = self._counter("retries", "Requests taken back from an engine.", "cause")
+        self._requests = self._counter("requests", "Finished requests.", "route", "status")
+        self._first_byte = self._histogram(
+            "time_to_first_byte", "From arrival to the first byte of the reply's body.", "engine"
         )
-        self.decisions = Counter(
-            "limpet_decisions", "Choices of an engine.", ["engine", "reason"], registry=registry
+        self._duration = self._histogram(
+            "request_duration", "From arrival to the end of the reply.", "engine"
         )
-        self.first_byte = Histogram(
-            "limpet_time_to_first_byte_seconds",
-            "From a request's arrival to the first byte of the reply's body.",
-            ["engine"],
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self.duration = Histogram(
-            "limpet_request_duration_seconds",
-            "From a request's arrival to the end of the reply.",
-            ["engine"],
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        ProcessCollector(registry=registry)
-        registry.register(self)
+        self._queue_wait = self._histogram("queue_wait", "Time spent waiting for an engine.")
+        ProcessCollector(registry=self._registry)
+        self._registry.register(self)
+
+    def count(self, exchange: Exchange) -> None:
+        engine = exchange.engine
+        self._requests.labels(engine, exchange.route, exchange.status).inc()
+        self._duration.labels(engine).observe(exchange.age)
+        self._queue_wait.observe(exchange.queued_for)
+        if exchange.first_byte_after is not None:
+            self._first_byte.labels(engine).observe(exchange.first_byte_after)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        healthy = GaugeMetricFamily(
-            "limpet_engine_healthy", "1 while an engine can serve.", labels=["engine"]
-        )
-        in_flight = GaugeMetricFamily(
-            "limpet_in_flight_requests", "Requests that an engine is serving.", labels=["engine"]
-        )
+        gauge, counter, budget = GaugeMetricFamily, CounterMetricFamily, self._budget
+        yield self._by_engine(gauge, "engine_healthy", "1 while it is up.", lambda e: e.healthy)
+        yield self._by_engine(gauge, "in_flight_requests", "Its load.", lambda e: e.in_flight)
+        yield self._by_engine(counter, "ejections", "Times ejected.", lambda e: e.ejections)
+        yield gauge("limpet_queued_requests", "Waiting for an engine.", self._dispatcher.waiting)
+        yield gauge("limpet_buffered_bytes", "Reserved for request bodies.", budget.held)
+        yield gauge("limpet_buffer_waiting_requests", "Waiting to be read.", budget.waiting)
+
+    def _by_engine(
+        self,
+        kind: type[GaugeMetricFamily | CounterMetricFamily],
+        name: str,
+        meaning: str,
+        value: Callable[[Engine], float],
+    ) -> Metric:
+        family = kind(f"limpet_{name}", meaning, labels=["engine"])
         for engine in self._fleet.engines:
-            healthy.add_metric([engine.name], engine.healthy)
-            in_flight.add_metric([engine.name], engine.in_flight)
-        yield from (healthy, in_flight)
+            family.add_metric([engine.name], value(engine))
+        return family
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"limpet_{name}", meaning, ["engine", *labels], registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
+        return Histogram(
+            f"limpet_{name}_seconds", meaning, labels, buckets=_SECONDS, registry=self._registry
+        )

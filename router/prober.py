@@ -1,12 +1,15 @@
 """Keeps the fleet's idea of each engine's health fresh."""
 
 import asyncio
+import time
 
 import aiohttp
 
 from .fleet import Engine, Fleet
+from .upstream import describe
 
-_TIMEOUT = aiohttp.ClientTimeout(total=5)
+# A busy engine may be slow to answer, but its kernel is never slow to accept.
+_TIMEOUT = aiohttp.ClientTimeout(total=20, sock_connect=5)
 
 
 class Prober:
@@ -21,19 +24,24 @@ class Prober:
             await asyncio.sleep(self._interval)
 
     async def _probe(self, engine: Engine) -> None:
+        asked = time.monotonic()
         try:
             status = await self._get(engine, "/health")
             if status == 404:
                 status = await self._get(engine, "/v1/models")
-        except (aiohttp.ClientError, TimeoutError) as error:
-            self._fleet.mark_down(engine, type(error).__name__)
+        except TimeoutError:
+            if engine.last_success < asked:
+                self._fleet.mark_down(engine, "its health check timed out")
+        except aiohttp.ClientError as error:
+            self._fleet.mark_down(engine, describe(error))
         else:
             if status == 200:
                 self._fleet.mark_up(engine)
-            else:
+            elif status != 429:
                 self._fleet.mark_down(engine, f"its health check answered {status}")
 
     async def _get(self, engine: Engine, path: str) -> int:
-        async with self._session.get(engine.url(path), timeout=_TIMEOUT) as reply:
+        url = engine.url(path)
+        async with self._session.get(url, timeout=_TIMEOUT, allow_redirects=False) as reply:
             await reply.read()
             return reply.status

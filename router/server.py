@@ -1,23 +1,29 @@
-"""Puts the router together, and listens."""
+"""Puts the router together, and sends each path to its handler."""
 
 import asyncio
 import os
 from contextlib import AsyncExitStack
 from typing import Self
 
-import aiohttp
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
-from yarl import URL
 
 from . import headers
+from .budget import Budget
+from .dispatcher import Dispatcher
 from .errors import Refusal
+from .exchange import Exchange
 from .fleet import Fleet
+from .intake import Intake
+from .listener import Listener
 from .metrics import Metrics
+from .placement.policies import make_policy
 from .prober import Prober
 from .proxy import Proxy
+from .response_owners import ResponseOwners
 from .routes import INFERENCE_PATHS, STORED_RESPONSE
-from .settings import RouterSettings
+from .settings import MIB, RouterSettings
+from .upstream import Upstream, new_session
 
 
 class Router:
@@ -26,45 +32,50 @@ class Router:
     With `await_all`, it is not ready until every engine has been up once.
     """
 
-    url: str
-
     def __init__(self, settings: RouterSettings, *, await_all: bool = False) -> None:
-        self.fleet = Fleet(settings.engine)
+        self.fleet = Fleet(settings.engine, settings.max_in_flight)
         self._settings = settings
         self._await_all = await_all
-        self._metrics = Metrics(self.fleet)
+        self._budget = Budget(int(settings.max_buffered_mb * MIB))
+        self._dispatcher = Dispatcher(self.fleet, settings.queue_timeout)
+        self._metrics = Metrics(self.fleet, self._dispatcher, self._budget)
+        self._listener = Listener(self._handle, settings)
         self._paths = INFERENCE_PATHS.union(settings.extra_path)
+
+    @property
+    def url(self) -> str:
+        return self._listener.url
 
     @property
     def ready(self) -> bool:
         if self._await_all and not all(engine.has_started for engine in self.fleet.engines):
             return False
-        return bool(self.fleet.healthy())
+        return self.fleet.can_serve and not self._listener.is_draining
+
+    async def drain(self) -> None:
+        """Fails `/ready`, and returns when the work in hand is done or the grace period is over."""
+        await self._listener.drain()
 
     async def __aenter__(self) -> Self:
+        settings = self._settings
         async with AsyncExitStack() as stack:
-            session = await stack.enter_async_context(
-                aiohttp.ClientSession(
-                    connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
-                    timeout=aiohttp.ClientTimeout(),
-                    cookie_jar=aiohttp.DummyCookieJar(),
-                    skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
-                    auto_decompress=False,
-                )
+            session = await stack.enter_async_context(new_session())
+            upstream = Upstream(settings.request_timeout)
+            stack.push_async_callback(upstream.close)
+            self._proxy = Proxy(
+                budget=self._budget,
+                intake=Intake(settings),
+                policy=make_policy(settings.policy),
+                owners=ResponseOwners(session),
+                fleet=self.fleet,
+                dispatcher=self._dispatcher,
+                upstream=upstream,
+                metrics=self._metrics,
             )
-            self._proxy = Proxy(self._settings, self.fleet, session, self._metrics)
-            prober = Prober(self.fleet, session, self._settings.health_interval)
+            prober = Prober(self.fleet, session, settings.health_interval)
             for engine in self.fleet.engines:
                 stack.callback(asyncio.create_task(prober.watch(engine)).cancel)
-            server = web.Server(
-                self._handle, handler_cancellation=True, auto_decompress=False, access_log=None
-            )
-            runner = web.ServerRunner(server)
-            await runner.setup()
-            stack.push_async_callback(runner.cleanup)
-            host = self._settings.host
-            await web.TCPSite(runner, host, self._settings.port, backlog=4096).start()
-            self.url = str(URL.build(scheme="http", host=host, port=runner.addresses[0][1]))
+            await stack.enter_async_context(self._listener)
             self._stack = stack.pop_all()
         return self
 
@@ -72,29 +83,40 @@ class Router:
         await self._stack.aclose()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        request_id = request.headers.get(headers.REQUEST_ID) or os.urandom(16).hex()
+        exchange = Exchange(
+            request, request.headers.get(headers.REQUEST_ID) or os.urandom(16).hex()
+        )
         try:
-            return await self._answer(request, request_id)
+            return await self._answer(exchange)
         except Refusal as refusal:
-            response = refusal.response()
-            response.headers[headers.REQUEST_ID] = request_id
+            exchange.status, response = refusal.status, refusal.response()
+            headers.describe(response.headers, exchange)
+            if not request.content.is_eof():
+                response.force_close()
             return response
+        except ConnectionError:
+            return web.Response(status=exchange.status)  # to nobody: the client has left
+        finally:
+            if exchange.route:
+                self._metrics.count(exchange)
 
-    async def _answer(self, request: web.BaseRequest, request_id: str) -> web.StreamResponse:
-        path = request.rel_url.raw_path
+    async def _answer(self, exchange: Exchange) -> web.StreamResponse:
+        path = exchange.request.rel_url.raw_path
         if path in self._paths:
-            return await self._proxy.forward(request, request_id, path)
-        if stored := STORED_RESPONSE.fullmatch(path):
-            return await self._proxy.forward(request, request_id, "/v1/responses/{id}", stored[1])
-        if path == "/health":
+            exchange.route = path
+        elif stored := STORED_RESPONSE.fullmatch(path):
+            exchange.route, exchange.stored_response = "/v1/responses/{id}", stored[1]
+        elif path == "/health":
             return web.json_response({"status": "alive"})
-        if path == "/metrics":
+        elif path == "/metrics":
             body = self._metrics.render()
             return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
-        if path not in ("/ready", "/v1/models"):
+        elif path not in ("/ready", "/v1/models"):
             raise Refusal(404, "unknown_path", "Limpet does not forward this path.")
-        if not self.ready:
-            raise Refusal(503, "not_ready", "No engine can serve yet.", {"Retry-After": "2"})
-        if path == "/ready":
+        elif not self.ready:
+            raise Refusal(503, "not_ready", "No engine can serve.", {"Retry-After": "2"})
+        elif path == "/ready":
             return web.json_response({"status": "ready"})
-        return await self._proxy.forward(request, request_id, path)
+        else:
+            exchange.route = path
+        return await self._proxy.forward(exchange)

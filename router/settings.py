@@ -27,6 +27,24 @@ class RouterSettings(BaseModel):
         default=[], description="A further path to forward. Repeat for each path."
     )
     max_body_mb: float = Field(default=256, gt=0, description="The largest request body, in MiB.")
+    max_buffered_mb: float = Field(
+        default=2048, gt=0, description="MiB of request bodies held at once. Past it, clients wait."
+    )
+    max_in_flight: int | None = Field(
+        default=None, ge=1, description="The most requests on one engine. Past it, they wait."
+    )
+    queue_timeout: float = Field(
+        default=300, ge=0, description="Seconds that a request may wait for an engine."
+    )
+    request_timeout: float = Field(
+        default=1800, gt=0, description="Seconds that an engine may go without sending a byte."
+    )
+    client_timeout: float = Field(
+        default=60, gt=0, description="Seconds that a client may stall its upload or its reading."
+    )
+    shutdown_grace: float = Field(
+        default=60, ge=0, description="Seconds that requests get to finish after SIGTERM."
+    )
     health_interval: float = Field(
         default=2, gt=0, description="Seconds between health probes of an engine."
     )

@@ -22,6 +22,7 @@ class Clues:
     opening_text: int | None = None
     opening_media: frozenset[int] = frozenset()  # only in a follow-up
     previous_response: str | None = None
+    is_background: bool = False
 
 
 def read_clues(body: Buffer, content_type: str = "", session_id: str = "") -> Clues:
@@ -56,6 +57,7 @@ def _read_document(document: dict[str, Any], skeleton: Skeleton, session: int | 
             item.key for item in (finder.find(opening.turns) if opening.is_answered else ())
         ),
         previous_response=_string(document, "previous_response_id"),
+        is_background=bool(document.get("background")),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from .digest import digest_text
 from .skeleton import Skeleton, Span
 
+_TEXT_READ = 65_536  # characters of each text; any that share so many share a prefix cache too
 _FROM_THE_MODEL = ("function_call", "computer_call", "reasoning")
 
 
@@ -45,4 +46,4 @@ def _texts(turn: dict[str, Any], skeleton: Skeleton) -> Iterator[str]:
     for part in content if isinstance(content, list) else [content]:
         if isinstance(parsed := part.get("text") if isinstance(part, dict) else part, str):
             text = skeleton.text(parsed)
-            yield text.decode() if isinstance(text, Span) else text
+            yield text.decode(_TEXT_READ) if isinstance(text, Span) else text[:_TEXT_READ]

@@ -6,11 +6,11 @@ parsed, which saves copying megabytes in order to hash them.
 
 import json
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
-from mmap import mmap
 from typing import Any
 
-Buffer = bytes | bytearray | mmap
+Buffer = bytes | bytearray
 
 LONG_STRING = 2048
 MAX_STRUCTURE_BYTES = 8 * 2**20
@@ -19,6 +19,7 @@ MAX_VALUES = 100_000
 # Random, so that no client's text can pass for a placeholder.
 _MARK = secrets.token_hex(8)
 _AFTER_A_STRING = b",:]} \t\r\n"
+_BYTES_PER_CHARACTER = len(r"\ud83d\ude00")
 _BACKSLASH = ord("\\")
 
 
@@ -30,9 +31,19 @@ class Span:
     start: int
     end: int
 
-    def decode(self) -> str:
-        text: str = json.loads(self.body[self.start - 1 : self.end + 1])
-        return text
+    def decode(self, at_most: int | None = None) -> str:
+        """With `at_most`, that many characters, and the rest is never read."""
+        if at_most is not None:
+            enough = self.start + _BYTES_PER_CHARACTER * (at_most + 1)
+            for end in range(enough, min(enough + _BYTES_PER_CHARACTER, self.end)):
+                with suppress(ValueError):  # it was cut inside a character
+                    return _unquote(self.body[self.start : end])[:at_most]
+        return _unquote(self.body[self.start : self.end])[:at_most]
+
+
+def _unquote(inside: Buffer) -> str:
+    text: str = json.loads(f'"{inside.decode(errors="surrogatepass")}"')
+    return text
 
 
 Text = str | Span
@@ -51,7 +62,7 @@ class Skeleton:
         """Returns the document. Raises ValueError if it is not JSON, or too intricate to read."""
         if self.size > MAX_STRUCTURE_BYTES:
             raise ValueError("too much structure")
-        pieces: list[bytes | bytearray] = []
+        pieces: list[Buffer] = []
         position = 0
         for placeholder, span in self._spans.items():
             pieces += self._body[position : span.start], placeholder.encode()

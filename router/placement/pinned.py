@@ -15,7 +15,7 @@ class PinnedToKey:
 
     def choose(self, engines: Sequence[E], usable: Sequence[E]) -> Choice[E] | None:
         ranking = rank(self.key, engines)
-        engine = next(engine for engine in ranking if engine.healthy)
+        engine = next(engine for engine in ranking if engine.healthy or engine in usable)
         if engine not in usable:
             return None
         return Choice(engine, Reason.PINNED if engine is ranking[0] else Reason.FAILOVER)

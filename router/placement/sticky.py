@@ -25,6 +25,7 @@ class StickyPlan:
     follow: str | None = None
     spread_at: int | None = None
     is_hot: bool = False
+    chosen: str | None = None  # on an earlier attempt
 
     def choose(self, engines: Sequence[E], usable: Sequence[E]) -> Choice[E]:
         ranking = rank(self.key, engines)
@@ -45,7 +46,9 @@ class StickyPlan:
         elif self.spread_at is not None:
             reason = Reason.SPREAD
         else:
-            reason = Reason.SPILLED if wanted.healthy else Reason.FAILOVER
+            has_failed = self.chosen is not None or not wanted.healthy
+            reason = Reason.FAILOVER if has_failed else Reason.SPILLED
+        self.chosen = engine.name
         for image in self.images:
             image.engine = engine.name
             if reason is Reason.SPREAD:

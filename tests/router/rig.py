@@ -36,6 +36,7 @@ class FakeEngine:
         self.weight = 1
         self.port = 0
         self.health = 200
+        self.reads = self.records = True
         self.received = []
         self.answer = self.ok
         self.open_requests = 0
@@ -82,11 +83,16 @@ class FakeEngine:
             return web.json_response({"object": "list", "data": [{"id": "m"}]})
         self.open_requests += 1
         try:
-            body = await request.content.read()
-            self.received.append(Received(request.method, request.raw_path, request.headers, body))
+            if not self.reads:
+                await asyncio.Event().wait()
+            self._record(request, await request.content.read())
             return await self.answer(request)
         finally:
             self.open_requests -= 1
+
+    def _record(self, request, body):
+        if self.records:
+            self.received.append(Received(request.method, request.raw_path, request.headers, body))
 
 
 class Rig(AsyncExitStack):
@@ -104,16 +110,19 @@ class Rig(AsyncExitStack):
         addresses = [f"127.0.0.1:{engine.port},name={engine.name}" for engine in self.engines]
         settings = {"engine": addresses, "port": 0, "health_interval": 0.05} | settings
         router = await self.enter_async_context(Router(RouterSettings(**settings)))
+        await self.use(router.url, len(settings["engine"]))
+        return router
+
+    async def use(self, url, engines):
         self.client = await self.enter_async_context(
             aiohttp.ClientSession(
-                router.url,
+                url,
                 connector=aiohttp.TCPConnector(limit=0),
                 timeout=aiohttp.ClientTimeout(total=60),
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
         )
-        await self.until_healthy(len(settings["engine"]))
-        return router
+        await self.until_healthy(engines)
 
     async def post(self, body, path=CHAT, **options):
         """Returns the reply, read to its end."""
@@ -128,16 +137,22 @@ class Rig(AsyncExitStack):
         self.callback(task.cancel)
         return task
 
+    @property
+    def address(self):
+        return self.router.url.removeprefix("http://").split(":")
+
     async def connect(self):
-        host, port = self.router.url.removeprefix("http://").split(":")
-        reader, writer = await asyncio.open_connection(host, port)
+        reader, writer = await asyncio.open_connection(*self.address)
         self.callback(writer.close)
         return reader, writer
 
-    async def send_raw(self, request):
-        reader, writer = await self.connect()
-        writer.write(request)
-        return await asyncio.wait_for(reader.read(), 30)
+    async def send_raw(self, request, patience=60):
+        reader, writer = await asyncio.open_connection(*self.address)
+        try:
+            writer.write(request)
+            return await asyncio.wait_for(reader.read(), patience)
+        finally:
+            writer.transport.abort()
 
     async def metric(self, name, **labels):
         async with self.client.get("/metrics") as reply:

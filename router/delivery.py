@@ -1,0 +1,121 @@
+"""Gets one request answered: which failures move it to another engine, and who is to blame."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import aiohttp
+from aiohttp import web
+
+from . import headers
+from .dispatcher import Dispatcher, Ticket
+from .errors import Refusal
+from .exchange import Exchange
+from .fleet import Engine, Fleet
+from .metrics import Metrics
+from .placement.pinned import PinnedToEngine, PinnedToKey
+from .relay import WENT_SILENT, relay
+from .upstream import Died, Outgoing, Reply, Unreachable, Upstream
+
+_BUSY = (429, 503)
+# Trying a failing engine again costs a client nothing. Trying a hung one costs it the timeout.
+_PAUSE_AFTER_ERRORS, _PAUSE_AFTER_TIMEOUTS = 5.0, 60.0
+
+
+@dataclass(slots=True)
+class Delivery:
+    fleet: Fleet
+    dispatcher: Dispatcher
+    upstream: Upstream
+    metrics: Metrics
+    exchange: Exchange
+    outgoing: Outgoing
+    ticket: Ticket
+    on_answer: Callable[[Engine, Reply], None]  # called when no further attempt can follow
+    _has_killed: bool = False
+    _has_failed: bool = False
+    _suspects: tuple[tuple[Engine, float], ...] = ()  # who failed it, and when it was sent
+
+    async def run(self) -> web.StreamResponse:
+        while True:
+            async with self.dispatcher.slot(self.ticket) as (engine, reason):
+                self.exchange.engine, self.exchange.reason = engine.name, reason
+                self.metrics.decisions.labels(engine.name, reason).inc()
+                if (response := await self._attempt(engine)) is not None:
+                    return response
+            self.exchange.engine = self.exchange.reason = ""
+
+    async def _attempt(self, engine: Engine) -> web.StreamResponse | None:
+        sent = time.monotonic()
+        try:
+            async with self.upstream.send(engine, self.outgoing) as reply:
+                if (cause := self._cause_to_retry(engine, reply.http.status, sent)) is None:
+                    return await self._answer(engine, reply, sent)
+        except Unreachable as error:
+            cause = "unreachable"
+            self.fleet.mark_down(engine, str(error))
+        except Died:
+            cause = "died"
+            self._survive_death(engine, sent)
+        except aiohttp.SocketTimeoutError:
+            self._blame_for_silence(engine, sent)
+            message = f"{engine.name} sent nothing within the request timeout."
+            raise Refusal(504, "engine_timeout", message, self._retry_advice()) from None
+        self.metrics.retries.labels(engine.name, cause).inc()
+        return None
+
+    def _cause_to_retry(self, engine: Engine, status: int, sent: float) -> str | None:
+        if self.outgoing.at_most_once:
+            return None
+        if status in _BUSY:
+            self.ticket.busy.add(engine)
+            return "busy"
+        if status < 500 or self._has_failed or not self._can_move_from(engine):
+            return None
+        self._has_failed = True
+        self._move_from(engine, sent)
+        return "error"
+
+    def _survive_death(self, engine: Engine, sent: float) -> None:
+        if self._has_killed or self.outgoing.at_most_once:
+            message = f"{engine.name} hung up on this request, and it is not safe to send again."
+            raise Refusal(502, "engine_died", message, {"x-should-retry": "false"})
+        self._has_killed = True
+        self.ticket.waiting_since = time.monotonic()
+        if self._can_move_from(engine):
+            self._move_from(engine, sent)
+
+    def _can_move_from(self, engine: Engine) -> bool:
+        is_pinned = isinstance(self.ticket.plan, PinnedToKey | PinnedToEngine)
+        return not is_pinned and self.dispatcher.has_other_engine(self.ticket, engine)
+
+    def _move_from(self, engine: Engine, sent: float) -> None:
+        self._suspects += ((engine, sent),)
+        self.ticket.shunned.add(engine)
+        self.ticket.waiting_since = time.monotonic()
+
+    async def _answer(self, engine: Engine, reply: Reply, sent: float) -> web.StreamResponse:
+        exchange, status = self.exchange, reply.http.status
+        exchange.first_byte_after = exchange.age
+        self.on_answer(engine, reply)
+        if status < 400:
+            # Only now is it clear that the fault was theirs, and not the request's.
+            for suspect, when in self._suspects:
+                cause = "it fails requests that other engines serve"
+                self.fleet.blame(suspect, cause, sent=when, pause=_PAUSE_AFTER_ERRORS)
+
+        passed = headers.for_client(reply.http.headers)
+        headers.describe(passed, exchange)
+        response, fault = await relay(exchange.request, reply, passed)
+        exchange.status = fault.status if fault else status
+        if fault is WENT_SILENT:
+            self._blame_for_silence(engine, sent)
+        elif exchange.status < 400:  # not sooner: a hung engine may still open a stream
+            self.fleet.credit(engine)
+        return response
+
+    def _blame_for_silence(self, engine: Engine, since: float) -> None:
+        self.fleet.blame(engine, "its requests time out", sent=since, pause=_PAUSE_AFTER_TIMEOUTS)
+
+    def _retry_advice(self) -> dict[str, str]:
+        return {"x-should-retry": "false"} if self.outgoing.at_most_once else {}

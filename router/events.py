@@ -1,0 +1,52 @@
+"""Keeps a stream of server-sent events whole, so that an error can follow wherever it is cut."""
+
+import json
+import re
+
+from .errors import Refusal
+
+_LONGEST_HELD = 4 * 2**20
+_ENDINGS = (b"\n\n", b"\n\r\n", b"\r\r")
+_FINAL = re.compile(
+    rb'^data: ?\[DONE\]|"type": ?"(message_stop|error|response\.(completed|failed|incomplete))"',
+    re.MULTILINE,
+)
+
+
+class EventSplitter:
+    def __init__(self) -> None:
+        self._unfinished = b""
+        self._latest = b""
+        self._is_inside_event = False
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Returns the events that `chunk` completes, and holds back the rest."""
+        data = self._unfinished + chunk
+        end = len(data) if data.endswith(_ENDINGS) else _end_of_last_event(data)
+        if end or len(data) > _LONGEST_HELD:
+            self._is_inside_event = not end
+            end = end or len(data)
+            self._latest = data[:end]
+        self._unfinished = data[end:]
+        return data[:end]
+
+    def finish(self, *, is_framed: bool) -> bytes | None:
+        """The last bytes of a stream that ended, or None if it ended too soon.
+
+        Without HTTP framing, only a final event shows that the engine meant to stop.
+        """
+        rest = self._unfinished
+        if rest.strip() or self._is_inside_event:
+            return rest if _FINAL.search(rest) and rest.rstrip().endswith((b"]", b"}")) else None
+        return rest if is_framed or _FINAL.search(self._latest) else None
+
+    def error_event(self, refusal: Refusal) -> bytes:
+        """The OpenAI SDK raises on the `error` key, and Anthropic's on the event's name."""
+        event = f"event: error\ndata: {json.dumps(refusal.document())}\n\n".encode()
+        return b"\n\n" + event if self._is_inside_event else event
+
+
+def _end_of_last_event(data: bytes) -> int:
+    return max(
+        (at + len(ending) for ending in _ENDINGS if (at := data.rfind(ending)) >= 0), default=0
+    )

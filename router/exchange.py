@@ -1,0 +1,29 @@
+"""What became of one request."""
+
+import time
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+from .media.clues import Clues
+
+CLIENT_LEFT = 499
+
+
+@dataclass(slots=True)
+class Exchange:
+    request: web.BaseRequest
+    id: str
+    route: str = ""  # set once it is known to be for an engine
+    stored_response: str | None = None  # the id in its path
+    arrived: float = field(default_factory=time.monotonic)
+    clues: Clues | None = None
+    engine: str = ""
+    reason: str = ""
+    status: int = CLIENT_LEFT
+    queued_for: float = 0.0
+    first_byte_after: float | None = None
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.arrived

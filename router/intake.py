@@ -1,0 +1,117 @@
+"""Reads a request's body within the budget, and its clues without stalling other requests."""
+
+import asyncio
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, suppress
+from typing import cast
+
+from aiohttp import HttpVersion11, web
+from aiohttp.http_exceptions import HttpProcessingError
+
+from . import headers
+from .budget import Reservation
+from .connection import ClientConnection
+from .errors import Refusal
+from .media.clues import Clues, read_clues
+from .media.skeleton import Buffer
+from .settings import MIB, RouterSettings
+
+_READ_AT_ONCE = 12 * MIB  # joining more would stall the loop, and need twice the memory
+_INSPECT_INLINE = 64 * 1024
+_STEP = 256 * 1024
+_BOMB_RATIO, _BOMB_SIZE = 32, 8 * MIB
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+# Few threads, since each takes turns with the event loop.
+_INSPECTORS = ThreadPoolExecutor(2, "inspector")
+
+
+class Intake:
+    def __init__(self, settings: RouterSettings) -> None:
+        self._limit = int(settings.max_body_mb * MIB)
+
+    async def read(self, request: web.BaseRequest, reservation: Reservation) -> Buffer:
+        length = request.content_length
+        self._check_size(length or 0)
+        await reservation.grow_to(_STEP if length is None and request.body_exists else length or 0)
+        if request.content.is_eof() and length is not None:
+            return request.content.read_nowait()
+        expectation = request.headers.get("expect", "").lower()
+        if expectation == "100-continue" and request.version >= HttpVersion11:
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request.writer.output_size = 0  # the reply proper has not begun
+        try:
+            if length is not None and length <= _READ_AT_ONCE:
+                return await _read_at_once(request, length)
+            return await self._read_in_steps(request, reservation)
+        except (HttpProcessingError, web.RequestPayloadError):
+            raise Refusal(400, "broken_body", "The body's chunked encoding is broken.") from None
+
+    async def inspect(
+        self, request: web.BaseRequest, body: Buffer, reservation: Reservation
+    ) -> Clues:
+        given, size = request.headers, reservation.size
+        if given.get("content-encoding", "").lower() in ("gzip", "x-gzip", "deflate"):
+            body = await self._inflate(body, reservation)
+        arguments = body, given.get("content-type", ""), given.get(headers.SESSION_ID, "")
+        if len(body) <= _INSPECT_INLINE:
+            clues = read_clues(*arguments)
+        else:
+            loop = asyncio.get_running_loop()
+            clues = await loop.run_in_executor(_INSPECTORS, read_clues, *arguments)
+        reservation.shrink_to(size)
+        return clues
+
+    async def _read_in_steps(self, request: web.BaseRequest, reservation: Reservation) -> Buffer:
+        body, content = bytearray(), request.content
+        if request.content_length:
+            content.set_read_chunk_size(2 * _STEP)
+        while not content.at_eof():
+            with _uploading(request):  # but not while it is the budget that holds it up
+                while len(body) <= reservation.size and (chunk := await content.readany()):
+                    body += chunk
+            self._check_size(len(body))
+            await reservation.grow_to(len(body) + (0 if content.at_eof() else _STEP))
+        reservation.shrink_to(len(body))
+        return body
+
+    async def _inflate(self, packed: Buffer, reservation: Reservation) -> Buffer:
+        """Only to look at. A bomb, or a broken stream, comes out empty and is passed on unread."""
+        limit = min(self._limit, max(_BOMB_SIZE, _BOMB_RATIO * len(packed)))
+        inflater, plain = zlib.decompressobj(_GZIP_OR_ZLIB), bytearray()
+        with suppress(zlib.error):
+            for start in range(0, len(packed), _STEP):
+                piece = packed[start : start + _STEP]
+                while not inflater.eof and (inflated := inflater.decompress(piece, _STEP)):
+                    plain += inflated
+                    if len(plain) > limit:
+                        return b""
+                    piece = inflater.unconsumed_tail
+                    await reservation.grow_to(len(packed) + len(plain))
+                    await asyncio.sleep(0)
+        return plain if inflater.eof else b""
+
+    def _check_size(self, size: int) -> None:
+        if size > self._limit:
+            limit = f"{self._limit / MIB:g} MiB"
+            raise Refusal(413, "body_too_large", f"The body is over the limit of {limit}.")
+
+
+async def _read_at_once(request: web.BaseRequest, length: int) -> bytes:
+    """Lets the pieces pile up, and copies them once."""
+    content = request.content
+    with _uploading(request):
+        content.set_read_chunk_size(length)
+        request.protocol.resume_reading()
+        await content.wait_eof()
+    return content.read_nowait()
+
+
+def _uploading(request: web.BaseRequest) -> AbstractContextManager[None]:
+    def give_up() -> None:
+        request.content.set_exception(Refusal(408, "upload_stalled", "The upload stalled."))
+
+    if request.transport is None:
+        raise ConnectionResetError("the client has left")
+    return cast(ClientConnection, request.transport.get_protocol()).uploading(give_up)

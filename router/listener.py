@@ -1,0 +1,96 @@
+"""The router's listening socket, and its graceful end."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, Self
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+from yarl import URL
+
+from .connection import READ_AHEAD, ClientConnection
+from .settings import RouterSettings
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+_BACKLOG = 8192
+_IDLE_FOR = 620  # longer than the load balancers in front, so that they close first
+
+
+def _is_not_a_bad_request(record: logging.LogRecord) -> bool:
+    """aiohttp quotes a request that it cannot parse, which may hold a key or a prompt."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+log = logging.getLogger(__name__)
+log.addFilter(_is_not_a_bad_request)
+
+
+class Listener:
+    url: str
+
+    def __init__(self, handler: Handler, settings: RouterSettings) -> None:
+        self.is_draining = False
+        self._handler = handler
+        self._settings = settings
+        self._requests: set[asyncio.Task[Any]] = set()
+
+    async def __aenter__(self) -> Self:
+        settings = self._settings
+        self._http = web.Server(
+            self._handle,
+            handler_cancellation=True,
+            auto_decompress=False,
+            read_bufsize=READ_AHEAD // 2,
+            keepalive_timeout=_IDLE_FOR,
+            access_log=None,
+            logger=log,
+        )
+        self._socket = await asyncio.get_running_loop().create_server(
+            lambda: ClientConnection(self._http(), settings.client_timeout),
+            settings.host,
+            settings.port,
+            backlog=_BACKLOG,
+        )
+        port = self._socket.sockets[0].getsockname()[1]
+        self.url = str(URL.build(scheme="http", host=settings.host, port=port))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._socket.close()
+        for connection in self._http.connections:
+            if connection.transport:
+                connection.transport.abort()
+        await asyncio.sleep(0)
+        await self._finish_requests()
+
+    async def drain(self) -> None:
+        """Goes on serving while the work in hand lasts, as a load balancer takes time to notice."""
+        self.is_draining = True
+        try:
+            async with asyncio.timeout(self._settings.shutdown_grace):
+                await self._finish_requests()
+                self._socket.close()
+                while self._requests:
+                    await self._finish_requests()
+                await self._flush()
+        except TimeoutError:
+            log.warning("The grace period ended with %d requests open", len(self._requests))
+
+    async def _finish_requests(self) -> None:
+        if self._requests:
+            await asyncio.wait(self._requests)
+
+    async def _flush(self) -> None:
+        while any(connection.writing_paused for connection in self._http.connections):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if task := asyncio.current_task():  # it lasts until the reply is written
+            self._requests.add(task)
+            task.add_done_callback(self._requests.discard)
+        response = await self._handler(request)
+        if self.is_draining:
+            response.force_close()
+        return response

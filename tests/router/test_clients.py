@@ -1,0 +1,124 @@
+"""Clients that are unusual, slow or hostile."""
+
+import asyncio
+import gzip
+import socket
+import zlib
+
+import pytest
+from aiohttp import web
+
+from tests.bodies import chat, encode, image, image_part, user
+from tests.router.faults import EVENTS, head, until_nothing_is_held
+from tests.waiting import until
+
+FILE = image(1, 600_000)
+BODY = encode(chat(FILE))
+
+
+def chunked(body, size=50_000):
+    pieces = [body[start : start + size] for start in range(0, len(body), size)]
+    return b"".join(b"%x\r\n%b\r\n" % (len(piece), piece) for piece in [*pieces, b""])
+
+
+@pytest.mark.parametrize(
+    ("body", "lines", "version"),
+    [
+        (BODY, ["Transfer-Encoding: chunked"], "1.1"),
+        (gzip.compress(BODY), ["Content-Encoding: gzip"], "1.1"),
+        (gzip.compress(BODY), ["Content-Encoding: gzip", "Transfer-Encoding: chunked"], "1.1"),
+        (zlib.compress(BODY), ["Content-Encoding: deflate"], "1.1"),
+        (BODY, [], "1.0"),
+        (b"\xef\xbb\xbf" + BODY, [], "1.1"),
+        (encode(chat(FILE, padding=["x" * 5000] * 3000)), [], "1.1"),
+    ],
+    ids=["chunked", "gzip", "both", "deflate", "HTTP/1.0", "byte-order mark", "large"],
+)
+async def test_however_a_body_is_sent_its_image_keeps_its_home(rig, body, lines, version):
+    await rig.start(8)
+    is_chunked = "Transfer-Encoding: chunked" in lines
+    start = head(None if is_chunked else len(body), *lines, version=version)
+    reply = await rig.send_raw(start + (chunked(body) if is_chunked else body))
+    assert b" 200 OK" in reply
+    assert b"x-limpet-reason: home" in reply
+    assert [got.body for got in rig.ranking(FILE)[0].received] == [body]
+    await until_nothing_is_held(rig)
+
+
+async def test_expect_100_continue(rig):
+    await rig.start(8, max_body_mb=1)
+    reader, writer = await rig.connect()
+    writer.write(head(len(BODY), "Expect: 100-continue"))
+    assert await reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
+    writer.write(BODY)
+    assert (await reader.read()).startswith(b"HTTP/1.1 200")
+    assert "Expect" not in rig.ranking(FILE)[0].received[0].headers
+
+    reader, writer = await rig.connect()
+    writer.write(head(2**21, "Expect: 100-continue"))
+    assert (await reader.readline()).startswith(b"HTTP/1.1 413")
+
+
+def bomb():
+    packer = zlib.compressobj(1, wbits=31)
+    return b"".join([*(packer.compress(bytes(2**20)) for _ in range(400)), packer.flush()])
+
+
+@pytest.mark.parametrize(
+    ("make_body", "headers"),
+    [
+        (bomb, {"Content-Encoding": "gzip"}),
+        (lambda: b"not gzip", {"Content-Encoding": "gzip"}),
+        (lambda: b"[" * 200_000 + b"]" * 200_000, {}),
+        (lambda: b'{"a":' * 20_000, {}),
+        (lambda: encode({"messages": [user(*[image_part(b"a")] * 10**6)]}), {}),
+        (lambda: encode({"messages": [{}] * 10**6}), {}),
+    ],
+    ids=["bomb", "broken gzip", "deep", "deep objects", "a million images", "a million messages"],
+)
+async def test_a_body_made_to_be_slow_is_passed_on_unread(rig, make_body, headers):
+    await rig.start(1)
+    body = make_body()
+    reply = await rig.post(body, headers=headers)
+    assert (reply.status, reply.headers["x-limpet-reason"]) == (200, "least-loaded")
+    assert rig.engines[0].received[0].body == body
+
+
+@pytest.mark.parametrize("length", [len(BODY), 50_000_000, None])
+async def test_a_stalled_upload_is_ended(rig, length):
+    await rig.start(1, client_timeout=0.2)
+    reader, writer = await rig.connect()
+    writer.write(head(length) if length else head(None, "Transfer-Encoding: chunked") + b"ffff\r\n")
+    answered = asyncio.create_task(reader.readline())
+    while not answered.done():
+        writer.write(b"a")
+        await asyncio.wait([answered], timeout=0.05)
+    assert answered.result().startswith(b"HTTP/1.1 408")
+    await until_nothing_is_held(rig)
+
+
+async def test_a_client_that_does_not_read_holds_back_its_engine_and_is_dropped(rig):
+    await rig.start(1, client_timeout=0.5)
+    [engine], sent = rig.engines, 0
+
+    async def answer(request):
+        nonlocal sent
+        response = web.StreamResponse(headers=EVENTS)
+        await response.prepare(request)
+        while sent < 200 * 2**20:
+            await response.write(b"data: %b\n\n" % (b"a" * 2**16))
+            sent += 2**16
+        return response
+
+    engine.answer = answer
+    with socket.create_connection(rig.address) as client:
+        client.sendall(head(2) + b"{}")
+        await until(lambda: sent and not engine.open_requests)
+    assert sent < 50 * 2**20  # nearly all of it in the kernel's buffers
+    await until_nothing_is_held(rig)
+
+
+async def test_a_malformed_request_is_not_logged(rig, caplog):
+    await rig.start(1)
+    assert b" 400 " in await rig.send_raw(head(2, "Authorization: Bearer hunter2\0") + b"{}")
+    assert "hunter2" not in caplog.text
