@@ -1,5 +1,6 @@
 """Reads an engine's address as people write it."""
 
+from base64 import b64encode
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -14,6 +15,15 @@ class EngineAddress(BaseModel):
     url: URL = Field(repr=False)  # it may hold a password
     name: str = ""
     weight: float = Field(default=1, gt=0, le=1e6)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """What every request to this engine carries, in place of a client's own."""
+        headers = {"Host": self.url.host_port_subcomponent or ""}
+        if self.url.user or self.url.password:
+            login = f"{self.url.user or ''}:{self.url.password or ''}"
+            headers["Authorization"] = f"Basic {b64encode(login.encode()).decode()}"
+        return headers
 
     @model_validator(mode="before")
     @classmethod

@@ -25,11 +25,14 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._patience = patience
         self._buffer = _NARROW
         self._received = 0
+        self._on_data: Callable[[], None] | None = None
         self._upload_timer: asyncio.TimerHandle | None = None
         self._download_timer: asyncio.TimerHandle | None = None
 
     @contextmanager
-    def uploading(self, on_stall: Callable[[], None]) -> Iterator[None]:
+    def uploading(
+        self, on_stall: Callable[[], None], on_data: Callable[[], None] | None
+    ) -> Iterator[None]:
         """Reads at full speed, and calls `on_stall` if the client sends next to nothing."""
 
         def check(expected: int) -> None:
@@ -41,11 +44,11 @@ class ClientConnection(asyncio.BufferedProtocol):
                 )
 
         check(0)
-        self._buffer = _WIDE
+        self._buffer, self._on_data = _WIDE, on_data
         try:
             yield
         finally:
-            self._buffer = _NARROW
+            self._buffer, self._on_data = _NARROW, None
             _cancel(self._upload_timer)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -59,6 +62,8 @@ class ClientConnection(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         self._received += nbytes
         self._http.data_received(_WIDE[:nbytes].tobytes())
+        if self._on_data:
+            self._on_data()
 
     def pause_writing(self) -> None:
         loop = asyncio.get_running_loop()

@@ -14,8 +14,9 @@ from .exchange import Exchange
 from .fleet import Engine, Fleet
 from .metrics import Metrics
 from .placement.pinned import PinnedToEngine, PinnedToKey
+from .pool import Pool
 from .relay import WENT_SILENT, relay
-from .upstream import Died, Outgoing, Reply, Unreachable, Upstream
+from .upstream import Call, Died, Outgoing, Unreachable
 
 _BUSY = (429, 503)
 # Trying a failing engine again costs a client nothing. Trying a hung one costs it the timeout.
@@ -26,12 +27,13 @@ _PAUSE_AFTER_ERRORS, _PAUSE_AFTER_TIMEOUTS = 5.0, 60.0
 class Delivery:
     fleet: Fleet
     dispatcher: Dispatcher
-    upstream: Upstream
+    pool: Pool
+    request_timeout: float
     metrics: Metrics
     exchange: Exchange
     outgoing: Outgoing
     ticket: Ticket
-    on_answer: Callable[[Engine, Reply], None]  # called when no further attempt can follow
+    on_answer: Callable[[Engine, Call], None]  # called when no further attempt can follow
     _has_killed: bool = False
     _has_failed: bool = False
     _suspects: tuple[tuple[Engine, float], ...] = ()  # who failed it, and when it was sent
@@ -48,9 +50,10 @@ class Delivery:
     async def _attempt(self, engine: Engine) -> web.StreamResponse | None:
         sent = time.monotonic()
         try:
-            async with self.upstream.send(engine, self.outgoing) as reply:
-                if (cause := self._cause_to_retry(engine, reply.http.status, sent)) is None:
-                    return await self._answer(engine, reply, sent)
+            with Call(self.pool, engine, self.outgoing, self.request_timeout) as call:
+                await call.begin()
+                if (cause := self._cause_to_retry(engine, call.status, sent)) is None:
+                    return await self._answer(engine, call, sent)
         except Unreachable as error:
             cause = "unreachable"
             self.fleet.mark_down(engine, str(error))
@@ -94,19 +97,19 @@ class Delivery:
         self.ticket.shunned.add(engine)
         self.ticket.waiting_since = time.monotonic()
 
-    async def _answer(self, engine: Engine, reply: Reply, sent: float) -> web.StreamResponse:
-        exchange, status = self.exchange, reply.http.status
+    async def _answer(self, engine: Engine, call: Call, sent: float) -> web.StreamResponse:
+        exchange, status = self.exchange, call.status
         exchange.first_byte_after = exchange.age
-        self.on_answer(engine, reply)
+        self.on_answer(engine, call)
         if status < 400:
             # Only now is it clear that the fault was theirs, and not the request's.
             for suspect, when in self._suspects:
                 cause = "it fails requests that other engines serve"
                 self.fleet.blame(suspect, cause, sent=when, pause=_PAUSE_AFTER_ERRORS)
 
-        passed = headers.for_client(reply.http.headers)
+        passed = headers.for_client(call.headers)
         headers.describe(passed, exchange)
-        response, fault = await relay(exchange.request, reply, passed)
+        response, fault = await relay(exchange.request, call, passed)
         exchange.status = fault.status if fault else status
         if fault is WENT_SILENT:
             self._blame_for_silence(engine, sent)

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable
 from enum import StrEnum
 from math import inf
 
-from yarl import URL
-
 from .address import EngineAddress
 
 log = logging.getLogger(__name__)
@@ -36,7 +34,8 @@ class Engine:
         self.ejections = 0
         self.last_success = -inf
         self.trial_timer: asyncio.TimerHandle | None = None
-        self._base = str(address.url).rstrip("/")
+        self.base_path = address.url.raw_path.rstrip("/")
+        self.headers = address.headers
 
     @property
     def healthy(self) -> bool:
@@ -45,9 +44,6 @@ class Engine:
     @property
     def has_started(self) -> bool:
         return self.state is not State.STARTING
-
-    def url(self, raw_path: str) -> URL:
-        return URL(self._base + raw_path, encoded=True)
 
 
 class Fleet:

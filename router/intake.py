@@ -2,6 +2,7 @@
 
 import asyncio
 import zlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from typing import cast
@@ -17,7 +18,7 @@ from .media.clues import Clues, read_clues
 from .media.skeleton import Buffer
 from .settings import MIB, RouterSettings
 
-_READ_AT_ONCE = 12 * MIB  # joining more would stall the loop, and need twice the memory
+_ALLOCATED_AT_ONCE = 12 * MIB  # clearing more would stall the loop
 _INSPECT_INLINE = 64 * 1024
 _STEP = 256 * 1024
 _BOMB_RATIO, _BOMB_SIZE = 32, 8 * MIB
@@ -42,9 +43,9 @@ class Intake:
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             request.writer.output_size = 0  # the reply proper has not begun
         try:
-            if length is not None and length <= _READ_AT_ONCE:
-                return await _read_at_once(request, length)
-            return await self._read_in_steps(request, reservation)
+            if length is not None:
+                return await _read_known(request, length)
+            return await self._read_chunked(request, reservation)
         except (HttpProcessingError, web.RequestPayloadError):
             raise Refusal(400, "broken_body", "The body's chunked encoding is broken.") from None
 
@@ -63,10 +64,8 @@ class Intake:
         reservation.shrink_to(size)
         return clues
 
-    async def _read_in_steps(self, request: web.BaseRequest, reservation: Reservation) -> Buffer:
+    async def _read_chunked(self, request: web.BaseRequest, reservation: Reservation) -> Buffer:
         body, content = bytearray(), request.content
-        if request.content_length:
-            content.set_read_chunk_size(2 * _STEP)
         while not content.at_eof():
             with _uploading(request):  # but not while it is the budget that holds it up
                 while len(body) <= reservation.size and (chunk := await content.readany()):
@@ -98,20 +97,33 @@ class Intake:
             raise Refusal(413, "body_too_large", f"The body is over the limit of {limit}.")
 
 
-async def _read_at_once(request: web.BaseRequest, length: int) -> bytes:
-    """Lets the pieces pile up, and copies them once."""
-    content = request.content
-    with _uploading(request):
-        content.set_read_chunk_size(length)
-        request.protocol.resume_reading()
+async def _read_known(request: web.BaseRequest, length: int) -> Buffer:
+    """Copies each piece into place the moment it is read, while it is in the CPU's cache."""
+    content, body, filled = request.content, bytearray(min(length, _ALLOCATED_AT_ONCE)), 0
+
+    def take() -> None:
+        nonlocal filled
+        while content.exception() is None and (piece := content.read_nowait()):
+            if filled + len(piece) <= len(body):
+                memoryview(body)[filled : filled + len(piece)] = piece
+            else:
+                body[filled:] = piece
+            filled += len(piece)
+
+    with _uploading(request, take):
+        content.set_read_chunk_size(_STEP)
+        take()
         await content.wait_eof()
-    return content.read_nowait()
+        take()
+    return body
 
 
-def _uploading(request: web.BaseRequest) -> AbstractContextManager[None]:
+def _uploading(
+    request: web.BaseRequest, on_data: Callable[[], None] | None = None
+) -> AbstractContextManager[None]:
     def give_up() -> None:
         request.content.set_exception(Refusal(408, "upload_stalled", "The upload stalled."))
 
     if request.transport is None:
         raise ConnectionResetError("the client has left")
-    return cast(ClientConnection, request.transport.get_protocol()).uploading(give_up)
+    return cast(ClientConnection, request.transport.get_protocol()).uploading(give_up, on_data)

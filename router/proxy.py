@@ -15,8 +15,9 @@ from .media.clues import Clues
 from .metrics import Metrics
 from .placement.pinned import PinnedToEngine
 from .placement.policy import Plan, Policy
+from .pool import Pool
 from .response_owners import ResponseOwners
-from .upstream import Outgoing, Reply, Upstream
+from .upstream import Call, Outgoing
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Proxy:
     owners: ResponseOwners
     fleet: Fleet
     dispatcher: Dispatcher
-    upstream: Upstream
+    pool: Pool
+    request_timeout: float
     metrics: Metrics
 
     async def forward(self, exchange: Exchange) -> web.StreamResponse:
@@ -36,11 +38,11 @@ class Proxy:
         passed[headers.REQUEST_ID] = exchange.id
         outgoing = Outgoing(request.method, target, passed)
 
-        def on_answer(engine: Engine, reply: Reply) -> None:
+        def on_answer(engine: Engine, call: Call) -> None:
             outgoing.body = b""  # a long answer need not hold on to its question
             reservation.shrink_to(0)
             if exchange.route == "/v1/responses":
-                self.owners.learn(reply.start, engine)
+                self.owners.learn(call.start, engine)
 
         with Reservation(self.budget) as reservation:
             outgoing.body = await self.intake.read(request, reservation)
@@ -51,7 +53,8 @@ class Proxy:
                 return await Delivery(
                     fleet=self.fleet,
                     dispatcher=self.dispatcher,
-                    upstream=self.upstream,
+                    pool=self.pool,
+                    request_timeout=self.request_timeout,
                     metrics=self.metrics,
                     exchange=exchange,
                     outgoing=outgoing,

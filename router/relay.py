@@ -6,27 +6,26 @@ from multidict import CIMultiDict
 
 from .errors import Refusal
 from .events import EventSplitter
-from .upstream import Reply
+from .upstream import BROKEN, Call
 
 WAS_CUT = Refusal(502, "stream_cut", "The engine stopped part-way through its answer.")
 WENT_SILENT = Refusal(504, "engine_timeout", "The engine went silent part-way through its answer.")
 
 
 async def relay(
-    request: web.BaseRequest, reply: Reply, headers: CIMultiDict[str]
+    request: web.BaseRequest, call: Call, headers: CIMultiDict[str]
 ) -> tuple[web.StreamResponse, Refusal | None]:
     """Returns the response, and what went wrong with it on the engine's side."""
-    http = reply.http
-    if http.content_length == len(reply.start):
-        return web.Response(status=http.status, headers=headers, body=reply.start), None
+    if "content-length" in headers and call.content.at_eof():
+        return web.Response(status=call.status, headers=headers, body=call.start), None
 
-    is_events = http.content_type == "text/event-stream" and not (
-        "content-length" in http.headers or "content-encoding" in http.headers
+    is_events = headers.get("content-type", "").startswith("text/event-stream") and not (
+        "content-length" in headers or "content-encoding" in headers
     )
     events = EventSplitter() if is_events else None
-    response = web.StreamResponse(status=http.status, headers=headers)
+    response = web.StreamResponse(status=call.status, headers=headers)
     await response.prepare(request)
-    fault = await _copy(reply, response, events)
+    fault = await _copy(call, response, events)
     if fault and events:
         await response.write(events.error_event(fault))
     if fault and request.transport:
@@ -35,9 +34,9 @@ async def relay(
 
 
 async def _copy(
-    reply: Reply, response: web.StreamResponse, events: EventSplitter | None
+    call: Call, response: web.StreamResponse, events: EventSplitter | None
 ) -> Refusal | None:
-    chunk, content = reply.start, reply.http.content
+    chunk, content = call.start, call.content
     while chunk:
         if ready := events.feed(chunk) if events else chunk:
             await response.write(ready)
@@ -45,10 +44,10 @@ async def _copy(
             chunk = await content.readany()
         except aiohttp.SocketTimeoutError:
             return WENT_SILENT
-        except aiohttp.ClientError:
+        except BROKEN:
             return WAS_CUT
     if events:
-        rest = events.finish(is_framed="transfer-encoding" in reply.http.headers)
+        rest = events.finish(is_framed="transfer-encoding" in call.headers)
         if rest is None:
             return WAS_CUT
         await response.write(rest)

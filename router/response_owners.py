@@ -5,22 +5,23 @@ import re
 from collections import OrderedDict
 from collections.abc import Sequence
 
-import aiohttp
 from multidict import CIMultiDict
 
 from .fleet import Engine
 from .media.digest import digest_text
+from .pool import Pool
 from .routes import RESPONSE_ID
+from .upstream import Died, Unreachable, fetch
 
 _CAPACITY = 65_536
-_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_PATIENCE = 10
 _ID_FIELD = re.compile(rb'"id"\s*:\s*"(resp[\w-]+)"')
 _ID_IS_WITHIN = 4096
 
 
 class ResponseOwners:
-    def __init__(self, session: aiohttp.ClientSession) -> None:
-        self._session = session
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
         self._names: OrderedDict[int, str] = OrderedDict()
 
     def learn(self, reply_start: bytes, engine: Engine) -> None:
@@ -61,14 +62,12 @@ class ResponseOwners:
     async def _ask(
         self, engine: Engine, response_id: str, headers: CIMultiDict[str]
     ) -> tuple[Engine, int | None]:
-        url = engine.url(f"/v1/responses/{response_id}")
+        path = f"/v1/responses/{response_id}"
         try:
-            async with self._session.get(
-                url, headers=headers, timeout=_TIMEOUT, allow_redirects=False
-            ) as reply:
-                return engine, reply.status
-        except (aiohttp.ClientError, TimeoutError):
+            status, _ = await fetch(self._pool, engine, path, _PATIENCE, headers)
+        except (Unreachable, Died, TimeoutError):
             return engine, None
+        return engine, status
 
     def _remember(self, response_id: str, engine: Engine) -> None:
         self._names[digest_text("response", response_id)] = engine.name

@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from contextlib import AsyncExitStack
+import ssl
+from contextlib import AsyncExitStack, closing
 from typing import Self
 
 from aiohttp import web
@@ -18,12 +19,12 @@ from .intake import Intake
 from .listener import Listener
 from .metrics import Metrics
 from .placement.policies import make_policy
+from .pool import Pool
 from .prober import Prober
 from .proxy import Proxy
 from .response_owners import ResponseOwners
 from .routes import INFERENCE_PATHS, STORED_RESPONSE
 from .settings import MIB, RouterSettings
-from .upstream import Upstream, new_session
 
 
 class Router:
@@ -59,20 +60,19 @@ class Router:
     async def __aenter__(self) -> Self:
         settings = self._settings
         async with AsyncExitStack() as stack:
-            session = await stack.enter_async_context(new_session())
-            upstream = Upstream(settings.request_timeout)
-            stack.push_async_callback(upstream.close)
+            pool = stack.enter_context(closing(Pool(ssl.create_default_context())))
             self._proxy = Proxy(
                 budget=self._budget,
                 intake=Intake(settings),
                 policy=make_policy(settings.policy),
-                owners=ResponseOwners(session),
+                owners=ResponseOwners(pool),
                 fleet=self.fleet,
                 dispatcher=self._dispatcher,
-                upstream=upstream,
+                pool=pool,
+                request_timeout=settings.request_timeout,
                 metrics=self._metrics,
             )
-            prober = Prober(self.fleet, session, settings.health_interval)
+            prober = Prober(self.fleet, pool, settings.health_interval)
             for engine in self.fleet.engines:
                 stack.callback(asyncio.create_task(prober.watch(engine)).cancel)
             await stack.enter_async_context(self._listener)

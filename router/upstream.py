@@ -2,29 +2,28 @@
 
 import asyncio
 import os
-import socket
+import ssl
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, cast
-from weakref import WeakSet
+from typing import Self
 
 import aiohttp
-from aiohttp.abc import AbstractStreamWriter
 from aiohttp.client_proto import ResponseHandler
-from aiohttp.http_writer import StreamWriter
-from multidict import CIMultiDict
+from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
+from multidict import CIMultiDict, CIMultiDictProxy
 
 from .fleet import Engine
 from .media.skeleton import Buffer
+from .pool import Pool
 
-_IDLE_FOR = 4  # vLLM closes an idle connection after 5 s
-_CONNECT_TIMEOUT = 10
+BROKEN = (aiohttp.ClientError, HttpProcessingError, ConnectionError)
+
 _STALE_WITHIN = 1.0
 _WITH_THE_HEADERS, _WRITE_STEP = 16 * 1024, 2**20
+_READ_AHEAD = 64 * 1024
 _HELD_BACK = 2**20
-_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+_LONGEST_FETCH = 16 * 2**20
 
 
 class Unreachable(Exception):
@@ -33,10 +32,6 @@ class Unreachable(Exception):
 
 class Died(Exception):
     """The engine had the request, and hung up before any of the reply could be relayed."""
-
-
-class _Stale(Exception):
-    """A pooled connection closed just as it was reused."""
 
 
 @dataclass(slots=True)
@@ -48,135 +43,132 @@ class Outgoing:
     at_most_once: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
-    """`start` has been read. The rest, if any, is in `http.content`."""
-
-    http: aiohttp.ClientResponse
-    start: bytes
-
-
 def describe(error: BaseException) -> str:
     """An error's own text may hold a URL with its password, or part of a reply."""
-    if isinstance(error, aiohttp.ClientSSLError):
-        return "TLS failed"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({getattr(error, 'verify_message', None) or type(error).__name__})"
     if isinstance(error, OSError) and error.errno and error.errno > 0:
         return os.strerror(error.errno)
     return type(error).__name__
 
 
-def new_session(timeout: float | None = None, *, pooled: bool = True) -> aiohttp.ClientSession:
-    """A client with none of the defaults that are wrong for a proxy."""
-    reuse: dict[str, Any] = {"keepalive_timeout": _IDLE_FOR} if pooled else {"force_close": True}
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, socket_factory=_watched_socket, **reuse),
-        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT, sock_read=timeout),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
-        auto_decompress=False,
-        read_bufsize=64 * 1024,
-    )
+class Call:
+    """One attempt at a request. Leaving its `with` block gives back or closes the connection.
 
+    After `begin`, the reply's `start` has been read, and the rest is in `content`.
+    """
 
-def _watched_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """A machine that loses power closes nothing, so ask the kernel to notice."""
-    watched = socket.socket(*address[:3])
-    watched.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _KEEPALIVE.items():
-        if hasattr(socket, name):
-            watched.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return watched
+    status: int
+    headers: CIMultiDictProxy[str]
+    content: aiohttp.StreamReader
+    start: bytes
 
+    def __init__(self, pool: Pool, engine: Engine, outgoing: Outgoing, timeout: float) -> None:
+        self._pool = pool
+        self._engine = engine
+        self._outgoing = outgoing
+        self._timeout = timeout
+        self._connection: ResponseHandler | None = None
+        self._upload: asyncio.Task[None] | None = None
+        self._is_sent = self._is_answered = False
 
-class _Upload(aiohttp.Payload):
-    """Writes a body without copying it, and notes which connection took it."""
+    def __enter__(self) -> Self:
+        return self
 
-    _autoclose = True
+    def __exit__(self, *_: object) -> None:
+        connection, is_done = self._connection, self._is_sent and self._is_answered
+        if connection is not None and is_done and not connection.should_close:
+            self._pool.keep(self._engine.address.url, connection)
+        else:
+            self._abort()
 
-    def __init__(self, outgoing: Outgoing, used: WeakSet[ResponseHandler]) -> None:
-        super().__init__(outgoing, content_type="")
-        self._size = len(outgoing.body)
-        self._used = used
-        self.transport: asyncio.Transport | None = None
-        self._reused_at: float | None = None
-
-    @property
-    def may_be_stale(self) -> bool:
-        if self.transport is None:  # it was closed before a byte was written
-            return True
-        return self._reused_at is not None and time.monotonic() - self._reused_at < _STALE_WITHIN
-
-    async def write(self, writer: AbstractStreamWriter) -> None:
-        connection = cast(ResponseHandler, cast(StreamWriter, writer).protocol)
-        self.transport = connection.transport
-        self._reused_at = time.monotonic() if connection in self._used else None
-        self._used.add(connection)
-        body = memoryview(self._value.body)
-        await writer.write(body[:_WITH_THE_HEADERS])  # aiohttp copies the first piece
-        for start in range(_WITH_THE_HEADERS, len(body), _WRITE_STEP):
-            connection.start_timeout()  # a hung engine may not even read
-            await writer.write(body[start : start + _WRITE_STEP])
-
-    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        raise TypeError("a body is never decoded")
-
-
-class Upstream:
-    def __init__(self, request_timeout: float) -> None:
-        self._pooled = new_session(request_timeout)
-        self._fresh = new_session(request_timeout, pooled=False)
-        self._used: WeakSet[ResponseHandler] = WeakSet()
-
-    async def close(self) -> None:
-        await self._pooled.close()
-        await self._fresh.close()
-
-    @asynccontextmanager
-    async def send(self, engine: Engine, outgoing: Outgoing) -> AsyncIterator[Reply]:
-        """Raises Unreachable, Died or TimeoutError before the block, and never after it began."""
-        # Only the writing of a body shows whether a connection is new.
-        may_pool = bool(outgoing.body) and not outgoing.at_most_once
+    async def begin(self) -> None:
+        """Raises Unreachable, Died, or aiohttp's SocketTimeoutError."""
         try:
-            reply = await self._ask(self._pooled if may_pool else self._fresh, engine, outgoing)
-        except _Stale:
-            try:
-                reply = await self._ask(self._fresh, engine, outgoing)
-            except Unreachable as error:
-                # So it was no idle connection that closed, but the engine, with this request.
-                raise Died(str(error)) from None
-        try:
-            yield reply
-        finally:
-            reply.http.close()  # a connection whose reply is complete is already back in the pool
-
-    async def _ask(
-        self, session: aiohttp.ClientSession, engine: Engine, outgoing: Outgoing
-    ) -> Reply:
-        upload, http, is_answered = _Upload(outgoing, self._used), None, False
-        try:
-            http = await session.request(
-                outgoing.method,
-                engine.url(outgoing.target),
-                headers=outgoing.headers,
-                data=upload if outgoing.body else None,
-                allow_redirects=False,
-            )
+            head = await self._reach()
+            self.status, self.headers = head.code, head.headers
             # Until its first byte is relayed, a request can still move to another engine.
-            is_short = http.content_length is not None and http.content_length <= _HELD_BACK
-            start = await (http.content.read() if is_short else http.content.readany())
-            is_answered = True
-            return Reply(http, start)
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise Unreachable(describe(error)) from None
+            is_short = int(head.headers.get("content-length", _HELD_BACK)) < _HELD_BACK
+            self.start = await (self.content.read() if is_short else self.content.readany())
         except aiohttp.SocketTimeoutError:
             raise
-        except aiohttp.ClientError as error:
-            if http is None and session is self._pooled and upload.may_be_stale:
-                raise _Stale from None
+        except BROKEN as error:
             raise Died(describe(error)) from None
-        finally:
-            if http and not is_answered:
-                http.close()
-            # A plain close would wait to send the rest of the body, perhaps for ever.
-            if upload.transport and upload.transport.is_closing():
-                upload.transport.abort()
+        self._is_answered = True
+
+    async def _reach(self) -> RawResponseMessage:
+        url, began = self._engine.address.url, time.monotonic()
+        pooled = None if self._outgoing.at_most_once else self._pool.reuse(url)
+        if pooled is not None:
+            try:
+                return await self._ask(pooled)
+            except BROKEN as error:
+                if isinstance(error, TimeoutError) or time.monotonic() - began > _STALE_WITHIN:
+                    raise
+                self._abort()  # it looks like an idle connection that closed as it was reused
+        try:
+            fresh = await self._pool.connect(url)
+        except OSError as error:
+            # If the engine has gone too, then it was this request that it went down with.
+            raise (Unreachable if pooled is None else Died)(describe(error)) from None
+        return await self._ask(fresh)
+
+    async def _ask(self, connection: ResponseHandler) -> RawResponseMessage:
+        self._connection, self._is_sent = connection, False
+        outgoing, engine = self._outgoing, self._engine
+        connection.set_response_params(
+            skip_payload=outgoing.method == "HEAD",
+            read_until_eof=True,
+            auto_decompress=False,
+            read_timeout=self._timeout,
+            read_bufsize=_READ_AHEAD,
+        )
+        headers = outgoing.headers.copy()
+        headers.update(engine.headers)
+        if outgoing.body or outgoing.method != "GET":
+            headers["Content-Length"] = str(len(outgoing.body))
+        writer = StreamWriter(connection, asyncio.get_running_loop())
+        await writer.write_headers(
+            f"{outgoing.method} {engine.base_path}{outgoing.target} HTTP/1.1", headers
+        )
+        connection.start_timeout()
+        if len(outgoing.body) <= _WITH_THE_HEADERS:
+            await writer.write_eof(bytes(outgoing.body))
+            self._is_sent = True
+        else:  # beside the reading, since an engine may answer before it has heard everything
+            self._upload = asyncio.create_task(self._send_body(connection, writer))
+        while True:
+            head, self.content = await connection.read()
+            if head.code >= 200:
+                return head
+
+    async def _send_body(self, connection: ResponseHandler, writer: StreamWriter) -> None:
+        body = memoryview(self._outgoing.body)
+        with suppress(*BROKEN):  # the reader meets the same fault, and reports it
+            await writer.write(body[:_WITH_THE_HEADERS])  # aiohttp copies the first piece
+            for start in range(_WITH_THE_HEADERS, len(body), _WRITE_STEP):
+                await writer.write(body[start : start + _WRITE_STEP])
+                connection.start_timeout()
+            self._is_sent = not connection.writing_paused
+
+    def _abort(self) -> None:
+        if self._upload:
+            self._upload.cancel()
+        if self._connection is not None:
+            self._connection.abort()  # a plain close would wait to send the rest of the body
+
+
+async def fetch(
+    pool: Pool, engine: Engine, path: str, patience: float, headers: CIMultiDict[str] | None = None
+) -> tuple[int, bytes]:
+    """The router's own GET. Raises Unreachable, Died or TimeoutError."""
+    async with asyncio.timeout(patience):
+        with Call(pool, engine, Outgoing("GET", path, headers or CIMultiDict()), patience) as call:
+            await call.begin()
+            body = bytearray(call.start)
+            try:
+                while len(body) < _LONGEST_FETCH and (chunk := await call.content.readany()):
+                    body += chunk
+            except BROKEN as error:
+                raise Died(describe(error)) from None
+            return call.status, bytes(body)

@@ -1,0 +1,70 @@
+"""Connections to engines, on aiohttp's protocol and parser.
+
+Its `ClientSession` would cost a third of a text request's CPU time, and hides what a retry must
+know: whether a connection was reused, and whether anything was sent on it.
+"""
+
+import asyncio
+import socket
+import ssl
+from collections import defaultdict
+
+from aiohttp.client_proto import ResponseHandler
+from yarl import URL
+
+_IDLE_FOR = 4  # vLLM closes an idle connection after 5 s
+_CONNECT_TIMEOUT = 10
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+
+
+class Pool:
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        self._tls = tls
+        self._loop = asyncio.get_running_loop()
+        self._idle: defaultdict[URL, dict[ResponseHandler, asyncio.TimerHandle]] = defaultdict(dict)
+
+    def reuse(self, url: URL) -> ResponseHandler | None:
+        """The connection that was used last, so that spare ones expire."""
+        while idle := self._idle.get(url):
+            connection, expiry = idle.popitem()
+            expiry.cancel()
+            if connection.is_connected() and not connection.should_close:
+                return connection
+            connection.abort()
+        self._idle.pop(url, None)
+        return None
+
+    async def connect(self, url: URL) -> ResponseHandler:
+        """Raises OSError, which includes a timeout."""
+        async with asyncio.timeout(_CONNECT_TIMEOUT):
+            transport, connection = await self._loop.create_connection(
+                lambda: ResponseHandler(self._loop),
+                url.raw_host or "",
+                url.port or 0,
+                ssl=self._tls if url.scheme == "https" else None,
+            )
+        # A machine that loses power closes nothing, so ask the kernel to notice.
+        watched = transport.get_extra_info("socket")
+        watched.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEPALIVE.items():
+            if hasattr(socket, name):
+                watched.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        return connection
+
+    def keep(self, url: URL, connection: ResponseHandler) -> None:
+        self._idle[url][connection] = self._loop.call_later(
+            _IDLE_FOR, self._expire, url, connection
+        )
+
+    def close(self) -> None:
+        for idle in self._idle.values():
+            for connection, expiry in idle.items():
+                expiry.cancel()
+                connection.abort()
+        self._idle.clear()
+
+    def _expire(self, url: URL, connection: ResponseHandler) -> None:
+        connection.close()
+        del self._idle[url][connection]
+        if not self._idle[url]:
+            del self._idle[url]
