@@ -9,13 +9,33 @@ import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from tempfile import TemporaryFile
+from pathlib import Path
+from string import Template
+from tempfile import TemporaryDirectory, TemporaryFile
 
 import aiohttp
 
 from limpet.router.placement.policies import POLICY_NAMES
 
 _START_TIMEOUT = 60
+# Like the routers, it holds each body in memory, and so could send it again.
+_NGINX = Template("""
+daemon off; master_process off; pid nginx.pid;
+events { worker_connections 4096; }
+http {
+    access_log off; client_max_body_size 0; client_body_buffer_size 16m; keepalive_requests 1000000;
+    client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .;
+    scgi_temp_path .;
+    upstream engines { $servers keepalive 64; keepalive_requests 1000000; }
+    server {
+        listen 127.0.0.1:$port backlog=4096;
+        location / {
+            proxy_pass http://engines; proxy_http_version 1.1; proxy_set_header Connection "";
+            proxy_buffering off;
+        }
+    }
+}
+""")
 
 
 class BenchError(Exception):
@@ -26,6 +46,16 @@ class BenchError(Exception):
 class RunningRouter:
     url: str
     pid: int
+
+    def cpu_seconds(self) -> float:
+        """User and system time, over every thread of every process in its session."""
+        ticks = 0
+        for file in Path("/proc").glob("[0-9]*/stat"):
+            with suppress(OSError):
+                fields = file.read_text().rpartition(")")[2].split()
+                session, user, system = int(fields[3]), int(fields[11]), int(fields[12])
+                ticks += user + system if session == self.pid else 0
+        return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def is_installed(contender: str) -> bool:
@@ -38,17 +68,19 @@ def free_port() -> int:
         return port
 
 
-def _command(contender: str, port: int, engines: Sequence[str]) -> list[str]:
+def _command(contender: str, port: int, engines: Sequence[str], folder: Path) -> list[str]:
     if contender in POLICY_NAMES:
         # Named, so that homes do not change with the ports from one run to the next.
         named = [f"--engine={url},name=engine-{number}" for number, url in enumerate(engines)]
         limpet = [sys.executable, "-m", "limpet.cli", "route"]
         return [*limpet, f"--port={port}", f"--policy={contender}", *named]
-    program = (
-        ["smg", "launch", "--disable-tokenizer-autoload"] if contender == "smg" else [contender]
-    )
+    if contender == "nginx":
+        servers = " ".join(f"server {url.removeprefix('http://')};" for url in engines)
+        (folder / "nginx.conf").write_text(_NGINX.substitute(port=port, servers=servers))
+        return ["nginx", "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"]
+    launch = ["launch", "--disable-tokenizer-autoload"] if contender == "smg" else []
     return [
-        *program,
+        *(contender, *launch, "--log-level", "error"),
         *("--host", "127.0.0.1", "--port", str(port)),
         *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())),
         *("--worker-urls", *engines),
@@ -56,13 +88,18 @@ def _command(contender: str, port: int, engines: Sequence[str]) -> list[str]:
 
 
 @asynccontextmanager
-async def running(contender: str, engines: Sequence[str]) -> AsyncIterator[RunningRouter]:
+async def running(
+    contender: str, engines: Sequence[str], *, core: int | None = None, round_robin: bool = False
+) -> AsyncIterator[RunningRouter]:
+    """A peer uses its default policy, or with `round_robin` its cheapest."""
     if not is_installed(contender):
         raise BenchError(f"{contender} is not on the PATH")
     port = free_port()
-    with TemporaryFile("w+") as log:
+    with TemporaryDirectory() as folder, TemporaryFile("w+") as log:
         process = await asyncio.create_subprocess_exec(
-            *_command(contender, port, engines),
+            *(() if core is None else ("taskset", "--cpu-list", str(core))),
+            *_command(contender, port, engines, Path(folder)),
+            *(("--policy", "round_robin") if round_robin else ()),
             env={name: value for name, value in os.environ.items() if "LIMPET_" not in name},
             stdout=log,
             stderr=log,

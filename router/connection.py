@@ -7,9 +7,11 @@ from typing import cast
 
 READ_AHEAD = 16 * 1024
 _LEAST_PROGRESS = 64 * 1024
+_LONGEST_TURN = 4 * 2**20
 
 # Shared by all connections: what is read into it is copied out before the next read.
-_WIDE = memoryview(bytearray(256 * 1024))
+_WIDE = memoryview(bytearray(1024 * 1024))
+_MEDIUM = _WIDE[: 64 * 1024]
 _NARROW = _WIDE[:READ_AHEAD]
 
 
@@ -24,7 +26,7 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._http = http
         self._patience = patience
         self._buffer = _NARROW
-        self._received = 0
+        self._received = self._turn_began = 0
         self._on_data: Callable[[], None] | None = None
         self._upload_timer: asyncio.TimerHandle | None = None
         self._download_timer: asyncio.TimerHandle | None = None
@@ -33,7 +35,10 @@ class ClientConnection(asyncio.BufferedProtocol):
     def uploading(
         self, on_stall: Callable[[], None], on_data: Callable[[], None] | None
     ) -> Iterator[None]:
-        """Reads at full speed, and calls `on_stall` if the client sends next to nothing."""
+        """Reads more at a time, and calls `on_stall` if the client sends next to nothing.
+
+        Reads are widest with `on_data`, which must take each one out of aiohttp's buffer.
+        """
 
         def check(expected: int) -> None:
             if self._received < expected:
@@ -44,7 +49,8 @@ class ClientConnection(asyncio.BufferedProtocol):
                 )
 
         check(0)
-        self._buffer, self._on_data = _WIDE, on_data
+        self._turn_began = self._received
+        self._buffer, self._on_data = _WIDE if on_data else _MEDIUM, on_data
         try:
             yield
         finally:
@@ -64,6 +70,8 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._http.data_received(_WIDE[:nbytes].tobytes())
         if self._on_data:
             self._on_data()
+            if self._received - self._turn_began > _LONGEST_TURN:
+                self._let_others_run()
 
     def pause_writing(self) -> None:
         loop = asyncio.get_running_loop()
@@ -77,6 +85,13 @@ class ClientConnection(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         _cancel(self._download_timer)
         self._http.connection_lost(exc)
+
+    def _let_others_run(self) -> None:
+        """The loop would read a fast client 32 times in a row."""
+        self._turn_began = self._received
+        if self._transport.is_reading():
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._transport.resume_reading)
 
 
 def _cancel(timer: asyncio.TimerHandle | None) -> None:

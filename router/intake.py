@@ -1,6 +1,7 @@
 """Reads a request's body within the budget, and its clues without stalling other requests."""
 
 import asyncio
+import ctypes
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,14 +16,18 @@ from .budget import Reservation
 from .connection import ClientConnection
 from .errors import Refusal
 from .media.clues import Clues, read_clues
-from .media.skeleton import Buffer
+from .media.skeleton import Buffer, Skeleton
 from .settings import MIB, RouterSettings
 
-_ALLOCATED_AT_ONCE = 12 * MIB  # clearing more would stall the loop
-_INSPECT_INLINE = 64 * 1024
+_LIGHT_STRUCTURE, _LIGHT_BODY = 64 * 1024, 2 * MIB
 _STEP = 256 * 1024
 _BOMB_RATIO, _BOMB_SIZE = 32, 8 * MIB
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+# `bytearray(n)` writes every byte, which for a large body stalls the loop and costs a copy's time.
+_uncleared_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
+)
 
 # Few threads, since each takes turns with the event loop.
 _INSPECTORS = ThreadPoolExecutor(2, "inspector")
@@ -56,7 +61,7 @@ class Intake:
         if given.get("content-encoding", "").lower() in ("gzip", "x-gzip", "deflate"):
             body = await self._inflate(body, reservation)
         arguments = body, given.get("content-type", ""), given.get(headers.SESSION_ID, "")
-        if len(body) <= _INSPECT_INLINE:
+        if _is_light(body):
             clues = read_clues(*arguments)
         else:
             loop = asyncio.get_running_loop()
@@ -97,25 +102,31 @@ class Intake:
             raise Refusal(413, "body_too_large", f"The body is over the limit of {limit}.")
 
 
+def _is_light(body: Buffer) -> bool:
+    """Whether reading its clues is sure to take only milliseconds."""
+    if len(body) <= _LIGHT_STRUCTURE:
+        return True
+    return len(body) <= _LIGHT_BODY and Skeleton(body).size <= _LIGHT_STRUCTURE
+
+
 async def _read_known(request: web.BaseRequest, length: int) -> Buffer:
     """Copies each piece into place the moment it is read, while it is in the CPU's cache."""
-    content, body, filled = request.content, bytearray(min(length, _ALLOCATED_AT_ONCE)), 0
+    content, body, filled = request.content, _uncleared_bytearray(None, length), 0
 
     def take() -> None:
         nonlocal filled
         while content.exception() is None and (piece := content.read_nowait()):
-            if filled + len(piece) <= len(body):
-                memoryview(body)[filled : filled + len(piece)] = piece
-            else:
-                body[filled:] = piece
+            memoryview(body)[filled : filled + len(piece)] = piece
             filled += len(piece)
 
     with _uploading(request, take):
-        content.set_read_chunk_size(_STEP)
+        content.set_read_chunk_size(MIB)
         take()
         await content.wait_eof()
         take()
-    return body
+    if filled != length:  # no uncleared byte may ever leave
+        raise ConnectionResetError("the body was cut short")
+    return cast(bytearray, body)
 
 
 def _uploading(

@@ -149,6 +149,8 @@ class Call:
             for start in range(_WITH_THE_HEADERS, len(body), _WRITE_STEP):
                 await writer.write(body[start : start + _WRITE_STEP])
                 connection.start_timeout()
+                if start + _WRITE_STEP < len(body):
+                    await asyncio.sleep(0)  # an engine that reads fast never makes it wait
             self._is_sent = not connection.writing_paused
 
     def _abort(self) -> None:

@@ -1,0 +1,1 @@
+"""`limpet bench overhead`: what a request costs the router, beside its peers."""

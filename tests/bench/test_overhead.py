@@ -1,0 +1,24 @@
+import json
+import os
+import sys
+
+import pytest
+
+from tests.cli.process import run
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux and two cores"
+)
+def test_every_figure_is_measured(tmp_path):
+    """With nothing but the system's programs on the PATH, so that no peer slows the run."""
+    file = tmp_path / "results.json"
+    quickly = ("--seconds", 0.1, "--rounds", 1, "--json-file", file)
+    result = run("bench", "overhead", *quickly, PATH=os.defpath)
+    assert result.returncode == 0, result.stderr
+    figures = json.loads(file.read_text())
+    costs = figures["cpu_seconds"]["sticky"]
+    assert 0 < costs["text only"] < costs["8 MB image"]
+    assert costs["stream event"] > 0
+    assert all(body["longest_stall_seconds"] > 0 for body in figures["large_bodies"].values())
+    assert "Choosing among 256 engines" in result.stdout
