@@ -7,17 +7,13 @@ from contextlib import ExitStack
 
 from .generation.answer import Answer
 from .generation.jobs import Encoding, Sequence
+from .generation.records import Delta
 from .generation.worker import Worker
-from .media.cache import EncoderCache
-from .media.images import decode_image
-from .media.resolver import MediaResolver
-from .media.sources import read_media
 from .metrics import Metrics
 from .model.loading import LoadedModel
-from .model.preprocessing import prepare_image
-from .model.prompts import PromptBuilder
 from .model.runner import ModelRunner
-from .records import Chat, Delta, EncodedMedia, MediaFile, PreparedMedia, Prompt
+from .prompting import PromptMaker
+from .records import Chat, EncodedMedia, PreparedMedia
 from .settings import EngineSettings
 
 
@@ -26,12 +22,11 @@ class Engine:
 
     def __init__(self, model: LoadedModel, settings: EngineSettings) -> None:
         self.model_name = settings.model
+        self.settings = settings
         self.context_length = model.context_length
         self.metrics = Metrics()
         self._model = model
-        self._prompts = PromptBuilder(model)
-        cache = EncoderCache(int(settings.mm_cache_gb * 2**30), self.metrics)
-        self._media = MediaResolver(cache, self._encode, self.metrics)
+        self._prompts = PromptMaker(model, settings, self.metrics, self._encode)
         self._worker = Worker(ModelRunner(model), self.metrics)
 
     @property
@@ -46,8 +41,8 @@ class Engine:
         started = time.perf_counter()
         with ExitStack() as cleanup:
             with self.metrics.waiting.track_inprogress():
-                prompt = await self._build_prompt(chat)
-                answer = Answer(self._model, chat.sampling, len(prompt.token_ids))
+                prompt = await self._prompts.make(chat)
+                answer = Answer(self._model, chat.sampling, len(prompt.token_ids), 0)
                 sequence = Sequence(prompt, answer)
                 cleanup.enter_context(self._worker.running(sequence))
                 delta = await sequence.channel.receive()
@@ -63,22 +58,10 @@ class Engine:
                     delta = await sequence.channel.receive()
 
     async def close(self) -> None:
+        await self._prompts.close()
         await asyncio.to_thread(self._worker.stop)
 
-    async def _build_prompt(self, chat: Chat) -> Prompt:
-        text = await asyncio.to_thread(self._prompts.render, chat)
-        files = await asyncio.to_thread(self._read_files, chat)
-        media = await self._media.resolve(files)
-        return await asyncio.to_thread(self._prompts.build, text, media, chat.sampling.max_tokens)
-
-    def _read_files(self, chat: Chat) -> list[MediaFile]:
-        options = self._model.processor_kwargs
-        return [read_media(image, options, chat.cache_salt) for image in chat.images]
-
-    async def _encode(self, file: MediaFile) -> EncodedMedia:
-        encoding = Encoding(await asyncio.to_thread(self._prepare, file))
+    async def _encode(self, media: PreparedMedia) -> EncodedMedia:
+        encoding = Encoding(media)
         with self._worker.running(encoding):
             return await encoding.channel.receive()
-
-    def _prepare(self, file: MediaFile) -> PreparedMedia:
-        return prepare_image(self._model, file.key, decode_image(file.data))

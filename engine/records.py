@@ -6,7 +6,9 @@ from typing import Literal
 
 from torch import Tensor
 
-FinishReason = Literal["stop", "length"]
+from .generation.records import SamplingParams
+
+Kind = Literal["image", "video"]
 
 
 @dataclass(frozen=True)
@@ -21,15 +23,6 @@ class ImageRef:
 class Message:
     role: str
     parts: tuple[str | ImageRef, ...] = field(repr=False)
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    max_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    seed: int | None = None
-    stop: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,6 +53,7 @@ class PreparedMedia:
     """One item, ready for the vision encoder."""
 
     key: bytes
+    kind: Kind
     expansion: str
     inputs: Mapping[str, Tensor]
 
@@ -74,6 +68,7 @@ class EncodedMedia:
     """
 
     key: bytes
+    kind: Kind
     expansion: str
     tensors: Mapping[str, Tensor]
 
@@ -86,13 +81,3 @@ class EncodedMedia:
 class Prompt:
     token_ids: tuple[int, ...] = field(repr=False)
     media: tuple[EncodedMedia, ...]
-
-
-@dataclass(frozen=True)
-class Delta:
-    """What one token added to an answer, and the counts so far. The last has a finish reason."""
-
-    text: str
-    prompt_tokens: int
-    completion_tokens: int
-    finish_reason: FinishReason | None

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
@@ -23,6 +23,25 @@ class EngineSettings(BaseModel):
         default="auto",
         description="float32, bfloat16 or float16. auto is bfloat16 on CUDA, float32 on a CPU.",
     )
+    served_model_name: list[str] = Field(
+        default=[], description="The model's name in the API. Repeat to add aliases."
+    )
+    max_model_len: int | None = Field(
+        default=None, ge=2, description="The most tokens in a prompt and its answer together."
+    )
+    max_num_seqs: int = Field(default=64, ge=1, description="The most answers in one batch.")
+    kv_cache_gb: float | None = Field(
+        default=None,
+        gt=0,
+        allow_inf_nan=False,
+        description="GiB for the keys and values of running requests. Past it, requests wait.",
+    )
+    prefix_cache_gb: float = Field(
+        default=2.0,
+        ge=0,
+        allow_inf_nan=False,
+        description="GiB for the keys and values of earlier prompts. 0 turns the cache off.",
+    )
     mm_cache_gb: float = Field(
         default=2.0,
         ge=0,
@@ -32,6 +51,15 @@ class EngineSettings(BaseModel):
     mm_processor_kwargs: dict[str, Any] = Field(
         default={},
         description='JSON options for the image processor, such as {"do_image_splitting": true}.',
+    )
+    limit_mm_per_prompt: dict[Literal["image", "video"], int] = Field(
+        default={}, description="The most items in a request, as image=1,video=1 or as JSON."
+    )
+    allow_media_host: list[str] = Field(
+        default=[], description="A host that media may be fetched from although it is private."
+    )
+    api_key: list[SecretStr] = Field(
+        default=[], description="A key that clients must send. Repeat to accept several."
     )
     host: str = Field(default="127.0.0.1", min_length=1, description="Address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="Port to listen on.")

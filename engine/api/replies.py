@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..records import Delta
+from ..generation.records import Delta
 from .schema import StreamOptions
 
 Json = dict[str, Any]

@@ -5,7 +5,8 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from ..errors import RequestError
-from ..records import Chat, SamplingParams
+from ..generation.records import SamplingParams
+from ..records import Chat
 from .messages import ChatMessage
 
 # Parameters that have no bearing on the answer.

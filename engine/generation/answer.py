@@ -1,20 +1,25 @@
 """One answer in the making: it picks each token, words it, and knows when it is done."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
 
 from ..model.loading import LoadedModel
-from ..records import Delta, FinishReason, SamplingParams
+from .records import Delta, FinishReason, SamplingParams
 from .sampling import Sampler
 from .text import Detokenizer, StopStrings
 
 
 class Answer:
-    def __init__(self, model: LoadedModel, params: SamplingParams, prompt_tokens: int) -> None:
+    def __init__(
+        self, model: LoadedModel, params: SamplingParams, prompt_tokens: int, index: int
+    ) -> None:
         self.token_ids: list[int] = []
+        self.cached_tokens = 0
+        self._index = index
         self._prompt_tokens = prompt_tokens
-        self._max_tokens = params.max_tokens or model.context_length - prompt_tokens
+        self.max_tokens = params.max_tokens or model.context_length - prompt_tokens
         self._end_token_ids = model.end_token_ids
         self._sampler = Sampler(params, model.device)
         self._stops = StopStrings(params.stop)
@@ -35,7 +40,7 @@ class Answer:
             piece, reason = "", "stop"
         else:
             piece = self._detokenizer.add(token_id)
-            if len(self.token_ids) >= self._max_tokens:
+            if len(self.token_ids) >= self.max_tokens:
                 reason = "length"
         if reason:
             piece += self._detokenizer.rest()
@@ -43,4 +48,15 @@ class Answer:
         text = self._stops.add(piece, is_last=reason is not None)
         if self._stops.found:
             reason = "stop"
-        return Delta(text, self._prompt_tokens, len(self.token_ids), reason)
+        return Delta(
+            self._index, text, self._prompt_tokens, self.cached_tokens, len(self.token_ids), reason
+        )
+
+
+def start_answers(model: LoadedModel, params: SamplingParams, prompt_tokens: int) -> list[Answer]:
+    return [Answer(model, params, prompt_tokens, index) for index in range(params.n)]
+
+
+def extend_answers(answers: Sequence[Answer], logits: Tensor) -> list[Delta | Exception]:
+    """Adds a token to each answer, from its row of `logits`."""
+    return [answer.extend(row) for answer, row in zip(answers, logits, strict=True)]

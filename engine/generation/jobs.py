@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from ..model.runner import Context
-from ..records import Delta, EncodedMedia, PreparedMedia, Prompt
+from ..records import EncodedMedia, PreparedMedia, Prompt
 from .answer import Answer
+from .records import Delta
 
 T = TypeVar("T")
 

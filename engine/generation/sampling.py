@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..records import SamplingParams
+from .records import SamplingParams
 
 # Dividing by less than this overflows, and would pick the likeliest token anyway.
 _GREEDY_BELOW = 1e-5

@@ -21,4 +21,4 @@ def prepare_image(model: LoadedModel, key: bytes, image: Image.Image) -> Prepare
         raise MediaError(f"the model cannot take this image ({one_line(error)})") from error
     [[placeholder]] = output["text_replacement_offsets"]
     inputs = {name: output[name] for name in model.family.encoder_inputs if name in output}
-    return PreparedMedia(key, placeholder["replacement"], inputs)
+    return PreparedMedia(key, "image", placeholder["replacement"], inputs)

@@ -32,7 +32,7 @@ class ModelRunner:
         outputs = self._family.encode(self._network, inputs)
         # A view would keep alive a larger tensor, which the cache's budget does not count.
         tensors = {name: tensor.clone() for name, tensor in outputs.items()}
-        return EncodedMedia(media.key, media.expansion, tensors)
+        return EncodedMedia(media.key, media.kind, media.expansion, tensors)
 
     @torch.inference_mode()
     def prefill(self, prompt: Prompt) -> tuple[Tensor, Context]:
