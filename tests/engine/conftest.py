@@ -1,4 +1,5 @@
 from contextlib import AsyncExitStack
+from functools import cache
 
 import pytest
 
@@ -10,8 +11,14 @@ from .tiny_model import save_tiny_model
 
 
 @pytest.fixture(scope="session")
-def tiny_folder(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+def tiny_folders(tmp_path_factory):
+    """Gives the folder of a family's tiny model, which is built on first use."""
+    return cache(lambda family: save_tiny_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tiny_folders):
+    return tiny_folders("SmolVLM")
 
 
 @pytest.fixture
