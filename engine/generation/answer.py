@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from ..model.loading import LoadedModel
+from ..records import Prompt
 from .records import Delta, FinishReason, SamplingParams
 from .sampling import Sampler
 from .text import Detokenizer, StopStrings
@@ -53,8 +54,8 @@ class Answer:
         )
 
 
-def start_answers(model: LoadedModel, params: SamplingParams, prompt_tokens: int) -> list[Answer]:
-    return [Answer(model, params, prompt_tokens, index) for index in range(params.n)]
+def start_answers(model: LoadedModel, params: SamplingParams, prompt: Prompt) -> list[Answer]:
+    return [Answer(model, params, len(prompt.token_ids), index) for index in range(params.n)]
 
 
 def extend_answers(answers: Sequence[Answer], logits: Tensor) -> list[Delta | Exception]:
