@@ -1,20 +1,26 @@
-"""A request's way through the engine: digest, look up, encode what is new, schedule, stream."""
+"""A request's way through the engine: make its prompt, lay it out, schedule it, stream."""
 
 import asyncio
+import hashlib
 import time
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack
 
-from .generation.answer import Answer
-from .generation.jobs import Encoding, Sequence
+from .generation.answer import start_answers
+from .generation.jobs import Encoding, Generation
 from .generation.records import Delta
+from .generation.scheduler import Scheduler
 from .generation.worker import Worker
 from .metrics import Metrics
+from .model.layout import lay_out
 from .model.loading import LoadedModel
 from .model.runner import ModelRunner
 from .prompting import PromptMaker
 from .records import Chat, EncodedMedia, PreparedMedia
 from .settings import EngineSettings
+
+# Prompt tokens in one step: enough to keep the device busy, and few enough for streams to flow.
+_CHUNK = {"cpu": 128, "cuda": 2048}
 
 
 class Engine:
@@ -24,42 +30,55 @@ class Engine:
         self.model_name = settings.model
         self.settings = settings
         self.context_length = model.context_length
-        self.metrics = Metrics()
+        self.metrics = metrics = Metrics()
+        loop = asyncio.get_running_loop()
+        self.crash: asyncio.Future[BaseException] = loop.create_future()
         self._model = model
-        self._prompts = PromptMaker(model, settings, self.metrics, self._encode)
-        self._worker = Worker(ModelRunner(model), self.metrics)
+        self._prompts = PromptMaker(model, settings, metrics, self._encode)
+        self._worker = Worker(
+            ModelRunner(model),
+            Scheduler(model.memory, settings.max_num_seqs, _CHUNK[model.device.type], metrics),
+            metrics,
+            on_crash=lambda error: loop.call_soon_threadsafe(self.crash.set_result, error),
+        )
 
     @property
     def is_alive(self) -> bool:
         return self._worker.is_alive
 
     async def generate(self, chat: Chat) -> AsyncGenerator[Delta]:
-        """Yield a delta for each token. Closing the generator stops the work.
+        """Yields a delta for each token of each answer. Closing the generator stops the work.
 
         A `RequestError` can come only before the first delta.
         """
         started = time.perf_counter()
         with ExitStack() as cleanup:
             with self.metrics.waiting.track_inprogress():
-                prompt = await self._prompts.make(chat)
-                answer = Answer(self._model, chat.sampling, len(prompt.token_ids), 0)
-                sequence = Sequence(prompt, answer)
-                cleanup.enter_context(self._worker.running(sequence))
-                delta = await sequence.channel.receive()
+                job = await self._plan(chat)
+                cleanup.enter_context(self._worker.running(job))
+                delta = await job.channel.receive()
             self.metrics.first_token.observe(time.perf_counter() - started)
             self.metrics.prompt_tokens.inc(delta.prompt_tokens)
 
+            unfinished = len(job.answers)
             with self.metrics.running.track_inprogress():
                 while True:
                     self.metrics.generation_tokens.inc()
                     yield delta
-                    if delta.finish_reason:
+                    if not (unfinished := unfinished - bool(delta.finish_reason)):
                         return
-                    delta = await sequence.channel.receive()
+                    delta = await job.channel.receive()
 
     async def close(self) -> None:
         await self._prompts.close()
         await asyncio.to_thread(self._worker.stop)
+
+    async def _plan(self, chat: Chat) -> Generation:
+        prompt = await self._prompts.make(chat)
+        layout = await asyncio.to_thread(lay_out, self._model, prompt)
+        answers = await asyncio.to_thread(start_answers, self._model, chat.sampling, prompt)
+        salt = hashlib.sha256(ascii(chat.cache_salt).encode()).digest()
+        return Generation(prompt, layout, salt, answers)
 
     async def _encode(self, media: PreparedMedia) -> EncodedMedia:
         encoding = Encoding(media)

@@ -1,5 +1,7 @@
 """The engine's Prometheus metrics."""
 
+from collections.abc import Sequence
+
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -11,6 +13,7 @@ from prometheus_client import (
 
 # From a cached image on a GPU to a tiled page on one core.
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
 class Metrics:
@@ -23,6 +26,14 @@ class Metrics:
         self.cache_bytes = self._gauge("mm_cache_bytes", "Size of the cached encoder outputs.")
         self.cache_items = self._gauge("mm_cache_items", "Images in the cache.")
         self.cache_capacity = self._gauge("mm_cache_capacity_bytes", "The cache's budget.")
+        self.prefix_queries = self._counter("prefix_cache_queries", "Prompt tokens looked up.")
+        self.prefix_hits = self._counter("prefix_cache_hits", "Prompt tokens that were cached.")
+        self.prefix_bytes = self._gauge("prefix_cache_bytes", "Size of the cached keys and values.")
+        self.prefix_capacity = self._gauge("prefix_cache_capacity_bytes", "That cache's budget.")
+        self.kv_bytes = self._gauge("kv_cache_bytes", "Held by running requests alone.")
+        self.kv_capacity = self._gauge("kv_cache_capacity_bytes", "Running requests' budget.")
+        self.preemptions = self._counter("preemptions", "Answers paused for lack of memory.")
+        self.batch_size = self._histogram("batch_sequences", "Sequences in a step.", _SIZES)
         self.running = self._gauge("requests_running", "Requests that are producing tokens.")
         self.waiting = self._gauge("requests_waiting", "Requests that have no token yet.")
         self.requests = self._counter("requests", "Chat requests that have ended.", "outcome")
@@ -42,5 +53,5 @@ class Metrics:
     def _gauge(self, name: str, text: str) -> Gauge:
         return Gauge(f"limpet_engine_{name}", text, registry=self._registry)
 
-    def _histogram(self, name: str, text: str) -> Histogram:
-        return Histogram(f"limpet_engine_{name}", text, buckets=_SECONDS, registry=self._registry)
+    def _histogram(self, name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+        return Histogram(f"limpet_engine_{name}", text, buckets=buckets, registry=self._registry)

@@ -43,12 +43,22 @@ async def _serve(model: LoadedModel, settings: EngineSettings, listener: socket.
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
         host, port = listener.getsockname()[:2]
         logger.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        await stop.wait()
-        logger.info("Stopping once the requests in hand are answered")
-        await api.drain()
+        work = asyncio.create_task(_drain_on(stop, api))
+        await asyncio.wait([work, engine.crash], return_when=asyncio.FIRST_COMPLETED)
+        if engine.crash.done():
+            # Hanging up sends its requests to other engines, and exiting gets this one restarted.
+            for connection in runner.server.connections if runner.server else ():
+                connection.force_close()
+            raise engine.crash.result()
     finally:
         await runner.cleanup()
         await engine.close()
+
+
+async def _drain_on(stop: asyncio.Event, api: Api) -> None:
+    await stop.wait()
+    logger.info("Stopping once the requests in hand are answered")
+    await api.drain()
 
 
 def _listen(settings: EngineSettings) -> socket.socket:

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from ..model.runner import Context
+from ..model.layout import Layout
 from ..records import EncodedMedia, PreparedMedia, Prompt
 from .answer import Answer
 from .records import Delta
@@ -30,6 +30,10 @@ class Channel(Generic[T]):
             raise result
         return result
 
+    def fail(self, error: Exception) -> None:
+        self.send(error)
+        self.close()
+
     def close(self) -> None:
         """Either side may end a job. The scheduler drops it at its next step."""
         self.is_closed = True
@@ -42,11 +46,12 @@ class Encoding:
 
 
 @dataclass(eq=False)
-class Sequence:
+class Generation:
     prompt: Prompt
-    answer: Answer
-    context: Context | None = None
+    layout: Layout
+    salt: bytes
+    answers: list[Answer]
     channel: Channel[Delta] = field(default_factory=Channel)
 
 
-Job = Encoding | Sequence
+Job = Encoding | Generation

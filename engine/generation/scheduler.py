@@ -1,62 +1,153 @@
 """Decides what the model does next. It has no I/O, no clock and no thread of its own."""
 
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterator
+from itertools import count
 
-from .jobs import Encoding, Job, Sequence
+import numpy as np
 
-# Each running sequence holds its keys and values on the device.
-MAX_RUNNING = 8
-# An image takes as long as dozens of tokens. Taking turns one for one would stall every stream
-# behind a queue of images, and letting streams finish first would starve the images.
-STEPS_BETWEEN_ENCODINGS = 16
+from ..metrics import Metrics
+from ..model.attention import Piece
+from ..model.memory import MemoryPlan
+from .jobs import Encoding, Generation, Job
+from .prefix_cache import PrefixCache
+from .sequence import Sequence
+from .slots import Slots
 
+# An answer's length is unknown, so room is set aside for this much of it and found for the rest.
+_HEADROOM = 256
+_WORTH_WAITING_FOR = 16  # tokens that another sequence is about to put in the cache
 
-@dataclass(frozen=True)
-class Step:
-    """One turn of the model's loop, to be carried out in the order of the fields."""
-
-    prefill: Sequence | None
-    decode: tuple[Sequence, ...]
-    encode: Encoding | None
+Step = dict[Sequence, Piece]
 
 
 class Scheduler:
-    def __init__(self) -> None:
-        self._encodings: deque[Encoding] = deque()
+    """Running sequences and the prefix cache each keep to a budget, so a slot is always free."""
+
+    def __init__(self, memory: MemoryPlan, max_running: int, chunk: int, metrics: Metrics) -> None:
+        self._room = memory.running_tokens
+        self._max_running = max_running
+        self._chunk = chunk
+        self._metrics = metrics
+        self._slots = Slots(memory.running_tokens + memory.prefix_tokens)
+        self._prefixes = PrefixCache(memory.prefix_tokens, self._slots)
+        self._arrivals = count()
+        self._encodings: deque[tuple[int, Encoding]] = deque()
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
-        self._steps_since_encoding = 0
+
+        size = memory.token_bytes
+        metrics.prefix_capacity.set(size * memory.prefix_tokens)
+        metrics.prefix_bytes.set_function(lambda: size * len(self._prefixes))
+        metrics.kv_capacity.set(size * memory.running_tokens)
+        metrics.kv_bytes.set_function(lambda: size * (self._slots.in_use - len(self._prefixes)))
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._encodings or self._waiting or self._running)
 
     def add(self, job: Job) -> None:
+        arrival = next(self._arrivals)
         if isinstance(job, Encoding):
-            self._encodings.append(job)
+            self._encodings.append((arrival, job))
         else:
-            self._waiting.append(job)
+            self._waiting += (Sequence(job, answer, arrival) for answer in job.answers)
 
-    def next_step(self) -> Step | None:
-        """The next step, or None when there is nothing to do."""
-        self._drop_closed()
-        decode = tuple(self._running)
-        prefill = self._admit()
-        encode = self._take_encoding()
-        return Step(prefill, decode, encode) if prefill or decode or encode else None
+    def next_encoding(self) -> Encoding | None:
+        """None while an earlier request waits for room, or features would pile up on the device."""
+        while self._encodings:
+            arrival, job = self._encodings[0]
+            if self._waiting and self._waiting[0].arrival < arrival:
+                break
+            self._encodings.popleft()
+            if not job.channel.is_closed:
+                return job
+        return None
 
-    def _drop_closed(self) -> None:
-        self._encodings = deque(job for job in self._encodings if not job.channel.is_closed)
-        self._waiting = deque(job for job in self._waiting if not job.channel.is_closed)
-        self._running = [job for job in self._running if not job.channel.is_closed]
+    def next_step(self) -> Step:
+        """One token of every running answer, and a chunk's worth of prompts."""
+        self._retire()
+        self._make_room()
+        self._admit()
+        for sequence in self._running:
+            if missing := len(sequence) - len(sequence.slots):
+                sequence.slots = np.append(sequence.slots, self._slots.take(missing))
+        answers = {each: each.next_piece(1) for each in self._running if each.unread == 1}
+        return answers | dict(self._share_chunk([s for s in self._running if s.unread > 1]))
 
-    def _admit(self) -> Sequence | None:
-        if not self._waiting or len(self._running) >= MAX_RUNNING:
-            return None
-        self._running.append(self._waiting.popleft())
-        return self._running[-1]
+    def note_read(self, sequence: Sequence, piece: Piece) -> None:
+        sequence.read = piece.end
+        if piece.start < sequence.prompt_length <= piece.end:
+            self._remember(sequence)
 
-    def _take_encoding(self) -> Encoding | None:
-        self._steps_since_encoding += 1
-        is_due = not self._running or self._steps_since_encoding >= STEPS_BETWEEN_ENCODINGS
-        if not (self._encodings and is_due):
-            return None
-        self._steps_since_encoding = 0
-        return self._encodings.popleft()
+    def _retire(self) -> None:
+        for sequence in [each for each in self._running if each.is_over]:
+            self._stop(sequence)
+        if any(each.is_over for each in self._waiting):
+            self._waiting = deque(each for each in self._waiting if not each.is_over)
+
+    def _make_room(self) -> None:
+        """When answers outgrow the budget, the newest waits, and is read again later."""
+        while sum(map(len, self._running)) > self._room:
+            newest = self._running[-1]
+            self._stop(newest)
+            self._waiting.appendleft(newest)
+            self._metrics.preemptions.inc()
+
+    def _admit(self) -> None:
+        def need(sequence: Sequence) -> int:
+            return min(len(sequence) + _HEADROOM, sequence.longest)
+
+        free = self._room - sum(map(need, self._running))
+        passed_over = []
+        while self._waiting and len(self._running) + len(passed_over) < self._max_running:
+            if (free := free - need(self._waiting[0])) < 0:
+                break
+            sequence = self._waiting.popleft()
+            # Its last token is always read, since that is what gives the logits.
+            known = self._prefixes.match(sequence.job.salt, sequence.identities[:-1])
+            if self._is_being_read(sequence.job, len(known) + _WORTH_WAITING_FOR):
+                passed_over.append(sequence)
+            else:
+                self._start(sequence, known)
+        self._waiting.extendleft(reversed(passed_over))
+
+    def _is_being_read(self, job: Generation, length: int) -> bool:
+        """Whether a prompt that starts with the same `length` tokens will soon be cached."""
+        start = job.layout.identities[:length]
+        return len(start) == length <= self._prefixes.capacity and any(
+            other.read < other.prompt_length - 1
+            and other.job.salt == job.salt
+            and other.job.layout.identities[:length] == start
+            for other in self._running
+        )
+
+    def _start(self, sequence: Sequence, known: list[int]) -> None:
+        self._slots.share(known)
+        sequence.slots, sequence.read = np.array(known, dtype=np.int64), len(known)
+        self._running.append(sequence)
+        if sequence.answer is sequence.job.answers[0] and not sequence.has_started:
+            self._metrics.prefix_queries.inc(sequence.prompt_length)
+            self._metrics.prefix_hits.inc(len(known))
+            for answer in sequence.job.answers:
+                answer.cached_tokens = len(known)
+        sequence.has_started = True
+
+    def _stop(self, sequence: Sequence) -> None:
+        self._remember(sequence)
+        self._slots.release(sequence.slots)
+        self._running.remove(sequence)
+
+    def _remember(self, sequence: Sequence) -> None:
+        slots = sequence.slots[: sequence.read].tolist()
+        self._prefixes.keep(sequence.job.salt, sequence.identities, slots)
+
+    def _share_chunk(self, reading: list[Sequence]) -> Iterator[tuple[Sequence, Piece]]:
+        """The shortest go first, but the oldest is sure of a quarter, so that none starves."""
+        shares = {oldest: min(oldest.unread, self._chunk // 4) for oldest in reading[:1]}
+        left = self._chunk - sum(shares.values())
+        for sequence in sorted(reading, key=lambda each: each.unread):
+            extra = min(left, sequence.unread - shares.get(sequence, 0))
+            left -= extra
+            if share := shares.get(sequence, 0) + extra:
+                yield sequence, sequence.next_piece(share)

@@ -1,22 +1,41 @@
-"""The model's thread, which carries out the scheduler's steps."""
+"""The model's thread. It shares its time between the vision encoder and the decoder."""
 
 import threading
-from collections.abc import Iterator
+import time
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
 
+import torch
+
 from ..metrics import Metrics
 from ..model.runner import ModelRunner
-from .jobs import Encoding, Job, Sequence
-from .scheduler import Scheduler
+from .answer import extend_answers
+from .jobs import Encoding, Job
+from .scheduler import Scheduler, Step
+
+_ENCODER_TURN = 0.05  # seconds; it ends at the next boundary between layers
+
+
+class _AbandonedError(Exception):
+    """Nobody waits for the item that is being encoded."""
 
 
 class Worker:
-    def __init__(self, runner: ModelRunner, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        runner: ModelRunner,
+        scheduler: Scheduler,
+        metrics: Metrics,
+        on_crash: Callable[[BaseException], object],
+    ) -> None:
         self._runner = runner
+        self._scheduler = scheduler
         self._metrics = metrics
-        self._scheduler = Scheduler()
+        self._on_crash = on_crash
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
+        self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="model", daemon=True)
         self._thread.start()
 
@@ -38,57 +57,97 @@ class Worker:
         self._inbox.put(None)
         self._thread.join()
 
+    @torch.inference_mode()
     def _run(self) -> None:
-        is_busy = False
-        while self._take_jobs(wait=not is_busy):
-            is_busy = self._step()
+        try:
+            while not self._is_stopping:
+                self._take_jobs(wait=self._scheduler.is_idle)
+                self._decode()
+                self._encode_next()
+        except BaseException as error:
+            self._on_crash(error)
 
-    def _take_jobs(self, *, wait: bool) -> bool:
-        """Pass new jobs to the scheduler. False means that it is time to stop."""
+    def _take_jobs(self, *, wait: bool = False) -> None:
         while wait or not self._inbox.empty():
-            job = self._inbox.get()
-            if job is None:
-                return False
-            self._scheduler.add(job)
-            wait = False
-        return True
-
-    def _step(self) -> bool:
-        step = self._scheduler.next_step()
-        if step is None:
-            return False
-        if step.prefill:
-            self._advance(step.prefill)
-        for sequence in step.decode:
-            self._advance(sequence)
-        if step.encode:
-            self._encode(step.encode)
-        return True
-
-    def _advance(self, sequence: Sequence) -> None:
-        with _failing_alone(sequence):
-            if sequence.context is None:
-                logits, sequence.context = self._runner.prefill(sequence.prompt)
+            if job := self._inbox.get():
+                self._scheduler.add(job)
             else:
-                logits = self._runner.decode(sequence.context, sequence.answer.token_ids[-1])
-            delta = sequence.answer.extend(logits)
-            sequence.channel.send(delta)
-            if delta.finish_reason:
-                sequence.channel.close()
-                sequence.context = None  # A slow reader should not hold the device's memory.
+                self._is_stopping = True
+            wait = False
 
-    def _encode(self, encoding: Encoding) -> None:
-        with _failing_alone(encoding):
-            with self._metrics.encode.time():
-                media = self._runner.encode(encoding.media)
-            encoding.channel.send(media)
+    def _decode(self) -> bool:
+        """Takes one step, if there is one to take."""
+        if step := self._scheduler.next_step():
+            self._metrics.batch_size.observe(len(step))
+            self._take(step)
+        return bool(step)
+
+    def _take(self, step: Step) -> None:
+        asking = {each: piece for each, piece in step.items() if piece.end == len(each)}
+        try:
+            logits = self._runner.forward(list(step.values()), list(asking.values()))
+            results = extend_answers([each.answer for each in asking], logits) if asking else []
+        except Exception as error:
+            _survive(error)
+            if len(step) == 1:
+                next(iter(step)).job.channel.fail(error)
+            else:  # one by one, so that only what fails alone is failed
+                for sequence, piece in step.items():
+                    self._take({sequence: piece})
+            return
+        for sequence, piece in step.items():
+            self._scheduler.note_read(sequence, piece)
+        for sequence, result in zip(asking, results, strict=True):
+            if isinstance(result, Exception):
+                sequence.job.channel.fail(result)
+            else:
+                sequence.job.channel.send(result)
+                sequence.is_finished = result.finish_reason is not None
+
+    def _encode_next(self) -> None:
+        if (job := self._scheduler.next_encoding()) is None:
+            return
+        turns = _Turns(self._decode_for, job)
+        try:
+            media = self._runner.encode(job.media, turns.between_layers)
+        except _AbandonedError:
+            return
+        except Exception as error:
+            _survive(error)
+            job.channel.fail(error)
+        else:
+            self._metrics.encode.observe(turns.spent)
+            job.channel.send(media)
+
+    def _decode_for(self, seconds: float) -> None:
+        until = time.perf_counter() + seconds
+        self._take_jobs()
+        while self._decode() and time.perf_counter() < until:
+            self._take_jobs()
 
 
-@contextmanager
-def _failing_alone(job: Job) -> Iterator[None]:
-    """An error ends the job that met it. The thread goes on with the others."""
-    try:
-        yield
-    except Exception as error:
-        job.channel.send(error)
-        job.channel.close()
+class _Turns:
+    """Gives the decoder as long as the encoder has just had, so that neither starves the other."""
+
+    def __init__(self, decode_for: Callable[[float], None], job: Encoding) -> None:
+        self._decode_for = decode_for
+        self._job = job
+        self._earlier, self._began = 0.0, time.perf_counter()
+
+    @property
+    def spent(self) -> float:
+        return self._earlier + time.perf_counter() - self._began
+
+    def between_layers(self) -> None:
+        if (turn := time.perf_counter() - self._began) >= _ENCODER_TURN:
+            self._decode_for(turn)
+            self._earlier, self._began = self._earlier + turn, time.perf_counter()
+        if self._job.channel.is_closed:
+            raise _AbandonedError
+
+
+def _survive(error: Exception) -> None:
+    """Lets go of the failed step's tensors. After a fault in a kernel, CUDA never works again."""
+    if isinstance(error, torch.AcceleratorError):
+        raise error
+    traceback.clear_frames(error.__traceback__)

@@ -5,39 +5,136 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ..records import EncodedMedia
+from ..records import EncodedMedia, Kind
+
+Tensors = Mapping[str, Tensor]
 
 
 class Family:
-    """A model whose image features stand in for placeholder tokens, one row for each."""
+    """A model whose features stand in for placeholder tokens, one row for each."""
 
+    kinds: ClassVar[tuple[Kind, ...]] = ("image",)
     # Processor options that make the model usable on a CPU. The operator's own take precedence.
     cpu_processor_kwargs: ClassVar[Mapping[str, object]] = {}
-    # The processor's outputs that `get_image_features` takes.
-    encoder_inputs: ClassVar[Sequence[str]] = ("pixel_values",)
+    # Whether an image's tokens also attend to those of its tokens that come later.
+    sees_images_whole: ClassVar[bool] = False
+    encoder_inputs = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 
-    def encode(self, model: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Run the vision encoder on one image, and return all that is to be cached of it."""
-        (features,) = model.get_image_features(**inputs, return_dict=True).pooler_output
+    def encode(self, network: Any, inputs: Tensors) -> dict[str, Tensor]:
+        """Runs the vision encoder on one item, and returns all that is to be cached of it."""
+        pixels = inputs["pixel_values"].to(network.device, network.dtype)
+        (features,) = network.model.get_image_features(pixels, return_dict=True).pooler_output
         return {"features": features}
 
-    def media_arguments(self, token_ids: Tensor, media: Sequence[EncodedMedia]) -> dict[str, Any]:
-        """The arguments of `forward` that put cached images into a prompt."""
-        features: Any = [item.tensors["features"] for item in media]
-        return {"mm_encoder_outputs": {"image": BaseModelOutputWithPooling(pooler_output=features)}}
+    def positions(self, network: Any, token_ids: Tensor, media: Sequence[EncodedMedia]) -> Tensor:
+        """The `position_ids` of a batch of one prompt. An answer counts on from the last."""
+        return torch.arange(token_ids.shape[-1]).unsqueeze(0)
 
-    def positions(self, token_ids: Tensor, media: Sequence[EncodedMedia]) -> Tensor:
-        """A prompt's `position_ids`. The answer's tokens count on from the last of them."""
-        return torch.arange(token_ids.shape[-1], device=token_ids.device).unsqueeze(0)
+    def decoder_arguments(self, is_media: Tensor, rows: Mapping[str, Tensor]) -> dict[str, Any]:
+        """What the decoder needs beside embeddings, given the cached rows for a step's tokens."""
+        return {}
 
 
 class Idefics3(Family):
     # Tiling turns a page into as many as 17 images, and seconds into a minute.
     cpu_processor_kwargs: ClassVar = {"do_image_splitting": False}
-    encoder_inputs = ("pixel_values", "pixel_attention_mask")
+
+    def encode(self, network: Any, inputs: Tensors) -> dict[str, Tensor]:
+        """Tiles and frames do not see each other, so a few at a time bounds a step's cost."""
+        at_once = 1 if network.device.type == "cpu" else 16
+        names = [name for name in ("pixel_values", "pixel_attention_mask") if name in inputs]
+        features: list[Tensor] = []
+        for tiles in zip(*(inputs[name].split(at_once, dim=1) for name in names), strict=True):
+            on_device = (tensor.to(network.device) for tensor in tiles)
+            features += network.model.get_image_features(*on_device, return_dict=True).pooler_output
+        return {"features": torch.cat(features)}
+
+
+class SmolVLM(Idefics3):
+    kinds = ("image", "video")
+
+
+class Gemma3(Family):
+    sees_images_whole = True
+
+    def encode(self, network: Any, inputs: Tensors) -> dict[str, Tensor]:
+        """Pan and scan adds crops to an image."""
+        pixels = inputs["pixel_values"].to(network.device, network.dtype)
+        crops = network.model.get_image_features(pixels, return_dict=True).pooler_output
+        return {"features": crops.flatten(0, 1)}
+
+
+class Qwen2VL(Family):
+    """A token's position has three parts: its time, row and column."""
+
+    kinds = ("image", "video")
+    _PLACING = ("image_grid_thw", "video_grid_thw", "second_per_grid_ts")
+
+    def encode(self, network: Any, inputs: Tensors) -> dict[str, Tensor]:
+        if "video_grid_thw" in inputs:
+            run, names = network.model.get_video_features, ("pixel_values_videos", "video_grid_thw")
+        else:
+            run, names = network.model.get_image_features, ("pixel_values", "image_grid_thw")
+        output = run(*(inputs[name].to(network.device) for name in names), return_dict=True)
+        return self._rows(output) | {name: inputs[name] for name in self._PLACING if name in inputs}
+
+    def positions(self, network: Any, token_ids: Tensor, media: Sequence[EncodedMedia]) -> Tensor:
+        config = network.config
+        types = (token_ids == config.image_token_id) + 2 * (token_ids == config.video_token_id)
+        placing = {
+            name: torch.cat(found)
+            for name in self._PLACING
+            if (found := [item.tensors[name] for item in media if name in item.tensors])
+        }
+        positions: Tensor = network.model.get_rope_index(token_ids, types, **placing)[0]
+        return positions
+
+    def _rows(self, output: Any) -> dict[str, Tensor]:
+        return {"features": output.pooler_output[0]}
+
+
+class Qwen3VL(Qwen2VL):
+    """Its encoder also gives features that are added after each of the decoder's first layers."""
+
+    def decoder_arguments(self, is_media: Tensor, rows: Mapping[str, Tensor]) -> dict[str, Any]:
+        by_layer = rows["features_by_layer"].unbind(1)
+        return {"visual_pos_masks": is_media, "deepstack_visual_embeds": by_layer}
+
+    def _rows(self, output: Any) -> dict[str, Tensor]:
+        by_layer = torch.stack([features for (features,) in output.deepstack_features], dim=1)
+        return super()._rows(output) | {"features_by_layer": by_layer}
 
 
 # By the `model_type` in config.json.
-FAMILIES: Mapping[str, Family] = {"idefics3": Idefics3(), "smolvlm": Idefics3()}
+FAMILIES: Mapping[str, Family] = {
+    "gemma3": Gemma3(),
+    "idefics3": Idefics3(),
+    "llava": Family(),
+    "qwen2_vl": Qwen2VL(),
+    "qwen2_5_vl": Qwen2VL(),
+    "qwen3_vl": Qwen3VL(),
+    "smolvlm": SmolVLM(),
+}
+
+# Some families take any decoder or encoder. These are the ones whose attention the engine knows.
+_DECODERS = ("llama", "mistral", "qwen2", "gemma3_text")
+_LLAVA_ENCODERS = ("clip_vision_model", "siglip_vision_model")
+
+
+def family_of(config: Any) -> Family:
+    """Raises ValueError, with the reason, for a model that would be served wrongly."""
+    kind, text = config.model_type, config.get_text_config()
+    if kind not in FAMILIES:
+        raise ValueError(f"its type is {kind}; supported: {', '.join(FAMILIES)}")
+    if text.model_type not in (*_DECODERS, f"{kind}_text"):
+        raise ValueError(f"its decoder is {text.model_type}; supported: {', '.join(_DECODERS)}")
+    if kind == "llava" and (encoder := config.vision_config.model_type) not in _LLAVA_ENCODERS:
+        raise ValueError(f"its encoder is {encoder}; supported: {', '.join(_LLAVA_ENCODERS)}")
+    if getattr(text, "use_bidirectional_attention", False):
+        raise ValueError("its decoder is not causal")
+    rope = text.rope_parameters
+    for options in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if (scaling := options.get("rope_type")) in ("dynamic", "longrope"):
+            raise ValueError(f"its {scaling} RoPE would let one request's length change another")
+    return FAMILIES[kind]

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 import transformers
-from PIL import Image
 
 from ..download import model_folder
 from ..errors import StartupError, one_line
 from ..settings import EngineSettings
-from .families import FAMILIES, Family
+from .families import Family, family_of
+from .memory import MemoryPlan, plan_memory
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +27,12 @@ class LoadedModel:
     family: Family
     processor_kwargs: Mapping[str, object]
     device: torch.device
-    context_length: int
+    memory: MemoryPlan
     end_token_ids: frozenset[int]
+
+    @property
+    def context_length(self) -> int:
+        return self.memory.context_length
 
 
 def load_model(settings: EngineSettings) -> LoadedModel:
@@ -55,9 +59,7 @@ def _load(folder: Path, device: torch.device, settings: EngineSettings) -> Loade
     if not (folder / "config.json").is_file():
         raise ValueError("it has no config.json")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    family = FAMILIES.get(config.model_type)
-    if family is None:
-        raise ValueError(f"its type is {config.model_type}; supported: {', '.join(FAMILIES)}")
+    family = family_of(config)
 
     processor = transformers.AutoProcessor.from_pretrained(  # type: ignore[no-untyped-call]
         folder, trust_remote_code=False
@@ -65,17 +67,17 @@ def _load(folder: Path, device: torch.device, settings: EngineSettings) -> Loade
     if not processor.chat_template:
         raise ValueError("it has no chat template")
     processor_kwargs = _choose_processor_kwargs(family, device, settings.mm_processor_kwargs)
-    _check_processor_kwargs(processor, processor_kwargs)
 
     automatic_dtype = "bfloat16" if device.type == "cuda" else "float32"
     network = _load_network(folder, automatic_dtype if settings.dtype == "auto" else settings.dtype)
+    network.to(device).eval()
     return LoadedModel(
-        network=network.to(device).eval(),
+        network=network,
         processor=processor,
         family=family,
         processor_kwargs=processor_kwargs,
         device=device,
-        context_length=config.get_text_config().max_position_embeddings,
+        memory=plan_memory(network, settings),
         end_token_ids=_end_token_ids(network, processor),
     )
 
@@ -117,20 +119,6 @@ def _choose_processor_kwargs(
             "print, turn it on: --mm-processor-kwargs '{\"do_image_splitting\": true}'"
         )
     return {**defaults, **asked}
-
-
-def _check_processor_kwargs(processor: Any, kwargs: Mapping[str, object]) -> None:
-    """A processor ignores an unknown option, and rejects a bad value only on meeting an image."""
-    known = processor.image_processor.valid_kwargs.__annotations__
-    if unknown := kwargs.keys() - known.keys():
-        raise StartupError(
-            f"--mm-processor-kwargs: unknown option {min(unknown)!r}; "
-            f"this model's are {', '.join(sorted(known))}"
-        )
-    try:
-        processor.image_processor(Image.new("RGB", (64, 64)), **kwargs)
-    except Exception as error:
-        raise StartupError(f"--mm-processor-kwargs: {one_line(error)}") from error
 
 
 def _end_token_ids(network: Any, processor: Any) -> frozenset[int]:

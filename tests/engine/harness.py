@@ -37,10 +37,10 @@ class Served:
                 await asyncio.sleep(0.005)
 
     def encoder(self):
-        return watching(self.model.network.model.vision_model)
+        return watching(self.model.network.get_encoder("image"))
 
     def decoder(self):
-        return watching(self.model.network.model.text_model)
+        return watching(self.model.network.get_decoder())
 
 
 @asynccontextmanager

@@ -64,7 +64,7 @@ def test_a_folder_that_is_no_servable_model(tiny_folder, tmp_path):
     assert "no such folder" in refusal(model=str(tmp_path / "absent"))
     assert "no config.json" in refusal(model=str(tmp_path))
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
-    assert "its type is gpt2; supported: idefics3, smolvlm" in refusal(model=str(tmp_path))
+    assert "its type is gpt2; supported: gemma3, idefics3" in refusal(model=str(tmp_path))
 
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
     weights = load_file(tiny_folder / "model.safetensors")
