@@ -134,7 +134,7 @@ def _gemma():
             sliding_window=24,
             # As in the real ones, neither follows from the hidden size.
             head_dim=24,
-            query_pre_attn_scalar=12,
+            query_pre_attn_scalar=4,
         ),
         mm_tokens_per_image=16,
         boi_token_index=tokenizer.boi_token_id,

@@ -20,6 +20,8 @@ def save_tiny_model(folder, family="SmolVLM"):
     network = transformers.AutoModelForImageTextToText.from_config(config)
     if family == "Gemma3":
         _wake_gemma(network)
+    if family == "Qwen3VL":
+        _sharpen_qwen3(network)
     # Special tokens never win, so a greedy answer never ends. Where the output weights are also
     # the embeddings, they must still differ from each other.
     network.lm_head.weight.data[BYTES:] *= 0.05 if config.tie_word_embeddings else 0
@@ -32,3 +34,11 @@ def _wake_gemma(network):
     """As initialised, it sees no image (a projector of zeros) and repeats its last token."""
     network.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.3)
     network.model.language_model.norm.weight.data.normal_(mean=-1)
+
+
+def _sharpen_qwen3(network):
+    """Its norms flatten attention, so that positions and deep features would hardly count."""
+    for layer in network.model.language_model.layers:
+        layer.self_attn.q_norm.weight.data *= 3
+    for merger in network.model.visual.deepstack_merger_list:
+        merger.linear_fc2.weight.data *= 3
