@@ -1,4 +1,4 @@
-"""Runs a router, Limpet's or a peer's, as a process on loopback."""
+"""Runs a server, Limpet's or a peer's, as a process on loopback."""
 
 import asyncio
 import os
@@ -6,7 +6,7 @@ import shutil
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,36 +95,55 @@ async def running(
     if not is_installed(contender):
         raise BenchError(f"{contender} is not on the PATH")
     port = free_port()
-    with TemporaryDirectory() as folder, TemporaryFile("w+") as log:
+    url = f"http://127.0.0.1:{port}"
+    with TemporaryDirectory() as folder:
+        command = _command(contender, port, engines, Path(folder))
+        command += ["--policy", "round_robin"] if round_robin else []
+        cores = () if core is None else [core]
+        async with server_process(contender, command, f"{url}/v1/models", cores=cores) as pid:
+            await asyncio.sleep(1)  # one engine is up; let it find the rest
+            yield RunningRouter(url, pid)
+
+
+@asynccontextmanager
+async def server_process(
+    name: str,
+    command: Sequence[str],
+    ready_url: str,
+    *,
+    cores: Collection[int] = (),
+    variables: Mapping[str, str] | None = None,
+    start_timeout: float = _START_TIMEOUT,
+) -> AsyncIterator[int]:
+    """Yields the process's id once `ready_url` answers. Its children end with it."""
+    inherited = {key: value for key, value in os.environ.items() if "LIMPET_" not in key}
+    with TemporaryFile("w+", errors="replace") as log:
         process = await asyncio.create_subprocess_exec(
-            *(() if core is None else ("taskset", "--cpu-list", str(core))),
-            *_command(contender, port, engines, Path(folder)),
-            *(("--policy", "round_robin") if round_robin else ()),
-            env={name: value for name, value in os.environ.items() if "LIMPET_" not in name},
+            *(("taskset", "--cpu-list", ",".join(map(str, cores))) if cores else ()),
+            *command,
+            env={**inherited, **(variables or {})},
             stdout=log,
             stderr=log,
             start_new_session=True,
         )
         try:
-            router = RunningRouter(f"http://127.0.0.1:{port}", process.pid)
-            if not await _comes_up(router, process):
+            if not await _comes_up(ready_url, process, start_timeout):
                 log.seek(0)
-                raise BenchError(f"{contender} did not start: {log.read()[-500:].strip()}")
-            yield router
+                raise BenchError(f"{name} did not start: {log.read()[-500:].strip()}")
+            yield process.pid
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
 
 
-async def _comes_up(router: RunningRouter, process: asyncio.subprocess.Process) -> bool:
+async def _comes_up(url: str, process: asyncio.subprocess.Process, patience: float) -> bool:
     with suppress(TimeoutError):
-        async with asyncio.timeout(_START_TIMEOUT), aiohttp.ClientSession() as session:
+        async with asyncio.timeout(patience), aiohttp.ClientSession() as session:
             while process.returncode is None:
                 with suppress(aiohttp.ClientError):
-                    async with session.get(f"{router.url}/v1/models") as reply:
+                    async with session.get(url) as reply:
                         if reply.status == 200:
-                            await asyncio.sleep(1)  # one engine is up; let it find the rest
                             return True
                 await asyncio.sleep(0.1)
     return False

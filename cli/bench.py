@@ -1,16 +1,20 @@
 """`limpet bench`"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
 
 from limpet.bench.contenders import BenchError
+from limpet.bench.engine.settings import EngineBenchSettings
 from limpet.bench.overhead.run import OverheadSettings
 from limpet.bench.overhead.run import run as run_overhead
 from limpet.bench.placement.run import run as run_placement
 from limpet.bench.placement.settings import PlacementSettings
+from limpet.engine.errors import StartupError
 
+from .engine import require_engine_extra
 from .options import Given, Settings, options_of
 
 
@@ -31,6 +35,22 @@ def placement(**flags: Any) -> None:
 def overhead(**flags: Any) -> None:
     """Compare the router's CPU time with nginx's, vllm-router's and smg's."""
     _run(run_overhead, Given(flags).parse(OverheadSettings))
+
+
+@bench.command()
+@options_of(EngineBenchSettings)
+def engine(**flags: Any) -> None:
+    """Compare the engine's speed with that of transformers serve."""
+    settings = Given(flags).parse(EngineBenchSettings)
+    require_engine_extra()
+    from limpet.bench.engine.run import run as run_engine
+    from limpet.engine.download import model_folder
+
+    try:
+        weights = model_folder(settings.model)
+    except StartupError as error:
+        raise click.ClickException(str(error)) from None
+    _run(partial(run_engine, weights), settings)
 
 
 def _run(benchmark: Callable[[Settings], None], settings: Settings) -> None:

@@ -1,0 +1,104 @@
+"""A streaming chat client that times an answer's first token and the rest."""
+
+import json
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from .contenders import BenchError
+
+# A server may say nothing for as long as it takes over everything ahead in its queue.
+_LONGEST_SILENCE = 1800
+
+
+@dataclass(frozen=True)
+class TimedAnswer:
+    """Moments are on `time.perf_counter`'s clock. Token counts are the server's own."""
+
+    sent_at: float
+    first_token_at: float
+    ended_at: float
+    prompt_tokens: int
+    completion_tokens: int
+
+    @property
+    def seconds_to_first_token(self) -> float:
+        return self.first_token_at - self.sent_at
+
+    @property
+    def seconds_per_token(self) -> float:
+        """After the first, so the answer must have at least two."""
+        return (self.ended_at - self.first_token_at) / (self.completion_tokens - 1)
+
+
+class ChatClient:
+    def __init__(self, session: aiohttp.ClientSession, options: Mapping[str, object]) -> None:
+        self._session = session
+        self._options = options
+
+    async def ask(self, image_urls: Sequence[str], question: str, max_tokens: int) -> TimedAnswer:
+        """A greedy answer to one message, in which the images come before the question."""
+        images = [{"type": "image_url", "image_url": {"url": url}} for url in image_urls]
+        body = {
+            "messages": [
+                {"role": "user", "content": [*images, {"type": "text", "text": question}]}
+            ],
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **self._options,
+        }
+        payload = aiohttp.JsonPayload(body)
+        sent_at = time.perf_counter()
+        try:
+            async with self._session.post("/v1/chat/completions", data=payload) as reply:
+                if reply.status != 200:
+                    cause = (await reply.text())[:300]
+                    raise BenchError(f"the server answered {reply.status}: {cause}")
+                return await _time_stream(reply, sent_at)
+        except aiohttp.ClientError as error:
+            raise BenchError(f"a request failed: {error}") from error
+
+
+@asynccontextmanager
+async def chat_client(url: str, **options: object) -> AsyncIterator[ChatClient]:
+    """`options`, such as `model`, go into every request."""
+    async with aiohttp.ClientSession(
+        url,
+        # A server may close an idle connection just as a request sets out on it.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(sock_read=_LONGEST_SILENCE),
+    ) as session:
+        yield ChatClient(session, options)
+
+
+async def _time_stream(reply: aiohttp.ClientResponse, sent_at: float) -> TimedAnswer:
+    first_token_at = usage = None
+    async for event in _events(reply):
+        # An event with only a role may come long before the model has begun.
+        if first_token_at is None and any(map(_shows_a_token, event.get("choices", ()))):
+            first_token_at = time.perf_counter()
+        usage = event.get("usage") or usage
+    if first_token_at is None or usage is None:
+        raise BenchError("a stream ended without an answer or without its token counts")
+    counts = usage["prompt_tokens"], usage["completion_tokens"]
+    return TimedAnswer(sent_at, first_token_at, time.perf_counter(), *counts)
+
+
+async def _events(reply: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+    async for line in reply.content:
+        field, _, data = line.partition(b":")
+        if field == b"data" and data.strip() != b"[DONE]":
+            event = json.loads(data)
+            if "error" in event:
+                raise BenchError(f"a stream failed: {event['error']}")
+            yield event
+
+
+def _shows_a_token(choice: Mapping[str, Any]) -> bool:
+    return bool(choice["delta"].get("content") or choice.get("finish_reason"))

@@ -1,0 +1,1 @@
+"""`limpet bench engine`: the engine's speed, beside that of `transformers serve`."""

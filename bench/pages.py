@@ -1,0 +1,41 @@
+"""Generated document pages, to send to real engines."""
+
+import base64
+from io import BytesIO
+from random import Random
+
+from PIL import Image, ImageDraw, ImageFont
+
+PAGE_SIZE = (1000, 1288)
+_MARGIN = 80
+_VOCABULARY = (
+    "account annual balance budget contract cost customer delivery estimate forecast growth "
+    "invoice margin market order payment period price product quarter region report revenue "
+    "sales service stock supplier tax total volume and by for from in of the to with"
+)
+
+
+def page_png(seed: int) -> bytes:
+    """A report with a title, a bar chart and paragraphs. Each seed gives a page of its own."""
+    rng, words = Random(seed), _VOCABULARY.split()
+    width, height = PAGE_SIZE
+    page = Image.new("RGB", PAGE_SIZE, "white")
+    draw = ImageDraw.Draw(page)
+    draw.text((_MARGIN, _MARGIN), f"Report {seed}", "black", ImageFont.load_default(48))
+
+    colour = (rng.randrange(200), rng.randrange(200), rng.randrange(200))
+    for left in range(_MARGIN, width - _MARGIN, 105):
+        draw.rectangle((left, rng.randrange(180, 440), left + 80, 480), colour)
+
+    font = ImageFont.load_default(20)
+    for line, top in enumerate(range(540, height - _MARGIN, 30), start=1):
+        if line % 6:
+            draw.text((_MARGIN, top), " ".join(rng.choices(words, k=11)), "black", font)
+
+    file = BytesIO()
+    page.save(file, "PNG")
+    return file.getvalue()
+
+
+def page_url(seed: int) -> str:
+    return "data:image/png;base64," + base64.b64encode(page_png(seed)).decode()
