@@ -9,9 +9,10 @@ from limpet.engine.errors import StartupError
 from limpet.engine.settings import EngineSettings
 
 from .options import Given, options_of
+from .spellings import VllmSpellings
 
 
-@click.command()
+@click.command(cls=VllmSpellings)
 @options_of(EngineSettings)
 def engine(**flags: Any) -> None:
     """Run one engine: a model on one device, with its own caches."""

@@ -1,10 +1,12 @@
 """Turns each field of a settings model into a flag and a `LIMPET_*` variable."""
 
 import difflib
+import json
 import logging
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar, get_origin
 
 import click
@@ -68,13 +70,20 @@ class Given:
             if value not in (None, ()):
                 self._values[name], self._sources[name] = value, flag(name)
             elif text := os.environ.get(variable(name), "").strip():
-                items = [item for item in _BETWEEN_ITEMS.split(text) if item]
-                self._values[name] = items if value == () else text
+                self._values[name] = _items(name, text) if value == () else text
                 self._sources[name] = variable(name)
         _warn_of_misspellings([variable(name) for name in flags])
 
     def values_for(self, model: type[BaseModel]) -> dict[str, Any]:
         return {name: value for name, value in self._values.items() if name in model.model_fields}
+
+    def variables_for(self, model: type[BaseModel], without: Collection[str]) -> dict[str, str]:
+        """The same for a child process, whose arguments any user of the machine could read."""
+        return {
+            variable(name): value if isinstance(value, str) else json.dumps(value)
+            for name, value in self.values_for(model).items()
+            if name not in without
+        }
 
     def parse(self, model: type[Settings]) -> Settings:
         try:
@@ -82,10 +91,19 @@ class Given:
         except ValidationError as error:
             # The value is left out, since it may be a key.
             first = error.errors()[0]
-            names = [part for part in first["loc"] if isinstance(part, str)]
+            names = [part for part in first["loc"] if isinstance(part, str) and part != "[key]"]
             names[:1] = [self._sources.get(name, flag(name)) for name in names[:1]]
             cause = first["msg"].removeprefix("Value error, ")
             raise click.UsageError(": ".join([*names, cause])) from None
+
+
+def _items(name: str, text: str) -> list[Any]:
+    with suppress(json.JSONDecodeError):  # an IPv6 address starts with a bracket too
+        if text.startswith("["):
+            return list(json.loads(text))
+    if name.endswith("_key"):  # Cut at a comma, one key would become two weaker ones.
+        return text.split()
+    return [item for item in _BETWEEN_ITEMS.split(text) if item]
 
 
 def _warn_of_misspellings(known: list[str]) -> None:

@@ -22,8 +22,11 @@ from limpet.router.settings import RouterSettings
 from .child import Child
 from .devices import share_out
 from .engine import require_engine_extra
-from .options import PREFIX, Given, options_of, variable
+from .options import PREFIX, Given, options_of
 from .serving import running_router, stop_signal
+from .spellings import VllmSpellings
+
+_SET_BY_UP = ("host", "port")
 
 
 class UpSettings(BaseModel):
@@ -35,9 +38,9 @@ class UpSettings(BaseModel):
     )
 
 
-@click.command()
+@click.command(cls=VllmSpellings)
 @options_of(UpSettings)
-@options_of(EngineSettings, without=("host", "port"))
+@options_of(EngineSettings, without=_SET_BY_UP)
 @options_of(RouterSettings, without=("engine",))
 def up(**flags: Any) -> None:
     """Run engines on this machine, and the router in front of them."""
@@ -62,7 +65,7 @@ def up(**flags: Any) -> None:
         EngineAddress.model_validate({"url": child.url, "name": child.name}) for child in children
     ]
     router_settings = router_settings.model_copy(update={"engine": addresses})
-    uvloop.run(_serve(router_settings, children, engine_settings.model))
+    uvloop.run(_serve(router_settings, children, engine_settings))
 
 
 def _download(model: str) -> None:
@@ -76,10 +79,7 @@ def _download(model: str) -> None:
 
 def _engine_environment(given: Given) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
-    chosen = given.values_for(EngineSettings).items()
-    return inherited | {
-        variable(name): str(value) for name, value in chosen if name not in ("host", "port")
-    }
+    return inherited | given.variables_for(EngineSettings, without=_SET_BY_UP)
 
 
 def _free_ports(count: int) -> list[int]:
@@ -88,14 +88,14 @@ def _free_ports(count: int) -> list[int]:
         return [bound.getsockname()[1] for bound in sockets]
 
 
-async def _serve(settings: RouterSettings, children: list[Child], model: str) -> None:
+async def _serve(settings: RouterSettings, children: list[Child], engines: EngineSettings) -> None:
     stop = stop_signal()
     tasks: list[asyncio.Task[Any]] = []
     try:
         async with running_router(settings, await_all=True) as router:
             tasks += (asyncio.create_task(_supervise(child, router)) for child in children)
             tasks.append(asyncio.create_task(stop.wait()))
-            greeting = asyncio.create_task(_greet_when_ready(router, model))
+            greeting = asyncio.create_task(_greet_when_ready(router, engines))
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             greeting.cancel()
             done.pop().result()
@@ -110,12 +110,14 @@ async def _supervise(child: Child, router: Router) -> None:
     await child.keep_running(has_started=lambda: engine.has_started)
 
 
-async def _greet_when_ready(router: Router, model: str) -> None:
+async def _greet_when_ready(router: Router, engines: EngineSettings) -> None:
     while not router.ready:  # noqa: ASYNC110 (once, and only for a greeting)
         await asyncio.sleep(0.1)
-    request = {"model": model, "messages": [{"role": "user", "content": "Say hello."}]}
+    messages = [{"role": "user", "content": "Say hello."}]
+    request = {"model": engines.served_names[0], "messages": messages, "max_tokens": 32}
+    key = "-H 'Authorization: Bearer YOUR_KEY' " if engines.api_key else ""
     click.echo(
         f"\nLimpet is ready at {router.url}/v1. Try:\n\n"
         f"  curl {router.url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
-        f"    -d {shlex.quote(json.dumps(request | {'max_tokens': 32}))}\n"
+        f"    {key}-d {shlex.quote(json.dumps(request))}\n"
     )

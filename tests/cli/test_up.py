@@ -3,6 +3,7 @@
 import io
 import os
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -12,6 +13,8 @@ from PIL import Image, ImageDraw
 from tests.bodies import image_part, user
 from tests.cli.process import Server, eventually, get, is_running, run
 from tests.scraping import total
+
+KEY = "hunter2,hunter3"
 
 
 def circle(colour):
@@ -23,7 +26,7 @@ def circle(colour):
 
 def ask(fleet, colour, question="What color is the circle? Answer in one word."):
     """Returns the engine's name and its answer."""
-    with openai.OpenAI(base_url=f"{fleet.url}/v1", api_key="none", max_retries=0) as client:
+    with openai.OpenAI(base_url=f"{fleet.url}/v1", api_key=KEY, max_retries=0) as client:
         reply = client.chat.completions.with_raw_response.create(
             model=client.models.list().data[0].id,
             messages=[user(image_part(circle(colour)), question)],
@@ -44,8 +47,10 @@ def healthy_engines(fleet):
 @pytest.fixture(scope="module")
 def fleet():
     room_for_one_image = 0.0002
-    with Server("up", "--engines", 2, "--device", "cpu", "--mm-cache-gb", room_for_one_image) as up:
-        up.wait_for(lambda: get(f"{up.url}/v1/models")[0] == 200)
+    options = ["--engines", 2, "--device", "cpu", "--mm-cache-gb", room_for_one_image]
+    options += ["--served-model-name", "small eyes", "alias", "--api-key", "other", KEY]
+    with Server("up", *options) as up:
+        up.wait_until_ready()
         assert healthy_engines(up) == 2
         yield up
         assert up.stop(signal.SIGINT) == 0
@@ -55,6 +60,15 @@ def fleet():
 def test_it_prints_its_url_and_a_request_to_try(fleet):
     fleet.wait_for(lambda: f"curl {fleet.url}/v1/chat/completions" in fleet.output, patience=5)
     assert "tiling" in fleet.output.lower()
+    assert '"model": "small eyes"' in fleet.output
+
+
+def test_the_key_is_required_and_shown_nowhere(fleet):
+    assert get(f"{fleet.url}/v1/models")[0] == 401
+    pid = str(fleet.engine_pids()[-1])
+    arguments = subprocess.check_output(["ps", "-ww", "-o", "args=", "-p", pid], text=True)
+    assert "engine" in arguments
+    assert "hunter" not in arguments + fleet.output
 
 
 @pytest.mark.parametrize("colour", ["red", "blue"])

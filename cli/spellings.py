@@ -1,0 +1,59 @@
+"""Reads the forms of flags that vLLM has and click lacks, so that a command line carries over."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import click
+
+_DOTTED = re.compile(r"(--[\w-]+)\.([\w.]+)(?:=(.*))?", re.DOTALL)
+
+
+class VllmSpellings(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = (param for param in self.params if isinstance(param, click.Option))
+        repeatable = {name for option in options if option.multiple for name in option.opts}
+        return super().parse_args(ctx, list(_repeat_flags(_gather_dotted(args), repeatable)))
+
+
+def _repeat_flags(args: list[str], repeatable: Collection[str]) -> Iterator[str]:
+    """`--name a b` becomes `--name a --name b`."""
+    flag, has_value = "", False
+    for arg in args:
+        if arg.startswith("-") and (has_value or flag not in repeatable):
+            name, equals, _ = arg.partition("=")
+            flag, has_value = name.replace("_", "-"), bool(equals)
+        elif has_value and flag in repeatable:
+            yield flag
+        else:
+            has_value = True
+        yield arg
+
+
+def _gather_dotted(args: list[str]) -> list[str]:
+    """`--name.a 1 --name.b.c=2` becomes `--name '{"a": 1, "b": {"c": 2}}'`."""
+    plain: list[str] = []
+    objects: dict[str, dict[str, Any]] = {}
+    remaining = iter(args)
+    for arg in remaining:
+        if not (dotted := _DOTTED.fullmatch(arg)):
+            plain.append(arg)
+            continue
+        flag, path, text = dotted.groups()
+        if text is None and (text := next(remaining, None)) is None:
+            raise click.UsageError(f"{arg} needs a value")
+        *parents, key = path.split(".")
+        target = objects.setdefault(flag.replace("_", "-"), {})
+        for parent in parents:
+            if not isinstance(target := target.setdefault(parent, {}), dict):
+                raise click.UsageError(f"{flag}: {parent} is given both a value and parts")
+        target[key] = _json_or_text(text)
+    return [f"{flag}={json.dumps(value)}" for flag, value in objects.items()] + plain
+
+
+def _json_or_text(text: str) -> object:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        return text
