@@ -9,6 +9,7 @@ from ..engine import Engine
 from ..errors import RequestError
 from .chat import MAX_BODY_BYTES, complete_chat
 from .failures import errors_as_json
+from .keys import key_check
 from .replies import model_list
 
 
@@ -22,7 +23,8 @@ class Api:
         self._idle.set()
 
     def runner(self) -> web.AppRunner:
-        app = web.Application(middlewares=[errors_as_json], client_max_size=MAX_BODY_BYTES)
+        middlewares = [key_check(self._engine.settings.api_key), errors_as_json]
+        app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
@@ -49,7 +51,7 @@ class Api:
     async def _models(self, _: web.Request) -> web.Response:
         engine = self._engine
         return web.json_response(
-            model_list(engine.model_name, engine.context_length, self._started)
+            model_list(engine.settings.served_names, engine.context_length, self._started)
         )
 
     async def _health(self, _: web.Request) -> web.Response:

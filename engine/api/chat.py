@@ -34,15 +34,17 @@ async def complete_chat(engine: Engine, request: web.Request) -> web.StreamRespo
 
 async def _complete(engine: Engine, request: web.Request) -> tuple[web.StreamResponse, str]:
     asked = await asyncio.to_thread(parse_request, await _read_body(request))
-    if asked.model and asked.model != engine.model_name:
+    names = engine.settings.served_names
+    if asked.model and asked.model not in names:
         raise RequestError(
-            f"the model {asked.model[:200]!r} is not served here; use {engine.model_name!r}",
+            f"the model {asked.model[:200]!r} is not served here; use {names[0]!r}",
             param="model",
             code="model_not_found",
             status=404,
         )
-    reply = Reply(engine.model_name, asked.stream_options)
-    async with aclosing(engine.generate(asked.to_chat())) as deltas:
+    reply = Reply(names[0], asked)
+    chat = await asyncio.to_thread(asked.to_chat)
+    async with aclosing(engine.generate(chat)) as deltas:
         if asked.stream:
             return await _stream(request, reply, deltas)
         return web.json_response(reply.whole([delta async for delta in deltas])), "completed"

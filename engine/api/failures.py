@@ -2,10 +2,12 @@
 
 import logging
 
+import torch
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ..errors import RequestError
+from ..generation.records import AnswerError
 from .replies import Json, error_body
 
 logger = logging.getLogger(__name__)
@@ -29,4 +31,8 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
 def report_fault(error: Exception) -> Json:
     """Log a failure that is the engine's own, and word it for the client."""
     logger.error("A request failed", exc_info=error)
+    if isinstance(error, torch.OutOfMemoryError):
+        return error_body(500, "the device ran out of memory on this request", code="out_of_memory")
+    if isinstance(error, AnswerError):
+        return error_body(500, str(error))
     return error_body(500, f"the engine failed on this request ({type(error).__name__})")

@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..generation.records import Delta
-from .schema import StreamOptions
+from ..generation.records import Delta, Logprob
+from .schema import ChatRequest
 
 Json = dict[str, Any]
 
@@ -14,43 +14,71 @@ Json = dict[str, Any]
 class Reply:
     """One completion, whole or as a stream's chunks."""
 
-    def __init__(self, model: str, options: StreamOptions) -> None:
-        self._options = options
+    def __init__(self, model: str, asked: ChatRequest) -> None:
+        self._asked = asked
         self._identity = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
         }
+        self._tokens_sent = 0
+        self._unfinished = asked.n
+        self._first: Delta | None = None
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
-        message = {"role": "assistant", "content": "".join(delta.text for delta in deltas)}
+        answers: list[list[Delta]] = [[] for _ in range(self._asked.n)]
+        for delta in deltas:
+            answers[delta.index].append(delta)
         return {
             **self._identity,
             "object": "chat.completion",
-            "choices": [_choice(deltas[-1], message=message)],
-            "usage": _usage(deltas[-1]),
+            "choices": [self._choice(answer, "message") for answer in answers],
+            "usage": _usage(deltas[0], len(deltas)),
+            **self._prompt_token_ids(deltas[0]),
         }
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
+        asked, options = self._asked, self._asked.stream_options
+        first = self._first = self._first or delta
+        self._tokens_sent += 1
+        self._unfinished -= delta.finish_reason is not None
+
         chunk: Json = {**self._identity, "object": "chat.completion.chunk"}
-        if self._options.include_usage:
-            chunk["usage"] = _usage(delta) if self._options.continuous_usage_stats else None
-        role = {"role": "assistant"} if delta.completion_tokens == 1 else {}
-        if role or delta.text or delta.finish_reason:
-            yield {**chunk, "choices": [_choice(delta, delta={**role, "content": delta.text})]}
-        if delta.finish_reason and self._options.include_usage:
-            yield {**chunk, "choices": [], "usage": _usage(delta)}
+        if options.include_usage:
+            so_far = _usage(first, delta.completion_tokens)
+            chunk["usage"] = so_far if options.continuous_usage_stats else None
+        is_news = delta.completion_tokens == 1 or delta.text or delta.finish_reason
+        if is_news or asked.logprobs or asked.return_token_ids:
+            prompt = self._prompt_token_ids(delta) if delta is first else {}
+            yield {**chunk, **prompt, "choices": [self._choice([delta], "delta")]}
+        if options.include_usage and not self._unfinished:
+            yield {**chunk, "choices": [], "usage": _usage(first, self._tokens_sent)}
+
+    def _choice(self, deltas: Sequence[Delta], key: str) -> Json:
+        role = {"role": "assistant"} if deltas[0].completion_tokens == 1 else {}
+        logprobs = [_token(delta.logprob) for delta in deltas if delta.logprob]
+        choice = {
+            "index": deltas[0].index,
+            key: {**role, "content": "".join(delta.text for delta in deltas)},
+            "logprobs": {"content": logprobs} if logprobs else None,
+            "finish_reason": deltas[-1].finish_reason,
+        }
+        if self._asked.return_token_ids:
+            choice["token_ids"] = [delta.token_id for delta in deltas]
+        return choice
+
+    def _prompt_token_ids(self, delta: Delta) -> Json:
+        return {"prompt_token_ids": delta.prompt_token_ids} if self._asked.return_token_ids else {}
 
 
-def model_list(name: str, context_length: int, created: int) -> Json:
-    model = {
-        "id": name,
+def model_list(names: Sequence[str], context_length: int, created: int) -> Json:
+    shared = {
         "object": "model",
         "created": created,
         "owned_by": "limpet",
         "max_model_len": context_length,
     }
-    return {"object": "list", "data": [model]}
+    return {"object": "list", "data": [{"id": name, **shared} for name in names]}
 
 
 def error_body(
@@ -60,13 +88,20 @@ def error_body(
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def _choice(latest: Delta, **content: Json) -> Json:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": latest.finish_reason}
+def _token(logprob: Logprob) -> Json:
+    return {**_logprob(logprob), "top_logprobs": list(map(_logprob, logprob.alternatives))}
 
 
-def _usage(delta: Delta) -> Json:
+def _logprob(logprob: Logprob) -> Json:
+    text = logprob.token.decode(errors="replace")
+    return {"token": text, "logprob": logprob.value, "bytes": list(logprob.token)}
+
+
+def _usage(first: Delta, completion_tokens: int) -> Json:
+    """The prompt counts once, as the request's first token found it."""
     return {
-        "prompt_tokens": delta.prompt_tokens,
-        "completion_tokens": delta.completion_tokens,
-        "total_tokens": delta.prompt_tokens + delta.completion_tokens,
+        "prompt_tokens": first.prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": first.prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": first.cached_tokens},
     }

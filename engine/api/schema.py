@@ -1,13 +1,11 @@
-"""The parameters of a chat request. None that would change the answer is silently ignored."""
+"""A chat request. No parameter that would change the answer is silently ignored."""
 
-from typing import Annotated
-
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ..errors import RequestError
-from ..generation.records import SamplingParams
 from ..records import Chat
 from .messages import ChatMessage
+from .parameters import Parameters
 
 # Parameters that have no bearing on the answer.
 _IGNORED = {
@@ -18,33 +16,35 @@ _IGNORED = {
     "request_id",
     "safety_identifier",
     "service_tier",
+    "session_id",
     "store",
     "user",
 }
 # Features that the engine lacks, with the values that ask nothing of it. Many clients send these.
 _NEUTRAL_VALUES: dict[str, list[object]] = {
+    "add_generation_prompt": [True],
     "best_of": [1],
     "chat_template_kwargs": [{}],
+    "continue_final_message": [False],
     "echo": [False],
-    "frequency_penalty": [0],
-    "ignore_eos": [False],
-    "logit_bias": [{}],
-    "logprobs": [False],
-    "min_p": [0],
-    "min_tokens": [0],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "length_penalty": [1],
     "mm_processor_kwargs": [{}],
     "modalities": [["text"]],
-    "n": [1],
-    "presence_penalty": [0],
-    "repetition_penalty": [1],
-    "response_format": [{"type": "text"}],
+    "priority": [0],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
-    "top_k": [0, -1],
-    "top_logprobs": [0],
+    "use_beam_search": [False],
 }
-
-_StopString = Annotated[str, Field(min_length=1, max_length=256)]
+_ADVICE = {
+    **dict.fromkeys(
+        ["tools", "tool_choice", "functions", "function_call"],
+        "for tool calls, serve the model with vLLM, behind `limpet route`",
+    ),
+    **dict.fromkeys(["guided_json", "structured_outputs"], "for JSON, use response_format"),
+    "mm_processor_kwargs": "start the engine with --mm-processor-kwargs",
+}
 
 
 class StreamOptions(BaseModel):
@@ -52,19 +52,14 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class ChatRequest(BaseModel):
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+class ChatRequest(Parameters):
+    model_config = ConfigDict(extra="allow")
 
     model: str | None = None
     messages: list[ChatMessage] = Field(min_length=1)
-    max_tokens: int | None = Field(default=None, ge=1)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
-    temperature: float = Field(default=1.0, ge=0, le=2)
-    top_p: float = Field(default=1.0, ge=0, le=1)
-    seed: int | None = None
-    stop: list[_StopString] = Field(default=[], max_length=32)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
     cache_salt: str | None = None
 
     @model_validator(mode="before")
@@ -74,29 +69,18 @@ class ChatRequest(BaseModel):
             return body
         return {name: value for name, value in body.items() if value is not None}
 
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _accept_one_stop(cls, stop: object) -> object:
-        return [stop] if isinstance(stop, str) else stop
-
     def to_chat(self) -> Chat:
+        """This checks a schema, which can take too long for the event loop."""
         self._refuse_what_cannot_be_honoured()
         messages = (message.to_message(f"messages[{i}]") for i, message in enumerate(self.messages))
-        sampling = SamplingParams(
-            max_tokens=self.max_completion_tokens or self.max_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            seed=self.seed,
-            stop=tuple(self.stop),
-        )
-        return Chat(tuple(messages), sampling, self.cache_salt)
+        return Chat(tuple(messages), self.to_sampling(), self.cache_salt)
 
     def _refuse_what_cannot_be_honoured(self) -> None:
         for name, value in (self.model_extra or {}).items():
-            neutral = _NEUTRAL_VALUES.get(name, [])
-            if name not in _IGNORED and value not in neutral:
+            if name not in _IGNORED and value not in _NEUTRAL_VALUES.get(name, []):
+                advice = _ADVICE.get(name, "leave it out")
                 raise RequestError(
-                    f"{name[:80]}: this engine does not support the parameter; leave it out",
+                    f"{name[:80]}: this engine does not support the parameter; {advice}",
                     param=name[:80],
                     code="unsupported_parameter",
                 )
@@ -107,6 +91,7 @@ def parse_request(body: bytes) -> ChatRequest:
         return ChatRequest.model_validate_json(body)
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
-        steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"])
+        places = (step for step in problem["loc"] if step != "[key]")
+        steps = (f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in places)
         param = "".join(steps).removeprefix(".") or None
         raise RequestError(f"{param or 'request body'}: {problem['msg']}", param=param) from None

@@ -1,63 +1,128 @@
-"""One answer in the making: it picks each token, words it, and knows when it is done."""
+"""Answers in the making: each takes its next token, words it, and knows when it is done."""
 
 from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
 
+from ..errors import RequestError
 from ..model.loading import LoadedModel
 from ..records import Prompt
-from .records import Delta, FinishReason, SamplingParams
-from .sampling import Sampler
+from .grammar import Constraint
+from .picks import Pick, read_picks
+from .records import AnswerError, Delta, FinishReason, Logprob, SamplingParams
+from .sampling import Sampler, sample
+from .steering import Steering, steer
 from .text import Detokenizer, StopStrings
+from .vocabulary import logit_count, vocabulary_of
 
 
 class Answer:
     def __init__(
-        self, model: LoadedModel, params: SamplingParams, prompt_tokens: int, index: int
+        self,
+        model: LoadedModel,
+        params: SamplingParams,
+        prompt: Prompt,
+        index: int,
+        constraint: Constraint | None = None,
     ) -> None:
+        self.params = params
         self.token_ids: list[int] = []
         self.cached_tokens = 0
+        self.max_tokens = params.max_tokens or model.context_length - len(prompt.token_ids)
         self._index = index
-        self._prompt_tokens = prompt_tokens
-        self.max_tokens = params.max_tokens or model.context_length - prompt_tokens
-        self._end_token_ids = model.end_token_ids
-        self._sampler = Sampler(params, model.device)
-        self._stops = StopStrings(params.stop)
+        self._prompt_token_ids = prompt.token_ids
+        self._vocabulary = None if params.logprobs is None else vocabulary_of(model)
+
+        endings = params.stop_token_ids | model.end_token_ids
+        self._ending_token_ids = params.stop_token_ids if params.ignore_eos else endings
+        self.sampler = Sampler(params, index, model.device)
+        self.steering = Steering(
+            params, prompt.token_ids, endings, constraint, logit_count(model), model.device
+        )
+        self._stops = StopStrings(params.stop, keep=params.include_stop_string)
         self._detokenizer = Detokenizer(
             partial(
                 model.processor.tokenizer.decode,
-                skip_special_tokens=True,
+                skip_special_tokens=params.skip_special_tokens,
                 clean_up_tokenization_spaces=False,
             )
         )
 
-    def extend(self, logits: Tensor) -> Delta:
-        token_id = self._sampler.pick(logits)
-        self.token_ids.append(token_id)
+    def add(self, pick: Pick) -> Delta:
+        if not pick.is_sound:
+            raise AnswerError("no token has a finite logit; if the dtype is float16, try another")
+        self.steering.accept(pick.token_id)
+        self.token_ids.append(pick.token_id)
+        text, reason = self._word(pick.token_id)
+        return Delta(
+            index=self._index,
+            token_id=pick.token_id,
+            text=text,
+            logprob=self._logprob(pick),
+            prompt_token_ids=self._prompt_token_ids,
+            cached_tokens=self.cached_tokens,
+            completion_tokens=len(self.token_ids),
+            finish_reason=reason,
+        )
+
+    def _word(self, token_id: int) -> tuple[str, FinishReason | None]:
+        is_ending = token_id in self._ending_token_ids
+        is_silent = is_ending and not self.params.include_stop_string
+        piece = "" if is_silent else self._detokenizer.add(token_id)
 
         reason: FinishReason | None = None
-        if token_id in self._end_token_ids:
-            piece, reason = "", "stop"
-        else:
-            piece = self._detokenizer.add(token_id)
-            if len(self.token_ids) >= self.max_tokens:
-                reason = "length"
+        if is_ending or (self.steering.constraint and self.steering.constraint.is_complete):
+            reason = "stop"
+        elif len(self.token_ids) >= self.max_tokens:
+            reason = "length"
         if reason:
             piece += self._detokenizer.rest()
 
+        if len(self.token_ids) <= self.params.min_tokens:
+            return piece, reason
         text = self._stops.add(piece, is_last=reason is not None)
-        if self._stops.found:
-            reason = "stop"
-        return Delta(
-            self._index, text, self._prompt_tokens, self.cached_tokens, len(self.token_ids), reason
+        return text, "stop" if self._stops.found else reason
+
+    def _logprob(self, pick: Pick) -> Logprob | None:
+        if self._vocabulary is None or self.params.logprobs is None:
+            return None
+        own, *likeliest = (
+            Logprob(self._vocabulary.decode_bytes([token_id]), value)
+            for token_id, value in pick.logprobs[: 1 + self.params.logprobs]
         )
+        return Logprob(own.token, own.value, tuple(likeliest))
 
 
 def start_answers(model: LoadedModel, params: SamplingParams, prompt: Prompt) -> list[Answer]:
-    return [Answer(model, params, len(prompt.token_ids), index) for index in range(params.n)]
+    """This may compile a grammar, so keep it off the event loop and the model's thread."""
+    _check_token_ids(params, logit_count(model))
+    start = Constraint.compile(params.grammar, vocabulary_of(model)) if params.grammar else None
+    return [
+        Answer(model, params, prompt, index, start.copy() if start else None)
+        for index in range(params.n)
+    ]
 
 
 def extend_answers(answers: Sequence[Answer], logits: Tensor) -> list[Delta | Exception]:
-    """Adds a token to each answer, from its row of `logits`."""
-    return [answer.extend(row) for answer, row in zip(answers, logits, strict=True)]
+    """Adds a token to each answer, from its row of `logits`. One that fails harms no other."""
+    scores = steer(logits, [answer.steering for answer in answers])
+    token_ids, highest = sample(scores, [answer.sampler for answer in answers])
+    asked = (answer.params.logprobs for answer in answers)
+    alternatives = max((count for count in asked if count is not None), default=None)
+    picks = read_picks(token_ids, highest, logits, alternatives)
+
+    results: list[Delta | Exception] = []
+    for answer, pick in zip(answers, picks, strict=True):
+        try:
+            results.append(answer.add(pick))
+        except Exception as error:
+            results.append(error)
+    return results
+
+
+def _check_token_ids(params: SamplingParams, count: int) -> None:
+    named = {"logit_bias": params.logit_bias.keys(), "stop_token_ids": params.stop_token_ids}
+    for param, token_ids in named.items():
+        if max(token_ids, default=0) >= count:
+            raise RequestError(f"{param}: this model's token ids end at {count - 1}", param=param)

@@ -26,19 +26,21 @@ class Detokenizer:
 
 
 class StopStrings:
-    """Cuts a stream of text before the first stop string, even one that spans pieces."""
+    """Cuts a stream of text at the first stop string, even one that spans pieces."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
         self._stops = stops
+        self._keep = keep
         self._held = ""
         self.found = False
 
     def add(self, piece: str, *, is_last: bool = False) -> str:
         """The text that can no longer turn out to be part of a stop string."""
         text = self._held + piece
-        if starts := [text.index(stop) for stop in self._stops if stop in text]:
+        if found := [(text.index(stop), len(stop)) for stop in self._stops if stop in text]:
             self.found = True
-            return text[: min(starts)]
+            start, length = min(found)
+            return text[: start + length if self._keep else start]
         safe = len(text) if is_last else self._safe_length(text)
         self._held = text[safe:]
         return text[:safe]

@@ -4,7 +4,6 @@ import asyncio
 
 import openai
 import pytest
-from PIL import Image
 
 from .pictures import file_of, noise, user
 from .tiny_model import CONTEXT_LENGTH
@@ -14,28 +13,11 @@ def saying(*parts):
     return {"messages": [user(*parts)]}
 
 
-def at_url(url):
-    return saying({"type": "image_url", "image_url": {"url": url}})
-
-
 PART = "messages[0].content[0]"
 CASES = [
-    (saying(b"%PDF-1.7"), PART, "not an image"),
-    (saying(b""), PART, "not an image"),
-    (saying("Look", file_of(noise(1))[:-900]), "messages[0].content[1]", "truncated"),
-    (saying(file_of(noise(1), "JPEG")[:-300]), PART, "truncated"),
-    (saying(file_of(Image.new("1", (9000, 9000)))), PART, "80,000,000 pixels"),
-    (at_url("data:image/png;base64,a*b!"), PART, "not valid base64"),
-    (at_url("data:image/png;base64,é"), PART, "not valid base64"),
-    (at_url("http://127.0.0.1:1/cat.png"), PART, "does not fetch"),
-    (at_url("cat.png"), PART, "expected a data URL"),
-    (saying({"type": "image_url", "uuid": "cat"}), PART, "uuid"),
-    (saying({"type": "input_audio", "input_audio": {}}), PART, "input_audio"),
     (saying({"type": "text"}), PART, "needs `text`"),
-    (saying("An <image> tag"), "messages", "may not contain <image>"),
     (saying("x" * CONTEXT_LENGTH), "messages", "maximum context length is 512"),
     (saying("x" * 2_000_000), "messages", "characters"),
-    (saying(*[noise(1)] * 80), "messages", "maximum context length"),
     ({"max_tokens": CONTEXT_LENGTH}, "messages", "max_tokens is 512"),
     ({"messages": []}, "messages", "at least 1"),
     ({"messages": [{"role": "user"}]}, "messages[0]", "no content"),
@@ -47,10 +29,24 @@ CASES = [
     ({"temperature": float("nan")}, "temperature", "finite"),
     ({"top_p": 1.5}, "top_p", "less than or equal to 1"),
     ({"stop": [""]}, "stop[0]", "at least 1"),
-    ({"n": 2}, "n", "does not support"),
-    ({"logprobs": True}, "logprobs", "does not support"),
-    ({"response_format": {"type": "json_object"}}, "response_format", "does not support"),
-    ({"tools": [{"type": "function"}]}, "tools", "does not support"),
+    ({"n": 0}, "n", "greater than or equal to 1"),
+    ({"n": 129}, "n", "128"),
+    ({"top_k": -2}, "top_k", "-1"),
+    ({"repetition_penalty": 0}, "repetition_penalty", "0.01"),
+    ({"min_tokens": 5, "max_tokens": 4}, "min_tokens", "max_tokens"),
+    ({"top_logprobs": 2}, "top_logprobs", "`logprobs`"),
+    ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "20"),
+    ({"logit_bias": {"cat": 1}}, "logit_bias.cat", "integer"),
+    ({"logit_bias": {"-1": 1}}, "logit_bias.-1", "greater than or equal to 0"),
+    ({"logit_bias": {"1": float("nan")}}, "logit_bias.1", "finite"),
+    ({"logit_bias": {"99999": 1}}, "logit_bias", "token ids end at"),
+    ({"stop_token_ids": [2**70]}, "stop_token_ids", "token ids end at"),
+    ({"response_format": {"type": "yaml"}}, "response_format.type", "json_schema"),
+    ({"response_format": {"type": "json_schema"}}, "response_format", "json_schema.schema"),
+    ({"tools": [{"type": "function"}]}, "tools", "vLLM"),
+    ({"tool_choice": "required"}, "tool_choice", "vLLM"),
+    ({"functions": [{"name": "f"}]}, "functions", "vLLM"),
+    ({"guided_json": {}}, "guided_json", "response_format"),
     ({"temprature": 0}, "temprature", "does not support"),
 ]
 

@@ -2,15 +2,20 @@
 
 import asyncio
 import shutil
+import string
 import subprocess
 
+import openai
 import pytest
-from transformers import GenerationConfig
+import torch
+from transformers import AutoModelForImageTextToText, GenerationConfig
 
 from .pictures import noise, user
 from .tiny_model import CONTEXT_LENGTH
 
 QUESTION = user(noise(1), "What is this?")
+
+load_reference = AutoModelForImageTextToText.from_pretrained
 
 
 async def test_a_stream_adds_up_to_the_whole_answer(engine):
@@ -24,7 +29,9 @@ async def test_a_stream_adds_up_to_the_whole_answer(engine):
     assert "".join(choice.delta.content for choice in choices) == whole.choices[0].message.content
     assert choices[0].delta.role == "assistant"
     assert [choice.finish_reason for choice in choices] == [None] * (len(choices) - 1) + ["length"]
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert whole.usage.prompt_tokens_details.cached_tokens == 0
+    assert last.usage.prompt_tokens_details.cached_tokens > 0
     assert whole.usage.total_tokens == whole.usage.prompt_tokens + 40
 
 
@@ -54,6 +61,121 @@ async def test_any_of_the_models_end_tokens_ends_the_answer(start, tiny_folder, 
     [choice] = reply.choices
     assert (choice.message.content, choice.finish_reason) == ("", "stop")
     assert reply.usage.completion_tokens == 1
+
+
+async def test_ignore_eos_and_min_tokens_outlast_the_end_token(engine):
+    [end] = engine.model.end_token_ids
+    for options, length, reason in [
+        ({}, 1, "stop"),
+        ({"min_tokens": 4}, 5, "stop"),
+        ({"ignore_eos": True}, 12, "length"),
+    ]:
+        reply = await engine.chat(QUESTION, logit_bias={end: 100}, extra_body=options)
+        assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (length, reason)
+
+
+async def test_special_tokens_are_shown_on_request(engine):
+    token = engine.model.processor.tokenizer.convert_tokens_to_ids("<global-img>")
+    options = {"logit_bias": {token: 100}, "max_tokens": 2}
+    assert await engine.say(QUESTION, **options) == ""
+    shown = await engine.say(QUESTION, **options, extra_body={"skip_special_tokens": False})
+    assert shown == "<global-img>" * 2
+
+
+async def test_how_a_repeated_letter_stops(engine):
+    [letter] = engine.model.processor.tokenizer.encode("a")
+    for options, text in [
+        ({"stop_token_ids": [letter], "ignore_eos": True}, ""),
+        ({"stop_token_ids": [letter], "include_stop_str_in_output": True}, "a"),
+        ({"stop": "aa", "include_stop_str_in_output": True}, "aa"),
+        ({"stop": "a", "min_tokens": 3}, "aaa"),
+    ]:
+        assert await engine.say(QUESTION, logit_bias={letter: 100}, extra_body=options) == text
+
+
+async def test_n_answers_differ_and_stream_as_they_come_whole(engine):
+    options = {"n": 4, "temperature": 2, "seed": 1, "max_tokens": 30, "logprobs": True}
+    options["extra_body"] = {"return_token_ids": True, "stop_token_ids": list(range(20))}
+    whole = await engine.chat(QUESTION, **options)
+    lengths = [len(choice.token_ids) for choice in whole.choices]
+    assert len({choice.message.content for choice in whole.choices}) == 4
+    assert len(set(lengths)) > 1
+    assert whole.usage.completion_tokens == sum(lengths)
+    assert whole.usage.total_tokens == len(whole.prompt_token_ids) + sum(lengths)
+
+    stream = await engine.chat(
+        QUESTION, **options, stream=True, stream_options={"include_usage": True}
+    )
+    *chunks, last = [chunk async for chunk in stream]
+    assert chunks[0].prompt_token_ids == whole.prompt_token_ids
+    assert last.usage.total_tokens == whole.usage.total_tokens
+    for index, choice in enumerate(whole.choices):
+        parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == index]
+        assert choice.index == index
+        assert "".join(part.delta.content for part in parts) == choice.message.content
+        assert [token for part in parts for token in part.token_ids] == choice.token_ids
+        assert [part.logprobs.content[0].bytes for part in parts] == [
+            token.bytes for token in choice.logprobs.content
+        ]
+        assert (parts[0].delta.role, parts[-1].finish_reason) == ("assistant", choice.finish_reason)
+
+
+async def test_logprobs_are_the_models_own_whatever_the_sampling(engine):
+    reply = await engine.chat(
+        user("Hi"),
+        temperature=2,
+        seed=0,
+        max_tokens=30,
+        logit_bias={5: 3},
+        logprobs=True,
+        top_logprobs=3,
+        extra_body={"return_token_ids": True, "top_k": 50, "repetition_penalty": 2},
+    )
+    [choice] = reply.choices
+    network = load_reference(engine.name)
+    logits = network(torch.tensor([reply.prompt_token_ids + choice.token_ids[:-1]])).logits
+    expected = logits[0, len(reply.prompt_token_ids) - 1 :].log_softmax(-1).tolist()
+    tokens = choice.logprobs.content
+    for token, token_id, row in zip(tokens, choice.token_ids, expected, strict=True):
+        assert token.logprob == pytest.approx(row[token_id], abs=1e-3)
+        likeliest = sorted(row, reverse=True)[:3]
+        assert [top.logprob for top in token.top_logprobs] == pytest.approx(likeliest, abs=1e-3)
+
+    joined = bytes(byte for token in tokens for byte in token.bytes)
+    assert not joined.isascii()
+    assert joined.decode(errors="replace") == choice.message.content
+
+
+async def test_the_repetition_penalty_is_that_of_generate(engine):
+    options = {"return_token_ids": True, "repetition_penalty": 1.8}
+    reply = await engine.chat(user(string.printable), max_tokens=40, extra_body=options)
+    expected = load_reference(engine.name).generate(
+        torch.tensor([reply.prompt_token_ids]), max_new_tokens=40, repetition_penalty=1.8
+    )
+    assert reply.choices[0].token_ids == expected[0, -40:].tolist()
+    assert reply.choices[0].message.content != await engine.say(
+        user(string.printable), max_tokens=40
+    )
+
+
+async def test_every_served_name_is_listed_and_answers_as_the_first(start):
+    engine = await start(served_model_name=["ocr", "gpt-4o"])
+    assert [model.id async for model in engine.sdk.models.list()] == ["ocr", "gpt-4o"]
+    assert (await engine.chat(QUESTION, model="gpt-4o")).model == "ocr"
+    with pytest.raises(openai.NotFoundError, match="use 'ocr'"):
+        await engine.chat(QUESTION, model=engine.name)
+
+
+async def test_running_out_of_memory_is_named(engine):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    with (
+        engine.model.network.get_decoder().register_forward_pre_hook(run_out),
+        pytest.raises(openai.InternalServerError, match="ran out of memory"),
+    ):
+        await engine.chat(QUESTION)
+    assert await engine.say(QUESTION)
 
 
 async def test_a_stop_string_cuts_the_answer_and_the_work(engine):
