@@ -20,8 +20,8 @@ class RequestError(Exception):
 class MediaError(Exception):
     """A file is of no use. Several requests may share the file, each in a place of its own."""
 
-    def at(self, param: str) -> RequestError:
-        return RequestError(f"{param}: {self}", param=param, code="invalid_image")
+    def at(self, param: str, kind: str) -> RequestError:
+        return RequestError(f"{param}: {self}", param=param, code=f"invalid_{kind}")
 
 
 def one_line(error: BaseException) -> str:

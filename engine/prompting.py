@@ -1,21 +1,33 @@
 """From a request to a prompt: digest its media, look it up, and encode what is new."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TypeVar
 
+from .errors import MediaError, RequestError
 from .media.cache import EncoderCache
-from .media.images import decode_image
+from .media.concurrency import Threads
+from .media.fetching import Fetcher
 from .media.resolver import MediaResolver
-from .media.sources import read_media
+from .media.sources import read_files
 from .metrics import Metrics
 from .model.loading import LoadedModel
-from .model.preprocessing import prepare_image
-from .model.prompts import PromptBuilder
-from .records import Chat, EncodedMedia, MediaFile, PreparedMedia, Prompt
+from .model.preprocessing import Preprocessor
+from .model.prompts import Draft, PromptBuilder
+from .records import Chat, EncodedMedia, Kind, MediaFile, MediaRef, PreparedMedia, Prompt
 from .settings import EngineSettings
+
+DEFAULT_ITEM_LIMITS: Mapping[Kind, int] = {"image": 128, "video": 4}
+# Enough misses to keep the encoder busy. More would only pile up pixel tensors, which are some
+# twenty times the size of what they become.
+_MISSES_ON_CPU = 2
+_MISSES_ON_GPU = 4
+
+Result = TypeVar("Result")
 
 
 class PromptMaker:
+    """Lives on the event loop. A cached item takes only `_reading`, which no decoding can block."""
+
     def __init__(
         self,
         model: LoadedModel,
@@ -23,27 +35,91 @@ class PromptMaker:
         metrics: Metrics,
         encode: Callable[[PreparedMedia], Awaitable[EncodedMedia]],
     ) -> None:
-        self._model = model
+        limits = {**DEFAULT_ITEM_LIMITS, **settings.limit_mm_per_prompt}
+        self._limits = {kind: limits[kind] for kind in model.family.kinds}
         self._encode = encode
+        self._preprocessor = Preprocessor(model)
         self._prompts = PromptBuilder(model)
-        cache = EncoderCache(int(settings.mm_cache_gb * 2**30), metrics)
-        self._media = MediaResolver(cache, self._prepare_and_encode, metrics)
+        self._fetcher = Fetcher(settings.allow_media_host)
+
+        misses = _MISSES_ON_CPU if model.device.type == "cpu" else _MISSES_ON_GPU
+        self._cache = EncoderCache(int(settings.mm_cache_gb * 2**30), metrics)
+        self._resolver = MediaResolver(self._cache, self._prepare_and_encode, misses, metrics)
+        self._reading = Threads("reading", 4)
+        self._measuring = Threads("measuring", 1)  # One, so that misses keep their order.
+        self._preparing = Threads("preparing", misses)
 
     async def make(self, chat: Chat) -> Prompt:
-        text = await asyncio.to_thread(self._prompts.render, chat)
-        files = await asyncio.to_thread(self._read_files, chat)
-        media = await self._media.resolve(files)
-        return await asyncio.to_thread(self._prompts.build, text, media, chat.sampling.max_tokens)
+        self._check_item_counts(chat.media)
+        draft = await self._reading.run(self._prompts.draft, chat)
+        if not draft.media:
+            return Prompt(draft.token_ids, ())
+
+        downloads = await self._fetcher.fetch(draft.media)
+        files = await self._reading.run(
+            read_files, draft.media, downloads, self._preprocessor.options, chat.cache_salt
+        )
+        with self._cache.pinned(file.key for file in files):
+            await self._check_room(draft, files)
+            media = await self._resolver.resolve(files)
+        return await self._reading.run(self._prompts.build, draft, media)
 
     async def close(self) -> None:
-        pass
+        await self._fetcher.close()
+        for threads in (self._reading, self._measuring, self._preparing):
+            await threads.close()
 
-    def _read_files(self, chat: Chat) -> list[MediaFile]:
-        options = self._model.processor_kwargs
-        return [read_media(image, options, chat.cache_salt) for image in chat.images]
+    def _check_item_counts(self, media: Sequence[MediaRef]) -> None:
+        for kind in DEFAULT_ITEM_LIMITS:
+            items = [item for item in media if item.kind == kind]
+            limit = self._limits.get(kind, 0)
+            if len(items) <= limit:
+                continue
+            if kind in self._limits:
+                code = "too_many_items"
+                problem = (
+                    f"a request may hold at most {limit} {kind}(s), but this one has {len(items)}; "
+                    "the operator sets that with --limit-mm-per-prompt"
+                )
+            else:
+                code, problem = f"invalid_{kind}", f"this model does not take {kind}"
+            param = items[limit].param
+            raise RequestError(f"{param}: {problem}", param=param, code=code)
+
+    async def _check_room(self, draft: Draft, files: Sequence[MediaFile]) -> None:
+        """Refuse a prompt that its media would overflow, before any of that media is encoded."""
+        cached = (self._cache.get(file.key) for file in files)
+        expansions = {item.key: item.expansion for item in cached if item}
+        new = [file for file in files if file.key not in expansions]
+        if not new:
+            return
+        bounds = await self._measuring.run(_apply, self._preprocessor.measure, new)
+        while True:
+            known = await self._measuring.run(
+                self._prompts.count_known, draft, [expansions.get(file.key) for file in files]
+            )
+            unknown = [bounds[file.key] for file in new]
+            self._prompts.require_room(draft, known + sum(each.least for each in unknown))
+            if self._prompts.has_room(draft, known + sum(each.most for each in unknown)):
+                return
+            # Too close to call from headers. Preprocess one more item, and keep only its text.
+            expansions |= await self._preparing.run(_apply, self._expansion_of, new[:1])
+            new = [file for file in new if file.key not in expansions]
+
+    def _expansion_of(self, file: MediaFile) -> str:
+        return self._preprocessor.prepare(file).expansion
 
     async def _prepare_and_encode(self, file: MediaFile) -> EncodedMedia:
-        return await self._encode(await asyncio.to_thread(self._prepare, file))
+        return await self._encode(await self._preparing.run(self._preprocessor.prepare, file))
 
-    def _prepare(self, file: MediaFile) -> PreparedMedia:
-        return prepare_image(self._model, file.key, decode_image(file.data))
+
+def _apply(work: Callable[[MediaFile], Result], files: Sequence[MediaFile]) -> dict[bytes, Result]:
+    """The result for each distinct file, by key. A bad file is named by its first place."""
+    results = {}
+    for file in files:
+        try:
+            if file.key not in results:
+                results[file.key] = work(file)
+        except MediaError as error:
+            raise error.at(file.param, file.kind) from None
+    return results

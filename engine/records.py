@@ -12,17 +12,22 @@ Kind = Literal["image", "video"]
 
 
 @dataclass(frozen=True)
-class ImageRef:
-    """An image as the client named it. `param` is its place in the request, for errors."""
+class MediaRef:
+    """An image or video as the client named it. `param` is its place in the request, for errors."""
 
+    kind: Kind
     url: str = field(repr=False)
     param: str
+
+    @property
+    def is_remote(self) -> bool:
+        return self.url[:64].lstrip().lower().startswith(("http://", "https://"))
 
 
 @dataclass(frozen=True)
 class Message:
     role: str
-    parts: tuple[str | ImageRef, ...] = field(repr=False)
+    parts: tuple[str | MediaRef, ...] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,9 @@ class Chat:
     cache_salt: str | None = None
 
     @property
-    def images(self) -> list[ImageRef]:
+    def media(self) -> list[MediaRef]:
         parts = (part for message in self.messages for part in message.parts)
-        return [part for part in parts if isinstance(part, ImageRef)]
+        return [part for part in parts if isinstance(part, MediaRef)]
 
 
 @dataclass(frozen=True)
@@ -44,13 +49,14 @@ class MediaFile:
     """A file's bytes, not yet decoded, and the digest under which its encoding is cached."""
 
     key: bytes
+    kind: Kind
     data: bytes = field(repr=False)
     param: str
 
 
 @dataclass(frozen=True)
 class PreparedMedia:
-    """One item, ready for the vision encoder."""
+    """One item, ready for the vision encoder. `inputs` are named as the processor names them."""
 
     key: bytes
     kind: Kind

@@ -5,48 +5,64 @@ from typing import Any
 from pydantic import BaseModel, field_validator
 
 from ..errors import RequestError
-from ..records import ImageRef, Message
+from ..records import Kind, MediaRef, Message
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
-class ImageUrl(BaseModel):
+class MediaUrl(BaseModel):
     url: str | None = None
 
 
 class ContentPart(BaseModel):
     type: str | None = None
     text: str | None = None
-    image_url: ImageUrl | None = None
+    image_url: MediaUrl | None = None
+    video_url: MediaUrl | None = None
+    # vLLM takes this for a cache key. Here it would let one client answer for another's image.
+    uuid: Any = None
 
-    @field_validator("image_url", mode="before")
+    @field_validator("image_url", "video_url", mode="before")
     @classmethod
     def _accept_bare_url(cls, value: object) -> object:
         return {"url": value} if isinstance(value, str) else value
 
-    def to_part(self, param: str) -> str | ImageRef:
-        kind = self.type or ("image_url" if self.image_url else "text")
-        if kind == "text":
-            if self.text is None:
-                raise RequestError(f"{param}: a text part needs `text`", param=param)
-            return self.text
-        if kind == "image_url":
-            if not (self.image_url and self.image_url.url):
-                raise RequestError(
-                    f"{param}: an image part needs `image_url.url`; a `uuid` is not enough",
-                    param=param,
+    def to_part(self, param: str) -> str | MediaRef:
+        match self.type or self._implied_type():
+            case "text" if self.text is not None:
+                return self.text
+            case "text":
+                problem = "a text part needs `text`"
+            case "image_url":
+                return self._to_media("image", self.image_url, param)
+            case "video_url":
+                return self._to_media("video", self.video_url, param)
+            case other:
+                problem = (
+                    f"parts of type {other[:40]!r} are not supported, "
+                    "only text, image_url and video_url"
                 )
-            return ImageRef(self.image_url.url, param)
-        raise RequestError(
-            f"{param}: parts of type {kind[:40]!r} are not supported, only text and image_url",
-            param=param,
-        )
+        raise RequestError(f"{param}: {problem}", param=param)
+
+    def _implied_type(self) -> str:
+        if self.video_url:
+            return "video_url"
+        return "image_url" if self.image_url or (self.uuid and self.text is None) else "text"
+
+    def _to_media(self, kind: Kind, source: MediaUrl | None, param: str) -> MediaRef:
+        if source and source.url:
+            return MediaRef(kind, source.url, param)
+        problem = f"the part needs `{kind}_url.url`"
+        if self.uuid is not None:
+            problem += "; a `uuid` is not enough, because media is cached by its bytes alone"
+        raise RequestError(f"{param}: {problem}", param=param)
 
 
 class ChatMessage(BaseModel):
     role: str
     content: list[ContentPart] | None = None
     tool_calls: list[Any] | None = None
+    function_call: Any = None
 
     @field_validator("content", mode="before")
     @classmethod
@@ -57,8 +73,12 @@ class ChatMessage(BaseModel):
         return [{"text": part} if isinstance(part, str) else part for part in parts]
 
     def to_message(self, param: str) -> Message:
-        if self.tool_calls or self.role in ("tool", "function"):
-            raise RequestError(f"{param}: this engine does not support tool calls", param=param)
+        if self.tool_calls or self.function_call or self.role in ("tool", "function"):
+            raise RequestError(
+                f"{param}: this engine does not support tool calls; "
+                "for those, serve the model with vLLM behind Limpet's router",
+                param=param,
+            )
         if self.role not in _ROLES:
             raise RequestError(f"{param}: the role must be one of {', '.join(_ROLES)}", param=param)
         if not self.content:

@@ -8,10 +8,7 @@ from ..errors import MediaError
 from ..metrics import Metrics
 from ..records import EncodedMedia, MediaFile
 from .cache import EncoderCache
-
-# One miss is preprocessed while another is encoded. More would only pile up pixel tensors,
-# which are some twenty times the size of what they become.
-_CONCURRENT_MISSES = 2
+from .concurrency import all_or_none
 
 
 @dataclass
@@ -21,27 +18,24 @@ class _Miss:
 
 
 class MediaResolver:
+    """Misses take turns in the order of their arrival, no more than `turns` of them at once."""
+
     def __init__(
         self,
         cache: EncoderCache,
         encode: Callable[[MediaFile], Awaitable[EncodedMedia]],
+        turns: int,
         metrics: Metrics,
     ) -> None:
         self._cache = cache
         self._encode = encode
         self._metrics = metrics
         self._misses: dict[bytes, _Miss] = {}
-        self._turns = asyncio.Semaphore(_CONCURRENT_MISSES)
+        self._turns = asyncio.Semaphore(turns)
 
     async def resolve(self, files: Sequence[MediaFile]) -> tuple[EncodedMedia, ...]:
-        """Encode one request's files. None of them evicts another, and one failure stops all."""
-        with self._cache.pinned(file.key for file in files):
-            tasks = [asyncio.create_task(self._resolve_one(file)) for file in files]
-            try:
-                return tuple(await asyncio.gather(*tasks))
-            finally:
-                for task in tasks:
-                    task.cancel()
+        """Encode one request's files. One failure stops all."""
+        return tuple(await all_or_none(map(self._resolve_one, files)))
 
     async def _resolve_one(self, file: MediaFile) -> EncodedMedia:
         self._metrics.cache_queries.inc()
@@ -62,7 +56,7 @@ class MediaResolver:
         try:
             return await asyncio.shield(miss.task)
         except MediaError as error:
-            raise error.at(file.param) from None
+            raise error.at(file.param, file.kind) from None
         finally:
             miss.waiters -= 1
             if not miss.waiters:

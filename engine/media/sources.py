@@ -1,42 +1,55 @@
-"""From the URL in a request to a file's bytes and its cache key."""
+"""From the URLs in a request to files' bytes and their cache keys."""
 
-import base64
 import binascii
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from urllib.parse import unquote_to_bytes
 
 from ..errors import MediaError
-from ..records import ImageRef, MediaFile
+from ..records import Kind, MediaFile, MediaRef
 
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
 
-def read_media(image: ImageRef, options: Mapping[str, object], salt: str | None) -> MediaFile:
-    """Read an image's bytes, and key them with all else that decides or may see the result."""
-    try:
-        data = _read_data_url(image.url)
-    except MediaError as error:
-        raise error.at(image.param) from None
-    # A JSON array marks its own end, so no salt can pose as the start of a file.
-    digest = hashlib.sha256(json.dumps(["image", options, salt], sort_keys=True).encode())
-    digest.update(data)
-    return MediaFile(digest.digest(), data, image.param)
+def read_files(
+    media: Sequence[MediaRef],
+    downloads: Mapping[str, bytes],
+    options: Mapping[Kind, Mapping[str, object]],
+    salt: str | None,
+) -> list[MediaFile]:
+    """Key each item's bytes with all else that decides or may see the result."""
+    files = []
+    for item in media:
+        try:
+            data = downloads[item.url] if item.is_remote else _read_data_url(item.url)
+        except MediaError as error:
+            raise error.at(item.param, item.kind) from None
+        # A JSON array marks its own end, so no salt can pose as the start of a file.
+        scope = json.dumps([item.kind, options[item.kind], salt], sort_keys=True)
+        digest = hashlib.sha256(scope.encode())
+        digest.update(data)
+        files.append(MediaFile(digest.digest(), item.kind, data, item.param))
+    return files
 
 
 def _read_data_url(url: str) -> bytes:
-    header, comma, payload = url.lstrip().partition(",")
-    header = header.lower()
-    if header.startswith(("http://", "https://")):
-        raise MediaError("this engine does not fetch remote URLs; send a base64 data URL")
+    header, comma, payload = url.partition(",")
+    header = header.lstrip()[:1000].lower()
     if not (comma and header.startswith("data:") and "base64" in map(str.strip, header.split(";"))):
-        raise MediaError("expected a data URL, such as data:image/png;base64,...")
+        raise MediaError("expected an http(s) URL, or a data URL such as data:image/png;base64,...")
 
-    text = unquote_to_bytes(payload) if "%" in payload else payload.encode()
-    text = text.translate(_URL_SAFE_TO_STANDARD, delete=b" \t\r\n").rstrip(b"=")
+    # The lenient decoder would skip what it does not know, and return wrong bytes.
+    with suppress(ValueError):
+        return binascii.a2b_base64(payload, strict_mode=True)
     try:
-        # The lenient decoder would skip what it does not know, and return wrong bytes.
-        return base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+        return binascii.a2b_base64(_standard_spelling(payload), strict_mode=True)
     except binascii.Error as error:
         raise MediaError(f"the data URL is not valid base64 ({error})") from None
+
+
+def _standard_spelling(payload: str) -> bytes:
+    text = unquote_to_bytes(payload) if "%" in payload else payload.encode()
+    text = text.translate(_URL_SAFE_TO_STANDARD, delete=b" \t\r\n").rstrip(b"=")
+    return text + b"=" * (-len(text) % 4)

@@ -1,24 +1,157 @@
-"""From a picture to the vision encoder's input."""
+"""From a file to the vision encoder's input, and what that will cost, known beforehand."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
 from PIL import Image
+from transformers.video_utils import VideoMetadata
 
-from ..errors import MediaError, one_line
-from ..records import PreparedMedia
+from ..errors import MediaError, StartupError, one_line
+from ..media.images import MAX_PIXELS, decode_image, image_size
+from ..media.videos import Video
+from ..records import Kind, MediaFile, PreparedMedia
 from .loading import LoadedModel
+from .processor_options import options_by_kind
+
+# For a processor with no rate of its own (Qwen2-VL's), which would otherwise keep every frame.
+DEFAULT_FPS = 2
+_TEXT_OUTPUTS = {
+    "attention_mask",
+    "input_ids",
+    "mm_token_type_ids",
+    "text_replacement_offsets",
+    "token_type_ids",
+}
 
 
-def prepare_image(model: LoadedModel, key: bytes, image: Image.Image) -> PreparedMedia:
-    """Process an image alone, so that the result is the same in whatever request it comes."""
+@dataclass(frozen=True)
+class TokenBounds:
+    """How many tokens an item will take in a prompt."""
+
+    least: int
+    most: int
+
+    @classmethod
+    def around(cls, features: int, frames: int = 1) -> "TokenBounds":
+        """Processors foretell an item's features, but not the markers and captions among them."""
+        return cls(features, 2 * features + 32 * frames + 96)
+
+
+class Preprocessor:
+    """Takes each item alone, so that the result is the same in whatever request it comes."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self._processor = model.processor
+        self.options = options_by_kind(model.processor, model.family.kinds, model.processor_kwargs)
+        self._try_options()
+
+    def measure(self, file: MediaFile) -> TokenBounds:
+        """Refuse or size up a file by its headers, without decoding it."""
+        if file.kind == "image":
+            return self._measure_image(*image_size(file.data))
+        return self._measure_video(self._sample(Video(file.data)))
+
+    def prepare(self, file: MediaFile) -> PreparedMedia:
+        if file.kind == "image":
+            output = self._process_image(decode_image(file.data))
+        else:
+            video = Video(file.data)
+            metadata = self._sample(video)
+            frames = torch.from_numpy(video.decode(metadata.frames_indices or []))
+            output = self._process_video(frames, metadata)
+        [[placeholder]] = output["text_replacement_offsets"]
+        inputs = {name: torch.as_tensor(output[name]) for name in output.keys() - _TEXT_OUTPUTS}
+        return PreparedMedia(file.key, file.kind, placeholder["replacement"], inputs)
+
+    def _measure_image(self, width: int, height: int) -> TokenBounds:
+        options = self.options["image"]
+        # Scaling by the short side alone (LLaVA's way) makes gigabytes of a thin strip.
+        size = self._processor.image_processor._merge_and_standardize_kwargs(**options)["size"]
+        short_side = 0 if size.longest_edge else size.shortest_edge or 0
+        if short_side**2 * max(width, height) > MAX_PIXELS * min(width, height):
+            raise MediaError(
+                "the model cannot take this image "
+                f"(its aspect ratio must be under {MAX_PIXELS // short_side**2})"
+            )
+        with _blaming("image"):
+            [features] = self._processor._get_num_multimodal_tokens(
+                image_sizes=[(height, width)], images_kwargs=options
+            ).num_image_tokens
+        # Gemma 3 leaves its optional crops out of the count.
+        crops = options.get("pan_and_scan_max_num_crops", 4) * bool(options.get("do_pan_and_scan"))
+        return TokenBounds(features, TokenBounds.around(features).most * (1 + crops))
+
+    def _measure_video(self, metadata: VideoMetadata) -> TokenBounds:
+        frames = len(metadata.frames_indices or [])
+        with _blaming("video"):
+            [features] = self._processor._get_num_multimodal_tokens(
+                video_sizes=[(frames, metadata.height, metadata.width)],
+                videos_kwargs=self.options["video"],
+            ).num_video_tokens
+        return TokenBounds.around(features, frames)
+
+    def _sample(self, video: Video) -> VideoMetadata:
+        metadata = self._choose_frames(video.frame_count, video.fps, video.width, video.height)
+        video.check_sample(metadata.frames_indices or [])
+        return metadata
+
+    def _choose_frames(self, count: int, fps: float, width: int, height: int) -> VideoMetadata:
+        metadata = VideoMetadata(count, fps, width, height, duration=count / fps)
+        sampler, options = self._processor.video_processor, self.options["video"]
+        if not any(options.get(name) or getattr(sampler, name) for name in ("fps", "num_frames")):
+            options = options | {"fps": DEFAULT_FPS}
+        indices = range(count)
+        if options.get("do_sample_frames", True):
+            with _blaming(f"{count}-frame video"):
+                indices = sampler.sample_frames(metadata, **options).tolist()
+                if not indices:
+                    raise ValueError("it samples no frames")
+        metadata.frames_indices = list(indices)
+        return metadata
+
+    def _process_image(self, image: Image.Image) -> Any:
+        return self._process("image", images=[image], images_kwargs=self.options["image"])
+
+    def _process_video(self, frames: torch.Tensor, metadata: VideoMetadata) -> Any:
+        options = self.options["video"] | {
+            "do_sample_frames": False,
+            "video_metadata": [metadata],
+            "input_data_format": "channels_first",
+        }
+        return self._process("video", videos=[frames], videos_kwargs=options)
+
+    def _process(self, kind: Kind, **arguments: object) -> Any:
+        with _blaming(kind):
+            return self._processor(
+                text=getattr(self._processor, f"{kind}_token"),
+                return_text_replacement_offsets=True,
+                return_tensors="pt",
+                **arguments,
+            )
+
+    def _try_options(self) -> None:
+        """A processor rejects a bad value only on meeting an image or a video."""
+        side = 64
+        try:
+            if self.options["image"]:
+                self._process_image(Image.new("RGB", (side, side)))
+                self._measure_image(side, side)
+            if self.options.get("video"):
+                metadata = VideoMetadata(2, 1, side, side, duration=2, frames_indices=[0, 1])
+                self._process_video(torch.zeros(2, 3, side, side, dtype=torch.uint8), metadata)
+                self._measure_video(self._choose_frames(10_000, 25, side, side))
+        except Exception as error:
+            cause = one_line(error.__cause__ or error)
+            raise StartupError(f"--mm-processor-kwargs: {cause}") from error
+
+
+@contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    """The options were tried at start, so a processor that objects now objects to the file."""
     try:
-        output = model.processor(
-            images=[image],
-            text=model.processor.image_token,
-            return_text_replacement_offsets=True,
-            return_tensors="pt",
-            **model.processor_kwargs,
-        )
-    except ValueError as error:
-        raise MediaError(f"the model cannot take this image ({one_line(error)})") from error
-    [[placeholder]] = output["text_replacement_offsets"]
-    inputs = {name: output[name] for name in model.family.encoder_inputs if name in output}
-    return PreparedMedia(key, "image", placeholder["replacement"], inputs)
+        yield
+    except (ValueError, ZeroDivisionError) as error:
+        raise MediaError(f"the model cannot take this {what} ({one_line(error)})") from error

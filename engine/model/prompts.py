@@ -1,66 +1,118 @@
 """From messages to token ids, through the model's own chat template."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from jinja2 import TemplateError
 
 from ..errors import RequestError, one_line
-from ..records import Chat, EncodedMedia, Message, Prompt
+from ..records import Chat, EncodedMedia, Kind, MediaRef, Message, Prompt
 from .loading import LoadedModel
+from .prompt_tokenizer import PromptTokenizer
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A prompt with a placeholder for each of `media`, which are in the prompt's order."""
+
+    text: str = field(repr=False)
+    token_ids: tuple[int, ...] = field(repr=False)
+    media: tuple[MediaRef, ...]
+    max_tokens: int | None
 
 
 class PromptBuilder:
     def __init__(self, model: LoadedModel) -> None:
-        self._processor = model.processor
-        self._tokenizer = model.processor.tokenizer
+        self._processor = processor = model.processor
         self._context_length = model.context_length
-        self._max_characters = model.context_length * max(map(len, self._tokenizer.get_vocab()))
+        self._placeholders: dict[Kind, str] = {
+            kind: getattr(processor, f"{kind}_token") for kind in model.family.kinds
+        }
+        self._tokenizer = PromptTokenizer(
+            processor.tokenizer, str(processor.chat_template), self._placeholders.values()
+        )
+        self._max_characters = model.context_length * self._tokenizer.longest_token
 
-    def render(self, chat: Chat) -> str:
-        """The prompt's text, with a placeholder for each image.
+    def draft(self, chat: Chat) -> Draft:
+        """Apply the template, and refuse all that can be refused without a look at the media."""
+        parts = (part for message in chat.messages for part in message.parts)
+        characters = sum(len(part) for part in parts if isinstance(part, str))
+        if characters > self._max_characters:
+            raise self._too_long(f"the prompt has {characters:,} characters")
+        text = self._render(chat.messages)
+        media = self._in_prompt_order(chat.media, text)
+        draft = Draft(text, self._tokenizer.encode(text), media, chat.sampling.max_tokens)
+        self.require_room(draft, len(draft.token_ids))
+        return draft
 
-        This refuses all that can be refused before any image has cost time.
-        """
+    def count_known(self, draft: Draft, expansions: Sequence[str | None]) -> int:
+        """The prompt's tokens, less those of the items whose expansion is not known yet."""
+        texts, unknown = [], 0
+        for item, expansion in zip(draft.media, expansions, strict=True):
+            texts.append(expansion or self._placeholders[item.kind])
+            if not expansion:
+                unknown += self._tokenizer.count(texts[-1])
+        return len(self._expand(draft, texts)) - unknown
+
+    def build(self, draft: Draft, media: Sequence[EncodedMedia]) -> Prompt:
+        token_ids = self._expand(draft, [item.expansion for item in media])
+        self.require_room(draft, len(token_ids))
+        return Prompt(token_ids, tuple(media))
+
+    def has_room(self, draft: Draft, prompt_tokens: int) -> bool:
+        return prompt_tokens + (draft.max_tokens or 1) <= self._context_length
+
+    def require_room(self, draft: Draft, prompt_tokens: int) -> None:
+        if not self.has_room(draft, prompt_tokens):
+            answer = f" and max_tokens is {draft.max_tokens:,}" if draft.max_tokens else ""
+            raise self._too_long(f"the prompt has at least {prompt_tokens:,} tokens{answer}")
+
+    def _render(self, messages: Sequence[Message]) -> str:
         try:
             text: str = self._processor.apply_chat_template(
-                [_for_template(message) for message in chat.messages], add_generation_prompt=True
+                [self._for_template(message) for message in messages], add_generation_prompt=True
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise RequestError(
                 f"the model's chat template refuses these messages: {one_line(error)}",
                 param="messages",
             ) from error
-
-        if len(text) > self._max_characters:
-            raise self._too_long(f"the prompt has {len(text):,} characters")
-        placeholder = self._processor.image_token
-        if text.count(placeholder) != len(chat.images):
-            raise RequestError(
-                f"the messages hold {len(chat.images)} images but make "
-                f"{text.count(placeholder)} placeholders; text may not contain {placeholder}",
-                param="messages",
-            )
-        self._check_length(len(self._tokenize(text)), chat.sampling.max_tokens)
         return text
 
-    def build(self, text: str, media: Sequence[EncodedMedia], max_tokens: int | None) -> Prompt:
-        """Expand the placeholders in rendered `text`, and tokenize it as the processor would."""
+    def _for_template(self, message: Message) -> dict[str, object]:
+        # Always a list of parts: given a bare string, some templates silently drop it.
+        content = [
+            {"type": "text", "text": self._tokenizer.escape(part)}
+            if isinstance(part, str)
+            else {"type": part.kind}
+            for part in message.parts
+        ]
+        return {"role": message.role, "content": content}
+
+    def _in_prompt_order(self, media: Sequence[MediaRef], text: str) -> tuple[MediaRef, ...]:
+        """A template keeps the order within a kind, but may put one kind before the other."""
+        by_place: dict[int, MediaRef] = {}
+        for kind, placeholder in self._placeholders.items():
+            items = [item for item in media if item.kind == kind]
+            places = [match.start() for match in re.finditer(re.escape(placeholder), text)]
+            if len(places) != len(items):
+                raise RequestError(
+                    f"the model's chat template makes room for {len(places)} of the {len(items)} "
+                    f"{kind}s in these messages; send them in user messages",
+                    param="messages",
+                )
+            by_place.update(zip(places, items, strict=True))
+        return tuple(by_place[place] for place in sorted(by_place))
+
+    def _expand(self, draft: Draft, expansions: Sequence[str]) -> tuple[int, ...]:
+        by_kind: dict[Kind, list[str]] = {"image": [], "video": []}
+        for item, expansion in zip(draft.media, expansions, strict=True):
+            by_kind[item.kind].append(expansion)
         [text], _ = self._processor.get_text_with_replacements(
-            [text], [item.expansion for item in media]
+            [draft.text], by_kind["image"], by_kind["video"]
         )
-        token_ids = self._tokenize(text)
-        self._check_length(len(token_ids), max_tokens)
-        return Prompt(token_ids, tuple(media))
-
-    def _tokenize(self, text: str) -> tuple[int, ...]:
-        start = self._tokenizer.bos_token
-        has_start = start is not None and text.startswith(start)
-        return tuple(self._tokenizer.encode(text, add_special_tokens=not has_start, verbose=False))
-
-    def _check_length(self, prompt_tokens: int, max_tokens: int | None) -> None:
-        if prompt_tokens + (max_tokens or 1) > self._context_length:
-            answer = f" and max_tokens is {max_tokens:,}" if max_tokens else ""
-            raise self._too_long(f"the prompt has at least {prompt_tokens:,} tokens{answer}")
+        return self._tokenizer.encode(text)
 
     def _too_long(self, size: str) -> RequestError:
         # Clients such as LiteLLM and olmOCR look for the words "maximum context length".
@@ -69,12 +121,3 @@ class PromptBuilder:
             param="messages",
             code="context_length_exceeded",
         )
-
-
-def _for_template(message: Message) -> dict[str, object]:
-    # Always a list of parts: given a bare string, some templates silently drop it.
-    content = [
-        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-        for part in message.parts
-    ]
-    return {"role": message.role, "content": content}

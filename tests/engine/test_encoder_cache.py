@@ -1,14 +1,17 @@
 """What is encoded, what is kept, and what makes room."""
 
 import asyncio
+import threading
 
 import openai
 import pytest
+from PIL import ImageFile
 
-from limpet.engine.media.sources import read_media
-from limpet.engine.records import ImageRef
+from limpet.engine.media.sources import read_files
+from limpet.engine.records import MediaRef
 
-from .pictures import data_url, noise, user
+from .pictures import data_url, file_of, noise, user
+from .prompt_maker import making
 
 A, B, C, D = (noise(seed) for seed in range(4))
 # Four float32 rows of 32, and the text that stands for them.
@@ -67,9 +70,9 @@ async def test_salts_do_not_share(engine):
 
 
 def test_processor_options_are_part_of_the_key():
-    image = ImageRef(data_url(b"file"), "image")
+    image = MediaRef("image", data_url(b"file"), "image")
     options = [{}, {"do_image_splitting": True}, {"do_image_splitting": False}]
-    assert len({read_media(image, each, None).key for each in options}) == 3
+    assert len({read_files([image], {}, {"image": each}, None)[0].key for each in options}) == 3
 
 
 async def test_concurrent_misses_encode_once(engine):
@@ -83,13 +86,64 @@ async def test_concurrent_misses_encode_once(engine):
     assert await engine.metric("mm_cache_hits_total") == 5
 
 
+async def test_a_uuid_is_no_key(engine):
+    def labelled(image, uuid):
+        return user(user(image)["content"][0] | {"uuid": uuid})
+
+    expected = [await engine.say(user(image)) for image in (A, B)]
+    assert expected[0] != expected[1]
+    assert [await engine.say(labelled(image, "same")) for image in (A, B)] == expected
+    assert await engine.metric("mm_cache_hits_total") == 2
+
+
+async def test_a_hit_is_served_while_decoding_is_stuck(engine, monkeypatch):
+    expected = await engine.say(user(A))
+    gate, load = threading.Event(), ImageFile.ImageFile.load
+    misses = [user(noise(10 + seed)) for seed in range(12)]
+    hit = user(A)
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda image: gate.wait(30) and load(image))
+    answers = asyncio.gather(*(engine.say(miss, max_tokens=1) for miss in misses))
+    try:
+        await engine.until("mm_cache_queries_total", 1 + len(misses))
+        assert await engine.say(hit) == expected
+        assert await engine.metric("mm_cache_items") == 1
+    finally:
+        gate.set()
+        await answers
+
+
+async def test_misses_take_turns_in_order_and_wait_undecoded(tiny_folder):
+    held = asyncio.Queue()
+
+    async def hold(media):
+        release = asyncio.Event()
+        held.put_nowait((media.key, release))
+        await release.wait()
+
+    async with making(tiny_folder, before_encoding=hold) as maker:
+        requests = []
+        for seed in range(6):
+            requests.append(asyncio.create_task(maker.make(user(noise(seed)))))
+            while maker.queries <= seed:  # noqa: ASYNC110
+                await asyncio.sleep(0.001)
+        turns = [await held.get(), await held.get()]
+        for _, release in turns:
+            assert held.empty(), "no third miss is preprocessed until one of two is encoded"
+            release.set()
+            if len(turns) < len(requests):
+                turns.append(await held.get())
+        keys = [prompt.media[0].key for prompt in await asyncio.gather(*requests)]
+    assert [key for key, _ in turns[2:]] == keys[2:]
+
+
 async def test_a_bad_file_is_named_by_its_place_in_each_request(engine):
+    cut = file_of(C)[:-900]
     with engine.encoder() as encoder:
         encoder.gate.clear()
         ahead = asyncio.create_task(engine.say(user(A, B)))
         await encoder.entered()
         both = asyncio.gather(
-            engine.say(user(b"junk")), engine.say(user("Look", b"junk")), return_exceptions=True
+            engine.say(user(cut)), engine.say(user("Look", cut)), return_exceptions=True
         )
         await engine.until("mm_cache_queries_total", 4)
     assert [error.param[-10:] for error in await both] == ["content[0]", "content[1]"]

@@ -1,0 +1,62 @@
+"""Brings samples of any depth to eight bits. Pillow would clip them, leaving a white page."""
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, TiffImagePlugin
+
+_PNG_DEPTH_OFFSET = 24
+_UNSIGNED = (1,)
+_WHITE_IS_ZERO = 0
+# What white usually is, in floating-point and 32-bit files. They do not say.
+_USUAL_WHITES = (1, 2**8 - 1, 2**16 - 1, 2**31 - 1, 2**32 - 1)
+
+
+def to_eight_bits(image: Image.Image, data: bytes) -> Image.Image:
+    """`image` was loaded from `data`, and may be changed."""
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+        return _from_deep_grey(image)
+    if image.format == "PNG" and "transparency" in image.info:
+        _scale_colour_key(image, depth=data[_PNG_DEPTH_OFFSET])
+    return image
+
+
+def _scale_colour_key(image: Image.Image, depth: int) -> None:
+    """Pillow scales a PNG's pixels to eight bits, but not the colour that means transparent."""
+    key = image.info["transparency"]
+    if image.mode == "RGB" and depth == 16:
+        image.info["transparency"] = tuple(level >> 8 for level in key)
+    elif image.mode == "L" and key < 2**depth:
+        image.info["transparency"] = key * 255 // (2**depth - 1)
+
+
+def _from_deep_grey(image: Image.Image) -> Image.Image:
+    tags = getattr(image, "tag_v2", {})
+    levels = np.asarray(image)
+    if image.mode.startswith("I;16"):
+        depth = tags.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
+        grey = (levels >> (depth - 8)).astype(np.uint8)
+    elif image.mode == "I" and tags.get(TiffImagePlugin.SAMPLEFORMAT, _UNSIGNED) == _UNSIGNED:
+        grey = _fit_range(levels.view(np.uint32).astype(np.float32))
+    else:
+        grey = _fit_range(levels.astype(np.float32))
+
+    if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
+        grey = 255 - grey
+    if "transparency" in image.info:
+        grey[levels == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _fit_range(levels: NDArray[np.float32]) -> NDArray[np.uint8]:
+    """Scale by the usual range that the levels fill. Failing that, stretch them from end to end."""
+    np.nan_to_num(levels, copy=False, posinf=0, neginf=0)
+    black, white = float(levels.min()), float(levels.max())
+    for usual in _USUAL_WHITES:
+        overshoot = usual / 16  # Filters leave a little.
+        if black >= -overshoot and usual / 8 <= white <= usual + overshoot:
+            black, white = 0, usual
+            break
+    span = (white - black) or 1
+    levels *= 255 / span
+    levels -= black * 255 / span
+    return levels.clip(0, 255, out=levels).round(out=levels).astype(np.uint8)

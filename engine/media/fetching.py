@@ -1,0 +1,140 @@
+"""Downloads media for clients, without lending them the engine's place in the network."""
+
+import asyncio
+import socket
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from ..errors import MediaError, StartupError
+from ..records import MediaRef
+from .addresses import is_public
+from .concurrency import all_or_none
+
+# For all of a request's downloads together.
+MAX_BYTES = 256 * 2**20
+MAX_SECONDS = 30.0
+# For each URL.
+MAX_REDIRECTS = 5
+
+_REDIRECTS = {301, 302, 303, 307, 308}
+
+
+class _NotPublicError(OSError):
+    pass
+
+
+@dataclass
+class _Tally:
+    """The bytes that one request has downloaded."""
+
+    size: int = 0
+
+    def require_room(self, size: int) -> None:
+        if self.size + size > MAX_BYTES:
+            raise MediaError(f"the request's remote files are over {MAX_BYTES / 2**20:g} MiB")
+
+
+class Fetcher:
+    def __init__(self, allowed_hosts: Iterable[str]) -> None:
+        self._allowed_hosts = {_parse_host(host) for host in allowed_hosts}
+        # By whether they may reach private addresses, so that neither reuses the other's sockets.
+        self._sessions: dict[bool, aiohttp.ClientSession] = {}
+
+    async def fetch(self, media: Sequence[MediaRef]) -> dict[str, bytes]:
+        """The bytes behind each remote URL among one request's items."""
+        first_uses = {item.url: item for item in reversed(media) if item.is_remote}
+        tally = _Tally()
+        files = await all_or_none(self._fetch_one(item, tally) for item in first_uses.values())
+        return dict(zip(first_uses, files, strict=True))
+
+    async def close(self) -> None:
+        for session in self._sessions.values():
+            await session.close()
+
+    async def _fetch_one(self, item: MediaRef, tally: _Tally) -> bytes:
+        # No message repeats the URL, which may hold a password or a signature.
+        try:
+            async with asyncio.timeout(MAX_SECONDS):
+                return await self._follow(URL(item.url.strip()), tally)
+        except MediaError as error:
+            problem = str(error)
+        except TimeoutError:
+            problem = f"the download took more than {MAX_SECONDS:g} seconds"
+        except aiohttp.ClientConnectorError as error:
+            problem = _connection_problem(error)
+        except ValueError:
+            problem = "it is malformed, or redirects to a URL that is"
+        except (aiohttp.ClientError, OSError):
+            problem = "the server's reply is cut short or is not HTTP"
+        raise MediaError(f"cannot fetch the URL: {problem}").at(item.param, item.kind)
+
+    async def _follow(self, url: URL, tally: _Tally) -> bytes:
+        for _ in range(1 + MAX_REDIRECTS):
+            async with self._session_for(url).get(url, allow_redirects=False) as response:
+                if response.status not in _REDIRECTS or "Location" not in response.headers:
+                    return await _read(response, tally)
+                url = url.join(URL(response.headers["Location"]))
+            if url.scheme not in ("http", "https"):
+                raise MediaError("it redirects to a URL that is not http(s)")
+        raise MediaError(f"it redirects more than {MAX_REDIRECTS} times")
+
+    def _session_for(self, url: URL) -> aiohttp.ClientSession:
+        is_allowed = _host_of(url) in self._allowed_hosts
+        if is_allowed not in self._sessions:
+            self._sessions[is_allowed] = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(
+                    limit=0, socket_factory=None if is_allowed else _public_socket
+                ),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                headers={"User-Agent": "limpet", "Accept-Encoding": "identity"},
+                trust_env=False,  # A proxy would make the connection, unchecked.
+            )
+        return self._sessions[is_allowed]
+
+
+def _public_socket(target: tuple[Any, ...]) -> socket.socket:
+    """Judge the very address that is about to be dialled, so that no DNS answer can slip by."""
+    family, kind, protocol, _, address = target
+    if not is_public(address[0]):
+        raise _NotPublicError("not a public address")
+    return socket.socket(family, kind, protocol)
+
+
+async def _read(response: aiohttp.ClientResponse, tally: _Tally) -> bytes:
+    if response.status != 200:
+        raise MediaError(f"the server answered with status {response.status}")
+    tally.require_room(response.content_length or 0)
+    chunks = []
+    async for chunk in response.content.iter_any():
+        tally.require_room(len(chunk))
+        tally.size += len(chunk)
+        chunks.append(chunk)
+    return b"".join(chunks)
+
+
+def _connection_problem(error: aiohttp.ClientConnectorError) -> str:
+    host = error.host[:255]
+    if isinstance(error, aiohttp.ClientSSLError):
+        return f"{host} has no valid TLS certificate, or does not speak TLS"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return f"the name {host} does not resolve"
+    if isinstance(error.os_error, _NotPublicError):
+        return f"{host} is not a public address; the operator can allow it with --allow-media-host"
+    return f"cannot connect to {host}"
+
+
+def _host_of(url: URL) -> str:
+    return (url.raw_host or "").rstrip(".")
+
+
+def _parse_host(text: str) -> str:
+    try:
+        if host := _host_of(URL.build(scheme="http", host=text.strip("[]").lower())):
+            return host
+    except ValueError:
+        pass
+    raise StartupError(f"--allow-media-host: expected a bare name or IP address, not {text!r}")
