@@ -1,87 +1,217 @@
-"""Greedy answers are those of transformers' own `generate`, cold and warm."""
+"""Greedy answers are those of transformers' own `generate`: cold, cached and batched."""
 
 import asyncio
+import random
+from functools import cache
 
 import pytest
 import torch
 from PIL import Image, ImageDraw
 
+from limpet.engine.download import model_folder
 from limpet.engine.settings import DEFAULT_MODEL
 
 from .pictures import noise, user
-from .tiny_model import save_tiny_model
+from .reference import Answer, Clip, Reference
+from .tiny_model import FAMILIES, VIDEO_FAMILIES
 
-CONVERSATIONS = [
-    [("user", ["Hello"])],
-    [("user", [noise(1), "What is this?"])],
-    [("user", [noise(2), "What is this?"])],
-    [("user", ["Compare", noise(3, (90, 20)), "with", noise(1), noise(1)])],
-    [
-        ("system", ["Be brief."]),
-        ("user", [noise(4), "And this?"]),
-        ("assistant", ["Noise."]),
-        ("user", [noise(5, (20, 70)), "Now?"]),
-    ],
-]
-
-
-def generate(model, conversation, max_tokens, **processor_kwargs):
-    def content(part):
-        kind = "text" if isinstance(part, str) else "image"
-        return {"type": kind, kind: part}
-
-    inputs = model.processor.apply_chat_template(
-        [{"role": role, "content": list(map(content, parts))} for role, parts in conversation],
-        add_generation_prompt=True,
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
-        processor_kwargs=processor_kwargs,
-    ).to(model.device)
-    prompt_tokens = inputs["input_ids"].shape[1]
-    output = model.network.generate(
-        **inputs, do_sample=False, max_new_tokens=max_tokens, use_cache=True
-    )
-    answer = output[0, prompt_tokens:]
-    return model.processor.decode(answer, skip_special_tokens=True), prompt_tokens, len(answer)
-
-
-async def ask(engine, conversation, max_tokens):
-    messages = [user(*parts) | {"role": role} for role, parts in conversation]
-    reply = await engine.chat(*messages, max_tokens=max_tokens)
-    usage = reply.usage
-    return reply.choices[0].message.content, usage.prompt_tokens, usage.completion_tokens
-
+TILING_FAMILIES = ("SmolVLM", "Idefics3")
+TOKENS = 12
+QUESTION = "What is in this, and what is it for?"
+A, B, WIDE, TALL = noise(1), noise(2), noise(3, (90, 20)), noise(4, (20, 70))
+CONVERSATIONS = {
+    "text alone": [("user", [QUESTION])],
+    "an image": [("user", [A, QUESTION])],
+    "another of the same size": [("user", [B, QUESTION])],
+    "a new question": [("user", [A, "What is in this, and who made it?"])],
+    "a different prefix": [("system", ["Be brief."]), ("user", ["Look.", A, QUESTION])],
+    "two images": [("user", [A, B, QUESTION])],
+    "the two swapped": [("user", [B, A, QUESTION])],
+    "odd shapes and a repeat": [("user", ["Compare", WIDE, "with", TALL, TALL])],
+    "several turns": [("user", [TALL, "This?"]), ("assistant", ["Noise."]), ("user", [WIDE])],
+}
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-@pytest.mark.parametrize("tiling", [False, True])
-@pytest.mark.parametrize("family", ["SmolVLM", "Idefics3"])
-async def test_tiny_models_cold_warm_and_all_at_once(start, tmp_path, family, tiling, device):
-    options = {"do_image_splitting": tiling}
-    folder = str(save_tiny_model(tmp_path, family))
-    engine = await start(model=folder, device=device, dtype="float32", mm_processor_kwargs=options)
-    expected = [generate(engine.model, each, 24, **options) for each in CONVERSATIONS]
-    assert len({text for text, *_ in expected}) == len(expected), "the input must matter"
+async def ask(engine, conversation, max_tokens=TOKENS):
+    """The answer, and how many of the prompt's tokens were cached."""
+    messages = [
+        user(*(part.part() if isinstance(part, Clip) else part for part in parts)) | {"role": role}
+        for role, parts in conversation
+    ]
+    reply = await engine.chat(
+        *messages, max_tokens=max_tokens, extra_body={"return_token_ids": True}
+    )
+    choice, usage = reply.choices[0], reply.usage
+    answer = Answer(reply.prompt_token_ids, choice.token_ids, choice.message.content)
+    assert usage.prompt_tokens == len(answer.prompt_token_ids)
+    assert usage.completion_tokens == len(answer.token_ids)
+    return answer, usage.prompt_tokens_details.cached_tokens
 
-    assert [await ask(engine, each, 24) for each in CONVERSATIONS] == expected
+
+async def check_in_turn(engine, conversations, expected):
+    """Returns each one's cached tokens."""
+    cached = {}
+    for name, conversation in conversations.items():
+        answer, cached[name] = await ask(engine, conversation)
+        assert answer == expected[name], name
+    return cached
+
+
+async def check_cold_then_warm(engine, conversations, expected):
+    await check_in_turn(engine, conversations, expected)
     with engine.encoder() as encoder:
-        warm = await asyncio.gather(*(ask(engine, each, 24) for each in CONVERSATIONS * 2))
-    assert warm == expected * 2
+        cached = await check_in_turn(engine, conversations, expected)
+    assert all(cached.values()), cached
     assert encoder.calls == 0
 
 
-async def test_the_default_model_cold_and_warm(start):
-    engine = await start(model=DEFAULT_MODEL)
+async def check_all_at_once(engine, conversations, expected):
+    """Half come together. Each that ends brings in another, which joins a batch under way."""
+    requests = list(conversations) * 2
+    places = asyncio.Semaphore(len(conversations))
+
+    async def check(number, name):
+        length = TOKENS - 5 * number % 9
+        async with places:
+            answer, _ = await ask(engine, conversations[name], length)
+        assert answer.token_ids == expected[name].token_ids[:length], name
+
+    await asyncio.gather(*map(check, range(len(requests)), requests))
+
+
+def answers_of(reference, conversations):
+    answers = {name: reference.answer(each, TOKENS) for name, each in conversations.items()}
+    distinct = {tuple(answer.token_ids) for answer in answers.values()}
+    assert len(distinct) == len(answers), "the input must matter"
+    return answers
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def references(tiny_folders, device):
+    return cache(lambda family: Reference(tiny_folders(family), device))
+
+
+@pytest.fixture(scope="module")
+def expected(references):
+    return cache(lambda family: answers_of(references(family), CONVERSATIONS))
+
+
+@pytest.fixture
+def serve(start, tiny_folders, family, device):
+    # On a CPU, the engine would turn tiling off.
+    tiling = {"do_image_splitting": True} if family in TILING_FAMILIES else {}
+    usual = {"model": str(tiny_folders(family)), "mm_processor_kwargs": tiling}
+    return lambda **options: start(device=device, dtype="float32", **usual | options)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+class TestEveryFamily:
+    async def test_cold_and_warm(self, serve, expected, family):
+        await check_cold_then_warm(await serve(), CONVERSATIONS, expected(family))
+
+    async def test_with_the_prefix_cache_off(self, serve, expected, family):
+        engine = await serve(prefix_cache_gb=0)
+        await check_all_at_once(engine, CONVERSATIONS, expected(family))
+        with engine.encoder() as encoder:
+            cached = await check_in_turn(engine, CONVERSATIONS, expected(family))
+        assert not any(cached.values())
+        assert encoder.calls == 0
+
+    async def test_all_at_once(self, serve, expected, family):
+        await check_all_at_once(await serve(), CONVERSATIONS, expected(family))
+
+    async def test_follow_ups_that_include_the_last_answer(self, serve, references, family):
+        engine, conversation, known = await serve(), [], 0
+        for parts in ([A, QUESTION], ["Why?"], ["And this?", WIDE]):
+            conversation.append(("user", parts))
+            answer, cached = await ask(engine, conversation)
+            assert answer == references(family).answer(conversation, TOKENS)
+            assert known / 2 <= cached < len(answer.prompt_token_ids)
+            conversation.append(("assistant", [answer.text]))
+            known = len(answer.prompt_token_ids)
+
+    async def test_a_known_image_behind_a_new_prefix_is_not_encoded(self, serve, expected, family):
+        engine, name = await serve(), "a different prefix"
+        with engine.encoder() as first:
+            await ask(engine, CONVERSATIONS["an image"])
+        with engine.encoder() as second:
+            answer, _ = await ask(engine, CONVERSATIONS[name])
+        assert answer == expected(family)[name]
+        assert first.calls > second.calls == 0
+
+    async def test_long_prompts_with_images_in_the_middle(self, serve, references, family):
+        reference = references(family)
+        images = 3 if family in TILING_FAMILIES else 14
+        conversations = {
+            f"{length} letters first": long_conversation(length, images) for length in (90, 99)
+        }
+        answers = answers_of(reference, conversations)
+        assert all(len(answer.prompt_token_ids) > 300 for answer in answers.values())
+        await check_cold_then_warm(await serve(), conversations, answers)
+        await check_all_at_once(await serve(prefix_cache_gb=0), conversations, answers)
+
+
+def long_conversation(first_letters, image_count):
+    """Mostly images, so that the edges of prefill chunks and of cache blocks fall inside some."""
+    letters = "".join(random.Random(0).choices("abcdefghij", k=first_letters))
+    images = [noise(seed) for seed in range(image_count)]
+    return [("user", [letters]), ("assistant", ["Go on."]), ("user", [*images, QUESTION])]
+
+
+@pytest.mark.parametrize("family", TILING_FAMILIES)
+async def test_without_tiling(serve, tiny_folders, family, device):
+    options = {"do_image_splitting": False}
+    answers = answers_of(Reference(tiny_folders(family), device, **options), CONVERSATIONS)
+    await check_cold_then_warm(await serve(mm_processor_kwargs=options), CONVERSATIONS, answers)
+
+
+def video_conversations():
+    clip, other = Clip.of(1), Clip.of(2)
+    return {
+        "a video": [("user", [clip, QUESTION])],
+        "another of the same size": [("user", [other, QUESTION])],
+        "the same frames, slower": [("user", [Clip.of(1, rate=1), QUESTION])],
+        "a different prefix": [("user", ["Watch.", clip, QUESTION])],
+        "after an image": [("user", [A, clip, QUESTION])],
+        "before an image": [("user", [clip, "and", WIDE, QUESTION])],
+        "two videos": [("user", [other, clip, QUESTION])],
+    }
+
+
+@pytest.mark.parametrize("family", VIDEO_FAMILIES)
+async def test_video_alone_and_with_an_image(serve, references, family):
+    conversations = video_conversations()
+    answers = answers_of(references(family), conversations)
+    await check_cold_then_warm(await serve(), conversations, answers)
+    await check_all_at_once(await serve(prefix_cache_gb=0), conversations, answers)
+
+
+async def test_the_default_model_cold_cached_and_batched(start):
     circle = Image.new("RGB", (320, 240), "white")
     ImageDraw.Draw(circle).ellipse((70, 30, 250, 210), fill="red")
-    conversation = [("user", [circle, "What color is the circle?"])]
-    expected = generate(engine.model, conversation, 24, do_image_splitting=False)
-    assert "red" in expected[0].lower()
-    assert expected[2] < 24, "the answer must end by itself"
+    conversations = [
+        [("user", [circle, "What color is the circle?"])],
+        [("user", [circle, "Describe the image."])],
+        [("user", ["What is the capital of France?"])],
+    ]
+    reference = Reference(model_folder(DEFAULT_MODEL), do_image_splitting=False)
+    colour, description, capital = (reference.answer(each, 16) for each in conversations)
+    assert "red" in colour.text.lower()
+    assert len(colour.token_ids) < 16, "the answer must end by itself"
 
-    assert await ask(engine, conversation, 24) == expected
-    assert await ask(engine, conversation, 24) == expected
-    assert await engine.metric("mm_cache_hits_total") == 1
+    engine = await start(model=DEFAULT_MODEL)
+    assert await ask(engine, conversations[0], 16) == (colour, 0)
+    with engine.encoder() as encoder:
+        answer, cached = await ask(engine, conversations[1], 16)
+        together = await asyncio.gather(*(ask(engine, each, 16) for each in conversations))
+    assert answer == description
+    assert cached >= reference.processor.image_seq_len
+    assert [answer for answer, _ in together] == [colour, description, capital]
+    assert encoder.calls == 0
