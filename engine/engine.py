@@ -27,7 +27,6 @@ class Engine:
     """Lives on the event loop, and sends all slow work to other threads."""
 
     def __init__(self, model: LoadedModel, settings: EngineSettings) -> None:
-        self.model_name = settings.model
         self.settings = settings
         self.context_length = model.context_length
         self.metrics = metrics = Metrics()

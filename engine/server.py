@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import socket
+from typing import Any
 
 import transformers
 import uvloop
@@ -43,7 +44,7 @@ async def _serve(model: LoadedModel, settings: EngineSettings, listener: socket.
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
         host, port = listener.getsockname()[:2]
         logger.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        work = asyncio.create_task(_drain_on(stop, api))
+        work: asyncio.Future[Any] = asyncio.create_task(_drain_on(stop, api))
         await asyncio.wait([work, engine.crash], return_when=asyncio.FIRST_COMPLETED)
         if engine.crash.done():
             # Hanging up sends its requests to other engines, and exiting gets this one restarted.

@@ -99,7 +99,7 @@ class Scheduler:
             return min(len(sequence) + _HEADROOM, sequence.longest)
 
         free = self._room - sum(map(need, self._running))
-        passed_over = []
+        passed_over: list[Sequence] = []
         while self._waiting and len(self._running) + len(passed_over) < self._max_running:
             if (free := free - need(self._waiting[0])) < 0:
                 break

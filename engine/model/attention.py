@@ -53,11 +53,13 @@ class Group:
         slots, mask = self._views[window]
         count, (_, _, heads, width) = len(self._pieces), stored.shape
         seen = stored.index_select(0, slots).view(count, -1, 2, heads, width).permute(2, 0, 3, 1, 4)
+        keys, values = seen
         if self.tokens == count:  # the heads that share a key pose as tokens, which saves a copy
             packed = query.reshape(count, heads, -1, width)
-            return scaled_dot_product_attention(packed, *seen, mask, scale=scale).flatten(1, 2)
+            output = scaled_dot_product_attention(packed, keys, values, mask, scale=scale)
+            return output.flatten(1, 2)
         keys, values = seen.repeat_interleave(query.shape[1] // heads, dim=2)
-        query = query.unflatten(0, (count, -1)).transpose(1, 2)
+        query = torch.unflatten(query, 0, (count, -1)).transpose(1, 2)
         output = scaled_dot_product_attention(query, keys, values, mask, scale=scale)
         return output.transpose(1, 2).flatten(0, 1)
 
@@ -94,7 +96,7 @@ class Batch:
         self, layer: int, query: Tensor, keys_and_values: Tensor, window: int | None, scale: float
     ) -> Tensor:
         stored = self._store[layer].index_copy_(0, self._new_slots, keys_and_values)
-        queries = query.split([group.tokens for group in self._groups])
+        queries = torch.split(query, [group.tokens for group in self._groups])
         pairs = zip(self._groups, queries, strict=True)
         return torch.cat([group.attend(own, stored, window, scale) for group, own in pairs])
 

@@ -19,7 +19,6 @@ class Family:
     cpu_processor_kwargs: ClassVar[Mapping[str, object]] = {}
     # Whether an image's tokens also attend to those of its tokens that come later.
     sees_images_whole: ClassVar[bool] = False
-    encoder_inputs = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 
     def encode(self, network: Any, inputs: Tensors) -> dict[str, Tensor]:
         """Runs the vision encoder on one item, and returns all that is to be cached of it."""
@@ -45,7 +44,7 @@ class Idefics3(Family):
         at_once = 1 if network.device.type == "cpu" else 16
         names = [name for name in ("pixel_values", "pixel_attention_mask") if name in inputs]
         features: list[Tensor] = []
-        for tiles in zip(*(inputs[name].split(at_once, dim=1) for name in names), strict=True):
+        for tiles in zip(*(torch.split(inputs[name], at_once, 1) for name in names), strict=True):
             on_device = (tensor.to(network.device) for tensor in tiles)
             features += network.model.get_image_features(*on_device, return_dict=True).pooler_output
         return {"features": torch.cat(features)}

@@ -13,6 +13,11 @@ from limpet.engine.api.app import Api
 from limpet.engine.engine import Engine
 
 
+def gib_for(tokens):
+    """The memory for so many tokens' keys and values, in the tiny SmolVLM."""
+    return tokens * 256 / 2**30
+
+
 class Served:
     def __init__(self, model, name, url, http, sdk):
         self.model, self.name, self.url, self.http, self.sdk = model, name, url, http, sdk

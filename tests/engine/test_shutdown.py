@@ -1,11 +1,13 @@
-"""A real process, told to stop while it has work."""
+"""A real process, that must stop while it has work."""
 
 import asyncio
 import json
 import re
 import sys
+from contextlib import asynccontextmanager
 
 import aiohttp
+import pytest
 
 from .pictures import noise, user
 
@@ -18,21 +20,40 @@ serve(EngineSettings(model=sys.argv[1], device="cpu", port=0))
 """
 
 
-async def test_sigterm_fails_health_and_finishes_the_work(tiny_folder):
+@asynccontextmanager
+async def engine_process(script, folder):
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", SCRIPT, tiny_folder, stdout=asyncio.subprocess.PIPE
+        sys.executable, "-c", script, folder, stdout=asyncio.subprocess.PIPE
     )
     try:
         async with asyncio.timeout(120):
             await process.stdout.readuntil(b"Listening on ")
             url = re.match(r"\S+", (await process.stdout.readline()).decode())[0]
             async with aiohttp.ClientSession(url) as http:
-                await stop_during_a_request(process, http)
-            assert await process.wait() == 0
+                yield process, http
     finally:
         if process.returncode is None:
             process.kill()
             await process.wait()
+
+
+async def test_sigterm_fails_health_and_finishes_the_work(tiny_folder):
+    async with engine_process(SCRIPT, tiny_folder) as (process, http):
+        await stop_during_a_request(process, http)
+        assert await process.wait() == 0
+
+
+async def test_a_device_that_is_lost_ends_the_process_without_an_answer(tiny_folder):
+    """So that a router sends the request elsewhere, and a supervisor restarts the engine."""
+    fault = (
+        "import torch, limpet.engine.model.runner as runner\n"
+        "def fail(*_): raise torch.AcceleratorError('the GPU fell off the bus')\n"
+        "runner.ModelRunner.forward = fail"
+    )
+    async with engine_process(fault + SCRIPT, tiny_folder) as (process, http):
+        with pytest.raises(aiohttp.ServerDisconnectedError):
+            await http.post("/v1/chat/completions", json={"messages": [user("Hi")]})
+        assert await process.wait() == 1
 
 
 async def stop_during_a_request(process, http):

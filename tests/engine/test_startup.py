@@ -1,5 +1,6 @@
 """Settings, downloads, and the one line that says why an engine cannot start."""
 
+import json
 import os
 import shutil
 import socket
@@ -16,6 +17,7 @@ from limpet.engine.model.loading import load_model
 from limpet.engine.server import serve
 from limpet.engine.settings import EngineSettings
 
+from .harness import gib_for
 from .pictures import noise, user
 
 
@@ -73,6 +75,38 @@ def test_a_folder_that_is_no_servable_model(tiny_folder, tmp_path):
     assert "such as lm_head.weight" in refusal(model=str(folder))
     (folder / "model.safetensors").write_bytes(b"cut short")
     assert refusal(model=str(folder)).startswith(f"cannot load model {folder}: ")
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "reason"),
+    [
+        ("text_config", {"model_type": "gemma2"}, "its decoder is gemma2"),
+        ("vision_config", {"model_type": "pixtral"}, "its encoder is pixtral"),
+        (
+            "text_config",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "its dynamic RoPE",
+        ),
+    ],
+)
+def test_a_model_that_would_be_served_wrongly(tiny_folders, tmp_path, part, change, reason):
+    config = json.loads((tiny_folders("Llava") / "config.json").read_text())
+    config[part] |= change
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert reason in refusal(model=str(tmp_path))
+
+
+def test_a_context_that_cannot_be_had(tiny_folder):
+    model = str(tiny_folder)
+    assert "at most 512 tokens" in refusal(model=model, max_model_len=513)
+    assert "only 100 tokens" in refusal(model=model, max_model_len=101, kv_cache_gb=gib_for(100))
+
+
+@pytest.mark.parametrize("option", [{"max_model_len": 100}, {"kv_cache_gb": gib_for(100)}])
+async def test_the_context_is_what_was_asked_for_or_what_fits(start, option):
+    engine = await start(**option)
+    assert (await engine.sdk.models.list()).data[0].max_model_len == 100
+    assert (await engine.chat(user("Hi"), max_tokens=None)).usage.total_tokens == 100
 
 
 @pytest.mark.parametrize("options", [{"do_image_spliting": True}, {"size": "large"}])

@@ -1,0 +1,75 @@
+"""What was read once is not read again, within a budget and within a salt."""
+
+import asyncio
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from limpet.engine.generation.prefix_cache import PrefixCache
+from limpet.engine.generation.slots import Slots
+
+from .harness import gib_for
+from .pictures import noise, user
+
+
+async def usage(engine, *messages, **extra):
+    counts = (await engine.chat(*messages, max_tokens=4, extra_body=extra)).usage
+    return counts.prompt_tokens, counts.prompt_tokens_details.cached_tokens
+
+
+async def test_only_what_is_new_is_read(engine):
+    first, cached = await usage(engine, user(noise(1), "What is it?"))
+    assert cached == 0
+    assert await usage(engine, user(noise(1), "What is it?")) == (first, first - 1)
+    after_the_question = len("?") + 1 + len("\nassistant:")
+    shared = first - after_the_question
+    assert await usage(engine, user(noise(1), "What is it!")) == (first, shared)
+    assert await engine.metric("prefix_cache_queries_total") == 3 * first
+    assert await engine.metric("prefix_cache_hits_total") == first - 1 + shared
+
+
+async def test_another_image_of_the_same_size_shares_only_what_comes_before_it(engine):
+    await usage(engine, user("Look here", noise(1), "and say a good deal about it"))
+    _, cached = await usage(engine, user("Look here", noise(2), "and say a good deal about it"))
+    assert len("user:Look here") < cached < len("user:Look here") + 5
+
+
+async def test_salts_share_nothing(engine):
+    assert (await usage(engine, user("Secret"), cache_salt="a"))[1] == 0
+    assert (await usage(engine, user("Secret"), cache_salt="b"))[1] == 0
+    assert (await usage(engine, user("Secret"), cache_salt="None"))[1] == 0
+    assert (await usage(engine, user("Secret")))[1] == 0
+    assert (await usage(engine, user("Secret"), cache_salt="a"))[1] > 0
+
+
+async def test_the_least_recently_used_goes_first(start):
+    engine = await start(prefix_cache_gb=gib_for(250))
+    a, b, c = (user(letter * 80) for letter in "abc")
+    for message in (a, b, a, c):
+        length, _ = await usage(engine, message)
+    assert (await usage(engine, a))[1] == length - 1
+    assert (await usage(engine, b))[1] < length - 1
+    size = await engine.metric("prefix_cache_bytes")
+    assert size == await engine.metric("prefix_cache_capacity_bytes") == 250 * 256
+
+
+async def test_equal_requests_at_once_read_their_prompt_once(engine):
+    replies = await asyncio.gather(*(usage(engine, user(noise(1), "x" * 200)) for _ in range(4)))
+    length = replies[0][0]
+    assert sorted(cached for _, cached in replies) == [0, *[length - 1] * 3]
+
+
+@given(st.integers(0, 12), st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8)))
+def test_a_slot_that_is_found_always_holds_that_very_prefix(capacity, prompts):
+    slots, written = Slots(capacity + 8), {}
+    cache = PrefixCache(capacity, slots)
+    for prompt in prompts:
+        known = cache.match(b"", prompt)
+        slots.share(known)
+        held = known + slots.take(len(prompt) - len(known)).tolist()
+        written |= {held[at]: prompt[: at + 1] for at in range(len(known), len(prompt))}
+        assert [written[slot] for slot in held] == [prompt[: at + 1] for at in range(len(prompt))]
+        cache.keep(b"", prompt, held)
+        slots.release(held)
+        assert len(cache.match(b"", prompt)) == min(len(prompt), capacity)
+        assert slots.in_use == len(cache) <= capacity
