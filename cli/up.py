@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 
 from limpet.engine.errors import StartupError
 from limpet.engine.settings import EngineSettings
-from limpet.router.address import EngineAddress
+from limpet.router.fleet.address import EngineAddress
 from limpet.router.server import Router
 from limpet.router.settings import RouterSettings
 

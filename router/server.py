@@ -9,21 +9,21 @@ from typing import Self
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from . import headers
-from .budget import Budget
-from .dispatcher import Dispatcher
+from .clients.budget import Budget
+from .clients.intake import Intake
+from .clients.listener import Listener
+from .clients.routes import INFERENCE_PATHS, STORED_RESPONSE
 from .errors import Refusal
 from .exchange import Exchange
-from .fleet import Fleet
-from .intake import Intake
-from .listener import Listener
-from .metrics import Metrics
+from .fleet.prober import Prober
+from .fleet.roster import Fleet
+from .forwarding import headers
+from .forwarding.dispatcher import Dispatcher
+from .forwarding.pool import Pool
+from .forwarding.proxy import Proxy
+from .forwarding.response_owners import ResponseOwners
+from .operations.metrics import Metrics
 from .placement.policies import make_policy
-from .pool import Pool
-from .prober import Prober
-from .proxy import Proxy
-from .response_owners import ResponseOwners
-from .routes import INFERENCE_PATHS, STORED_RESPONSE
 from .settings import MIB, RouterSettings
 
 

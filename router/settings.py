@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
-from .address import EngineAddress
+from .clients.routes import check_extra_path
+from .fleet.address import EngineAddress
 from .placement.policies import PolicyName
-from .routes import check_extra_path
 
 MIB = 2**20
 

@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from limpet.router.proxy import Proxy
+from limpet.router.forwarding.proxy import Proxy
 from tests.bodies import chat, encode, image
 from tests.router.faults import hang_up_on_request, head, stream, until_nothing_is_held
 from tests.waiting import until

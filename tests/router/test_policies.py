@@ -178,7 +178,7 @@ def test_memory_is_bounded_after_a_million_images():
         import random, resource
         from limpet.bench.placement.simulation import SimulatedRouter
         from limpet.router.media.clues import Clues
-        from limpet.router.response_owners import ResponseOwners
+        from limpet.router.forwarding.response_owners import ResponseOwners
 
         router, owners, rng = SimulatedRouter("sticky", 8), ResponseOwners(None), random.Random(0)
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

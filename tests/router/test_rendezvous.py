@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from limpet.router.address import EngineAddress
+from limpet.router.fleet.address import EngineAddress
 from limpet.router.media.clues import read_clues
 from limpet.router.placement.rendezvous import rank
 from tests.bodies import encode, user

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from ..clients.budget import Budget, Reservation
+from ..clients.intake import Intake
+from ..exchange import Exchange
+from ..fleet.roster import Engine, Fleet
+from ..media.clues import Clues
+from ..operations.metrics import Metrics
+from ..placement.pinned import PinnedToEngine
+from ..placement.policy import Plan, Policy
 from . import headers
-from .budget import Budget, Reservation
 from .delivery import Delivery
 from .dispatcher import Dispatcher, Ticket
-from .exchange import Exchange
-from .fleet import Engine, Fleet
-from .intake import Intake
-from .media.clues import Clues
-from .metrics import Metrics
-from .placement.pinned import PinnedToEngine
-from .placement.policy import Plan, Policy
 from .pool import Pool
 from .response_owners import ResponseOwners
 from .upstream import Call, Outgoing

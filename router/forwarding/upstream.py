@@ -13,8 +13,8 @@ from aiohttp.client_proto import ResponseHandler
 from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from .fleet import Engine
-from .media.skeleton import Buffer
+from ..fleet.roster import Engine
+from ..media.skeleton import Buffer
 from .pool import Pool
 
 BROKEN = (aiohttp.ClientError, HttpProcessingError, ConnectionError)

@@ -13,10 +13,10 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from .budget import Budget
-from .dispatcher import Dispatcher
-from .exchange import Exchange
-from .fleet import Engine, Fleet
+from ..clients.budget import Budget
+from ..exchange import Exchange
+from ..fleet.roster import Engine, Fleet
+from ..forwarding.dispatcher import Dispatcher
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 

@@ -3,9 +3,9 @@
 import asyncio
 import time
 
-from .fleet import Engine, Fleet
-from .pool import Pool
-from .upstream import Died, Unreachable, fetch
+from ..forwarding.pool import Pool
+from ..forwarding.upstream import Died, Unreachable, fetch
+from .roster import Engine, Fleet
 
 _PATIENCE = 20  # a busy engine may be slow to answer
 

@@ -2,7 +2,7 @@
 
 from multidict import CIMultiDict, CIMultiDictProxy, istr
 
-from .exchange import Exchange
+from ..exchange import Exchange
 
 ENGINE = istr("x-limpet-engine")
 REASON = istr("x-limpet-reason")

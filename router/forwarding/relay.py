@@ -4,7 +4,7 @@ import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 
-from .errors import Refusal
+from ..errors import Refusal
 from .events import EventSplitter
 from .upstream import BROKEN, Call
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import aiohttp
 from aiohttp import web
 
+from ..errors import Refusal
+from ..exchange import Exchange
+from ..fleet.roster import Engine, Fleet
+from ..operations.metrics import Metrics
+from ..placement.pinned import PinnedToEngine, PinnedToKey
 from . import headers
 from .dispatcher import Dispatcher, Ticket
-from .errors import Refusal
-from .exchange import Exchange
-from .fleet import Engine, Fleet
-from .metrics import Metrics
-from .placement.pinned import PinnedToEngine, PinnedToKey
 from .pool import Pool
 from .relay import WENT_SILENT, relay
 from .upstream import Call, Died, Outgoing, Unreachable

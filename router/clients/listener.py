@@ -9,8 +9,8 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from yarl import URL
 
+from ..settings import RouterSettings
 from .connection import READ_AHEAD, ClientConnection
-from .settings import RouterSettings
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 

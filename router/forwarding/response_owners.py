@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from multidict import CIMultiDict
 
-from .fleet import Engine
-from .media.digest import digest_text
+from ..clients.routes import RESPONSE_ID
+from ..fleet.roster import Engine
+from ..media.digest import digest_text
 from .pool import Pool
-from .routes import RESPONSE_ID
 from .upstream import Died, Unreachable, fetch
 
 _CAPACITY = 65_536

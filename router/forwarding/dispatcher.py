@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from .errors import Refusal
-from .fleet import Engine, Fleet
-from .placement.policy import Choice, Plan
+from ..errors import Refusal
+from ..fleet.roster import Engine, Fleet
+from ..placement.policy import Choice, Plan
 
 _FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.1, 5.0
 

@@ -11,13 +11,13 @@ from typing import cast
 from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from . import headers
+from ..errors import Refusal
+from ..forwarding import headers
+from ..media.clues import Clues, read_clues
+from ..media.skeleton import Buffer, Skeleton
+from ..settings import MIB, RouterSettings
 from .budget import Reservation
 from .connection import ClientConnection
-from .errors import Refusal
-from .media.clues import Clues, read_clues
-from .media.skeleton import Buffer, Skeleton
-from .settings import MIB, RouterSettings
 
 _LIGHT_STRUCTURE, _LIGHT_BODY = 64 * 1024, 2 * MIB
 _STEP = 256 * 1024

@@ -1,0 +1,1 @@
+"""The side that faces clients: sockets, paths, keys and request bodies."""

@@ -1,0 +1,1 @@
+"""Which engines there are, what they serve, and whether they are up."""

@@ -1,0 +1,1 @@
+"""Takes a request to an engine, and its reply back."""
