@@ -7,11 +7,15 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar, get_origin
 
 import click
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
+
+from limpet.router.config_file import ConfigFile, check_names, parse_config, read_bytes
+from limpet.router.errors import SettingsError
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +65,12 @@ def _option(name: str, field: FieldInfo) -> Callable[[Command], Command]:
 
 
 class Given:
-    """What the user gave for a command's options, still as text. A flag beats a variable."""
+    """What the user gave for a command's options, still as text.
 
-    def __init__(self, flags: Mapping[str, Any]) -> None:
+    A flag beats a variable, which beats the config file.
+    """
+
+    def __init__(self, flags: Mapping[str, Any], only_in_file: Collection[str] = ()) -> None:
         self._values: dict[str, Any] = {}
         self._sources: dict[str, str] = {}
         for name, value in flags.items():
@@ -73,6 +80,17 @@ class Given:
                 self._values[name] = _items(name, text) if value == () else text
                 self._sources[name] = variable(name)
         _warn_of_misspellings([variable(name) for name in flags])
+        self._file: ConfigFile | None = None
+        if path := self._values.get("config"):
+            try:
+                self._file = file = parse_config(Path(path), read_bytes(Path(path)))
+                check_names(file, {*flags, *only_in_file} - {"config", "engine"})
+            except SettingsError as error:
+                raise click.UsageError(str(error)) from None
+            for name, value in file.values.items():
+                if name in flags and value is not None:
+                    is_one_item = flags[name] == () and isinstance(value, str)
+                    self._values.setdefault(name, [value] if is_one_item else value)
 
     def values_for(self, model: type[BaseModel]) -> dict[str, Any]:
         return {name: value for name, value in self._values.items() if name in model.model_fields}
@@ -92,6 +110,8 @@ class Given:
             # The value is left out, since it may be a key.
             first = error.errors()[0]
             names = [part for part in first["loc"] if isinstance(part, str) and part != "[key]"]
+            if self._file and names and names[0] in self._values.keys() - self._sources.keys():
+                raise click.UsageError(str(self._file.explain(error))) from None
             names[:1] = [self._sources.get(name, flag(name)) for name in names[:1]]
             cause = first["msg"].removeprefix("Value error, ")
             raise click.UsageError(": ".join([*names, cause])) from None

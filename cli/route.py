@@ -18,9 +18,9 @@ log = logging.getLogger(__name__)
 @options_of(RouterSettings)
 def route(**flags: Any) -> None:
     """Run the router in front of engines that you start yourself."""
-    settings = Given(flags).parse(RouterSettings)
-    if not settings.engine:
-        raise click.UsageError("--engine: name at least one engine, or set LIMPET_ENGINE")
+    settings = Given(flags, only_in_file=["engines"]).parse(RouterSettings)
+    if not (settings.engine or settings.config or settings.admin_key):
+        raise click.UsageError("--engine: name at least one engine, or give a --config file")
     uvloop.run(_serve(settings))
 
 

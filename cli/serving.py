@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import click
 
+from limpet.router.errors import SettingsError
 from limpet.router.process import tune_process
 from limpet.router.server import Router
 from limpet.router.settings import RouterSettings
@@ -32,6 +33,8 @@ async def running_router(
     async with AsyncExitStack() as stack:
         try:
             router = await stack.enter_async_context(Router(settings, await_all=await_all))
+        except SettingsError as error:
+            raise click.UsageError(str(error)) from None
         except OSError as error:
             where = f"{settings.host}:{settings.port}"
             raise click.ClickException(f"cannot listen on {where}: {error.strerror}") from None

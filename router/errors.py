@@ -1,8 +1,12 @@
-"""The router's own answers when it cannot give an engine's."""
+"""How the router says no: to its operator, and to a client."""
 
 from collections.abc import Mapping
 
 from aiohttp import web
+
+
+class SettingsError(Exception):
+    """A setting, or a file that one names, cannot be used. The message is one line."""
 
 
 class Refusal(Exception):

@@ -16,6 +16,8 @@ class Exchange:
     id: str
     route: str = ""  # set once it is known to be for an engine
     stored_response: str | None = None  # the id in its path
+    has_our_key: bool = False  # which must not reach an engine
+    permissions: dict[str, str] | None = None  # CORS headers
     arrived: float = field(default_factory=time.monotonic)
     clues: Clues | None = None
     engine: str = ""

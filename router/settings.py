@@ -1,22 +1,42 @@
 """The router's options. Each field is a flag and a `LIMPET_*` variable."""
 
 from collections import Counter
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FilePath, model_validator
 
+from .clients.cors import check_origin
 from .clients.routes import check_extra_path
-from .fleet.address import EngineAddress
+from .fleet.address import EngineAddress, Key, RankCount
 from .placement.policies import PolicyName
 
 MIB = 2**20
 
 
-class RouterSettings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+def _check_names_differ(engines: list[EngineAddress]) -> list[EngineAddress]:
+    for name, count in Counter(engine.name for engine in engines).items():
+        if count > 1:
+            raise ValueError(f"{name} is given {count} times")
+    return engines
 
-    engine: list[EngineAddress] = Field(
+
+Addresses = Annotated[list[EngineAddress], AfterValidator(_check_names_differ)]
+
+
+class RouterSettings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True
+    )
+
+    engine: Addresses = Field(
         default=[], description="An engine's URL[,name=NAME][,weight=W]. Repeat for each engine."
+    )
+    data_parallel_size: RankCount | None = Field(
+        default=None, description="Treat each engine as this many ranks of one vLLM server."
+    )
+    config: Path | None = Field(
+        default=None, description="A YAML file of settings and engines. Its engines reload."
     )
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on.")
@@ -49,10 +69,30 @@ class RouterSettings(BaseModel):
         default=2, gt=0, description="Seconds between health probes of an engine."
     )
 
-    @field_validator("engine")
-    @classmethod
-    def _names_differ(cls, engines: list[EngineAddress]) -> list[EngineAddress]:
-        for name, count in Counter(engine.name for engine in engines).items():
-            if count > 1:
-                raise ValueError(f"{name} is given {count} times")
-        return engines
+    api_key: list[Key] = Field(
+        default=[], description="A key that clients must send. Repeat to accept several."
+    )
+    engine_api_key: Key | None = Field(default=None, description="The key to send to engines.")
+    admin_key: Key | None = Field(
+        default=None, description="Turns on the admin API, with this key."
+    )
+    engine_ca_file: FilePath | None = Field(
+        default=None, description="A further certificate authority to trust for HTTPS engines."
+    )
+    ssl_certfile: FilePath | None = Field(
+        default=None, description="Serve HTTPS with this certificate chain."
+    )
+    ssl_keyfile: FilePath | None = Field(
+        default=None, description="Its private key, unless that is in the same file."
+    )
+    allowed_origins: list[Annotated[str, AfterValidator(check_origin)]] = Field(
+        default=[], description="A web origin that may call the router, or *. Repeat for each."
+    )
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        if self.admin_key in self.api_key:
+            raise ValueError("--admin-key must differ from --api-key, or every client is an admin")
+        return self

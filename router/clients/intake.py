@@ -20,6 +20,7 @@ from .budget import Reservation
 from .connection import ClientConnection
 
 _LIGHT_STRUCTURE, _LIGHT_BODY = 64 * 1024, 2 * MIB
+_SMALL_BODY = 16 * 1024
 _STEP = 256 * 1024
 _BOMB_RATIO, _BOMB_SIZE = 32, 8 * MIB
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -100,6 +101,16 @@ class Intake:
         if size > self._limit:
             limit = f"{self._limit / MIB:g} MiB"
             raise Refusal(413, "body_too_large", f"The body is over the limit of {limit}.")
+
+
+async def read_small(request: web.BaseRequest) -> bytes:
+    """For the router's own routes, which must work while the budget is spent."""
+    with _uploading(request):
+        try:
+            await request.content.readexactly(_SMALL_BODY + 1)
+        except asyncio.IncompleteReadError as ended:
+            return ended.partial
+    raise Refusal(413, "body_too_large", f"The body is over the limit of {_SMALL_BODY} bytes.")
 
 
 def _is_light(body: Buffer) -> bool:

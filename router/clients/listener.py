@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from ipaddress import ip_address
 from typing import Any, Self
 
 from aiohttp import web
@@ -10,6 +11,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from yarl import URL
 
 from ..settings import RouterSettings
+from ..tls import towards_clients
 from .connection import READ_AHEAD, ClientConnection
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -37,7 +39,7 @@ class Listener:
         self._requests: set[asyncio.Task[Any]] = set()
 
     async def __aenter__(self) -> Self:
-        settings = self._settings
+        settings, tls = self._settings, towards_clients(self._settings)
         self._http = web.Server(
             self._handle,
             handler_cancellation=True,
@@ -52,9 +54,13 @@ class Listener:
             settings.host,
             settings.port,
             backlog=_BACKLOG,
+            ssl=tls,
         )
-        port = self._socket.sockets[0].getsockname()[1]
-        self.url = str(URL.build(scheme="http", host=settings.host, port=port))
+        bound = [each.getsockname() for each in self._socket.sockets]
+        scheme = "https" if tls else "http"
+        self.url = str(URL.build(scheme=scheme, host=settings.host, port=bound[0][1]))
+        if not (settings.api_key or all(ip_address(host).is_loopback for host, *_ in bound)):
+            log.warning("%s has no --api-key, so anyone who can reach it can use it", self.url)
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -1,40 +1,61 @@
 """Reads an engine's address as people write it."""
 
-from base64 import b64encode
-from typing import Any
+import re
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 from yarl import URL
+
+_DEFAULT_PORTS = {"http": 80, "https": 443, "dns+http": 80, "dns+https": 443}
+_BEFORE_AN_OPTION = re.compile(r",(?=[a-z_-]+=)")
+
+
+def _check_key(key: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+        raise ValueError("a key must be printable ASCII with no spaces, and not empty")
+    return key
+
+
+Key = Annotated[SecretStr, AfterValidator(_check_key)]
+RankCount = Annotated[int, Field(ge=1, le=1024)]
 
 
 class EngineAddress(BaseModel):
     """Where an engine listens, and the name that decides which images it is home to."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", arbitrary_types_allowed=True, hide_input_in_errors=True
+    )
 
     url: URL = Field(repr=False)  # it may hold a password
     name: str = ""
     weight: float = Field(default=1, gt=0, le=1e6)
+    api_key: Key | None = None
+    data_parallel_size: RankCount | None = None
 
     @property
-    def headers(self) -> dict[str, str]:
-        """What every request to this engine carries, in place of a client's own."""
-        headers = {"Host": self.url.host_port_subcomponent or ""}
-        if self.url.user or self.url.password:
-            login = f"{self.url.user or ''}:{self.url.password or ''}"
-            headers["Authorization"] = f"Basic {b64encode(login.encode()).decode()}"
-        return headers
+    def follows_dns(self) -> bool:
+        return self.url.scheme.startswith("dns+")
 
     @model_validator(mode="before")
     @classmethod
     def _from_text(cls, given: Any) -> Any:
-        """Accepts `URL[,name=NAME][,weight=W]`."""
+        """Accepts `URL[,option=VALUE]...`."""
         if isinstance(given, str):
-            first, *options = given.split(",")
+            first, *options = _BEFORE_AN_OPTION.split(given)
             given = {"url": first} | dict(option.partition("=")[::2] for option in options)
         if isinstance(given, dict) and "url" in given:
+            given = {str(name).replace("-", "_"): value for name, value in given.items()}
             url = _base_url(str(given["url"]))
-            given = given | {"url": url, "name": given.get("name") or _default_name(url)}
+            given |= {"url": url, "name": given.get("name") or default_name(url)}
         return given
 
     @field_validator("name")
@@ -45,18 +66,21 @@ class EngineAddress(BaseModel):
         return name
 
 
+def default_name(url: URL) -> str:
+    return f"{url.host_subcomponent}:{url.port}{url.raw_path.rstrip('/')}"
+
+
 def _base_url(text: str) -> URL:
     text = text.strip()
     try:
         url = URL(text if "://" in text else f"http://{text}")
     except ValueError:
         raise ValueError("expected a URL such as http://gpu1:8000") from None
-    if url.scheme not in ("http", "https"):
-        raise ValueError("an engine's URL must start with http:// or https://")
-    if not url.host or " " in url.host or url.query_string or url.fragment:
+    if url.scheme not in _DEFAULT_PORTS:
+        raise ValueError("an engine's URL must start with http://, https:// or dns+ and either")
+    # An @ in the path is the end of a password with a slash in it, which would become a name.
+    is_odd = url.query_string or url.fragment or "@" in url.path
+    if is_odd or not re.fullmatch(r"[\w.:%-]+", url.raw_host or ""):
         raise ValueError("expected a URL such as http://gpu1:8000")
+    url = url.with_port(url.port or _DEFAULT_PORTS[url.scheme])
     return url.with_path(url.path.rstrip("/").removesuffix("/v1"))
-
-
-def _default_name(url: URL) -> str:
-    return f"{url.host_subcomponent}:{url.port}{url.raw_path.rstrip('/')}"

@@ -1,39 +1,109 @@
-"""Keeps the fleet's idea of each engine's health fresh."""
+"""Keeps the fleet's idea of each server's health and models fresh."""
 
 import asyncio
+import json
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 
 from ..forwarding.pool import Pool
 from ..forwarding.upstream import Died, Unreachable, fetch
-from .roster import Engine, Fleet
+from ..settings import RouterSettings
+from .engine import Engine, Listing
+from .followers import Followers
+from .roster import Fleet
 
 _PATIENCE = 20  # a busy engine may be slow to answer
+_RELIST_AFTER, _RELIST_WITHIN = 0.25, 2
+_WANTS_A_KEY, _NO_SUCH_ROUTE = (401, 403), (404, 405, 501)
+
+
+class _WrongKeyError(Exception):
+    """Every request that the router sent it would be refused."""
 
 
 class Prober:
-    def __init__(self, fleet: Fleet, pool: Pool, interval: float) -> None:
+    def __init__(self, fleet: Fleet, pool: Pool, settings: RouterSettings) -> None:
         self._fleet = fleet
         self._pool = pool
-        self._interval = interval
+        self._interval = settings.health_interval
+        self._keeps_clients_keys = bool(settings.api_key)
+        self._relisting: asyncio.Task[None] | None = None
+        self._watchers = Followers(self._watch)
+        fleet.observers.append(lambda: self._watchers.follow(map(tuple, fleet.servers.values())))
 
-    async def watch(self, engine: Engine) -> None:
+    def close(self) -> None:
+        self._watchers.close()
+        if self._relisting:
+            self._relisting.cancel()
+
+    async def relist(self) -> None:
+        """Asks every server again, since an adapter may have been loaded a moment ago."""
+        self._relisting = self._relisting or asyncio.create_task(self._relist_all())
+        await asyncio.shield(self._relisting)
+
+    async def _relist_all(self) -> None:
+        await asyncio.sleep(_RELIST_AFTER)  # so that a flood of wrong names shares one round
+        self._relisting = None
+        servers = [ranks for ranks in self._fleet.servers.values() if ranks[0].healthy]
+        questions = (self._list(ranks, _RELIST_WITHIN) for ranks in servers)
+        await asyncio.gather(*questions, return_exceptions=True)
+
+    async def _watch(self, ranks: Sequence[Engine]) -> None:
         while True:
-            await self._probe(engine)
+            if cause := await self._probe(ranks):
+                for engine in ranks:
+                    self._fleet.mark_down(engine, cause)
             await asyncio.sleep(self._interval)
 
-    async def _probe(self, engine: Engine) -> None:
+    async def _probe(self, ranks: Sequence[Engine]) -> str | None:
+        """Returns why the server is down, if it is."""
         asked = time.monotonic()
         try:
-            status, _ = await fetch(self._pool, engine, "/health", _PATIENCE)
-            if status == 404:
-                status, _ = await fetch(self._pool, engine, "/v1/models", _PATIENCE)
-        except TimeoutError:
-            if engine.last_success < asked:
-                self._fleet.mark_down(engine, "its health check timed out")
-        except (Unreachable, Died) as error:
-            self._fleet.mark_down(engine, str(error))
-        else:
+            status, _ = await fetch(self._pool, ranks[0], "/health", _PATIENCE)
             if status == 200:
-                self._fleet.mark_up(engine)
-            elif status != 429:
-                self._fleet.mark_down(engine, f"its health check answered {status}")
+                await self._list_healthy(ranks)
+            elif status in (*_WANTS_A_KEY, *_NO_SUCH_ROUTE):  # then its list is its health check
+                status = await self._list(ranks, _PATIENCE)
+        except TimeoutError:
+            is_only_busy = any(engine.last_success > asked for engine in ranks)
+            return None if is_only_busy else "its health check timed out"
+        except (Unreachable, Died, _WrongKeyError) as error:
+            return str(error)
+        return None if status in (200, 429) else f"its health check answered {status}"
+
+    async def _list_healthy(self, ranks: Sequence[Engine]) -> None:
+        for engine in ranks:
+            self._fleet.mark_alive(engine)
+        status = None
+        with suppress(TimeoutError, Died):
+            status = await self._list(ranks, _PATIENCE)
+        if status != 200:
+            self._record(ranks, Listing() if status in _NO_SUCH_ROUTE else ranks[0].listing)
+
+    async def _list(self, ranks: Sequence[Engine], patience: float) -> int:
+        """Returns 200 if it learned what the server serves, or else the server's status."""
+        status, body = await fetch(self._pool, ranks[0], "/v1/models", patience)
+        if status == 200:
+            self._record(ranks, read_listing(body))
+        elif status not in _WANTS_A_KEY:
+            return status
+        elif "Authorization" in ranks[0].headers:
+            raise _WrongKeyError("it refuses the router's key")
+        elif self._keeps_clients_keys:
+            raise _WrongKeyError("it wants a key; set --engine-api-key")
+        else:
+            self._record(ranks, Listing(needs_clients_key=True))
+        return 200
+
+    def _record(self, ranks: Sequence[Engine], listing: Listing | None) -> None:
+        for engine in ranks:
+            self._fleet.mark_listed(engine, listing)
+
+
+def read_listing(body: bytes) -> Listing:
+    try:
+        cards = json.loads(body)["data"]
+        return Listing({card["id"]: card for card in cards if isinstance(card["id"], str)})
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return Listing()

@@ -1,70 +1,70 @@
-"""The engines that a router knows, and what it believes about each."""
+"""The engines that a router has, and the rules by which their states change."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable
-from enum import StrEnum
 from math import inf
 
-from .address import EngineAddress
+from .engine import Engine, Listing, State
+from .location import Location
 
 log = logging.getLogger(__name__)
 
 _STRIKES = 3
 
 
-class State(StrEnum):
-    STARTING = "starting"  # never yet seen up
-    UP = "up"
-    DOWN = "down"
-    EJECTED = "ejected"  # it passes its health check, but not requests
-    ON_TRIAL = "on-trial"  # after an ejection: one request at a time, until one succeeds
-
-
-class Engine:
-    def __init__(self, address: EngineAddress) -> None:
-        self.address = address
-        self.name = address.name
-        self.weight = address.weight
-        self.state = State.STARTING
-        self.capacity: float = 0
-        self.in_flight = 0
-        self.strikes = 0
-        self.ejections = 0
-        self.last_success = -inf
-        self.trial_timer: asyncio.TimerHandle | None = None
-        self.base_path = address.url.raw_path.rstrip("/")
-        self.headers = address.headers
-
-    @property
-    def healthy(self) -> bool:
-        return self.state is State.UP
-
-    @property
-    def has_started(self) -> bool:
-        return self.state is not State.STARTING
-
-
 class Fleet:
-    def __init__(self, addresses: Iterable[EngineAddress], max_in_flight: int | None) -> None:
-        self.engines = [Engine(address) for address in addresses]
-        self.on_change: Callable[[], None] = lambda: None
+    def __init__(self, max_in_flight: int | None) -> None:
+        self.engines: list[Engine] = []
+        self.servers: dict[str, list[Engine]] = {}  # a server's engines are its ranks
+        self.observers: list[Callable[[], None]] = []
+        self._leaving: list[Engine] = []
         self._capacities = {State.UP: max_in_flight or inf, State.ON_TRIAL: 1}
 
     @property
     def can_serve(self) -> bool:
         return any(engine.capacity for engine in self.engines)
 
-    def mark_up(self, engine: Engine) -> None:
-        """A health check cannot end an ejection, but a restart does."""
+    @property
+    def leaving(self) -> list[Engine]:
+        return [engine for engine in self._leaving if engine.in_flight]
+
+    def become(self, locations: Iterable[Location]) -> None:
+        """An engine that stays keeps its state. One that leaves finishes what it has."""
+        before = self.engines
+        self.servers = {location.name: self._engines_at(location) for location in locations}
+        self.engines = [engine for ranks in self.servers.values() for engine in ranks]
+        gone = set(before).difference(self.engines)
+        self._leaving = [*self.leaving, *gone]
+        for engine in gone:
+            self._move(engine, State.LEAVING)
+        self._notify()
+
+    def mark_alive(self, engine: Engine) -> None:
         if engine.state in (State.STARTING, State.DOWN):
+            self._move(engine, State.LISTING)
+
+    def mark_listed(self, engine: Engine, listing: Listing | None) -> None:
+        """None means that it was asked in vain. This cannot end an ejection, but a restart does."""
+        before, engine.listing = engine.listing, listing
+        if listing is None:
+            self._move(engine, engine.state, "it does not list its models")
+        elif engine.state in (State.STARTING, State.DOWN, State.LISTING):
             engine.strikes = 0
             self._move(engine, State.UP)
+        elif before is None or before.cards.keys() != listing.cards.keys():
+            self._notify()
 
     def mark_down(self, engine: Engine, cause: str) -> None:
-        if engine.state not in (State.STARTING, State.DOWN):
-            self._move(engine, State.DOWN, cause)
+        state = State.DOWN if engine.has_started else State.STARTING
+        if engine.state is not State.LEAVING and (state, cause) != (engine.state, engine.trouble):
+            self._move(engine, state, cause)
+
+    def set_drained(self, engine: Engine, is_drained: bool) -> None:
+        log.info("%s is %s", engine.name, "drained" if is_drained else "resumed")
+        engine.is_drained = is_drained
+        self._refit(engine)
 
     def credit(self, engine: Engine) -> None:
         engine.last_success, engine.strikes = time.monotonic(), 0
@@ -82,12 +82,34 @@ class Fleet:
             loop = asyncio.get_running_loop()
             engine.trial_timer = loop.call_later(pause, self._move, engine, State.ON_TRIAL)
 
+    def _engines_at(self, location: Location) -> list[Engine]:
+        if known := self.servers.get(location.name):
+            was = known[0].location
+            if (was.url, was.ranks) == (location.url, location.ranks):
+                for engine in known:
+                    engine.relocate(location)
+                return known
+        if location.ranks is None:
+            return [Engine(location, None)]
+        return [Engine(location, rank) for rank in range(location.ranks)]
+
     def _move(self, engine: Engine, state: State, cause: str = "") -> None:
         if engine.trial_timer:
             engine.trial_timer.cancel()
-        if cause:
-            log.warning("%s is %s: %s", engine.name, state, cause)
-        else:
+        if cause and cause != engine.trouble:
+            level = logging.INFO if state is State.STARTING else logging.WARNING
+            log.log(level, "%s is %s: %s", engine.name, state, cause)
+            engine.trouble = cause
+        elif not cause and state is not State.LISTING:
             log.info("%s is %s", engine.name, state)
-        engine.state, engine.capacity = state, self._capacities.get(state, 0)
-        self.on_change()
+            engine.trouble = ""
+        engine.state = state
+        self._refit(engine)
+
+    def _refit(self, engine: Engine) -> None:
+        engine.capacity = 0 if engine.is_drained else self._capacities.get(engine.state, 0)
+        self._notify()
+
+    def _notify(self) -> None:
+        for observe in self.observers:
+            observe()

@@ -9,7 +9,8 @@ from aiohttp import web
 
 from ..errors import Refusal
 from ..exchange import Exchange
-from ..fleet.roster import Engine, Fleet
+from ..fleet.engine import Engine
+from ..fleet.roster import Fleet
 from ..operations.metrics import Metrics
 from ..placement.pinned import PinnedToEngine, PinnedToKey
 from . import headers

@@ -10,7 +10,8 @@ import ssl
 from collections import defaultdict
 
 from aiohttp.client_proto import ResponseHandler
-from yarl import URL
+
+from ..fleet.location import Endpoint
 
 _IDLE_FOR = 4  # vLLM closes an idle connection after 5 s
 _CONNECT_TIMEOUT = 10
@@ -21,27 +22,30 @@ class Pool:
     def __init__(self, tls: ssl.SSLContext) -> None:
         self._tls = tls
         self._loop = asyncio.get_running_loop()
-        self._idle: defaultdict[URL, dict[ResponseHandler, asyncio.TimerHandle]] = defaultdict(dict)
+        self._idle: defaultdict[Endpoint, dict[ResponseHandler, asyncio.TimerHandle]] = defaultdict(
+            dict
+        )
 
-    def reuse(self, url: URL) -> ResponseHandler | None:
+    def reuse(self, endpoint: Endpoint) -> ResponseHandler | None:
         """The connection that was used last, so that spare ones expire."""
-        while idle := self._idle.get(url):
+        while idle := self._idle.get(endpoint):
             connection, expiry = idle.popitem()
             expiry.cancel()
             if connection.is_connected() and not connection.should_close:
                 return connection
             connection.abort()
-        self._idle.pop(url, None)
+        self._idle.pop(endpoint, None)
         return None
 
-    async def connect(self, url: URL) -> ResponseHandler:
+    async def connect(self, endpoint: Endpoint) -> ResponseHandler:
         """Raises OSError, which includes a timeout."""
         async with asyncio.timeout(_CONNECT_TIMEOUT):
             transport, connection = await self._loop.create_connection(
                 lambda: ResponseHandler(self._loop),
-                url.raw_host or "",
-                url.port or 0,
-                ssl=self._tls if url.scheme == "https" else None,
+                endpoint.host,
+                endpoint.port,
+                ssl=self._tls if endpoint.tls_name else None,
+                server_hostname=endpoint.tls_name,
             )
         # A machine that loses power closes nothing, so ask the kernel to notice.
         watched = transport.get_extra_info("socket")
@@ -51,9 +55,9 @@ class Pool:
                 watched.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         return connection
 
-    def keep(self, url: URL, connection: ResponseHandler) -> None:
-        self._idle[url][connection] = self._loop.call_later(
-            _IDLE_FOR, self._expire, url, connection
+    def keep(self, endpoint: Endpoint, connection: ResponseHandler) -> None:
+        self._idle[endpoint][connection] = self._loop.call_later(
+            _IDLE_FOR, self._expire, endpoint, connection
         )
 
     def close(self) -> None:
@@ -63,8 +67,8 @@ class Pool:
                 connection.abort()
         self._idle.clear()
 
-    def _expire(self, url: URL, connection: ResponseHandler) -> None:
+    def _expire(self, endpoint: Endpoint, connection: ResponseHandler) -> None:
         connection.close()
-        del self._idle[url][connection]
-        if not self._idle[url]:
-            del self._idle[url]
+        del self._idle[endpoint][connection]
+        if not self._idle[endpoint]:
+            del self._idle[endpoint]

@@ -7,7 +7,10 @@ from aiohttp import web
 from ..clients.budget import Budget, Reservation
 from ..clients.intake import Intake
 from ..exchange import Exchange
-from ..fleet.roster import Engine, Fleet
+from ..fleet.catalog import Catalog
+from ..fleet.engine import Engine
+from ..fleet.prober import Prober
+from ..fleet.roster import Fleet
 from ..media.clues import Clues
 from ..operations.metrics import Metrics
 from ..placement.pinned import PinnedToEngine
@@ -27,6 +30,8 @@ class Proxy:
     policy: Policy
     owners: ResponseOwners
     fleet: Fleet
+    catalog: Catalog
+    prober: Prober
     dispatcher: Dispatcher
     pool: Pool
     request_timeout: float
@@ -34,9 +39,9 @@ class Proxy:
 
     async def forward(self, exchange: Exchange) -> web.StreamResponse:
         request = exchange.request
-        target, passed = request.rel_url.raw_path_qs, headers.for_engine(request.headers)
-        passed[headers.REQUEST_ID] = exchange.id
-        outgoing = Outgoing(request.method, target, passed)
+        outgoing = Outgoing(
+            request.method, request.rel_url.raw_path_qs, headers.for_engine(exchange)
+        )
 
         def on_answer(engine: Engine, call: Call) -> None:
             outgoing.body = b""  # a long answer need not hold on to its question
@@ -48,7 +53,8 @@ class Proxy:
             outgoing.body = await self.intake.read(request, reservation)
             exchange.clues = clues = await self.intake.inspect(request, outgoing.body, reservation)
             outgoing.at_most_once = clues.is_background and exchange.route == "/v1/responses"
-            ticket = Ticket(await self._plan(exchange, clues, outgoing))
+            plan = await self._plan(exchange, clues, outgoing)
+            ticket = Ticket(plan, clues.model, reservation.size)
             try:
                 return await Delivery(
                     fleet=self.fleet,
@@ -66,10 +72,12 @@ class Proxy:
                 exchange.queued_for = ticket.waited
 
     async def _plan(self, exchange: Exchange, clues: Clues, outgoing: Outgoing) -> Plan:
-        engines = self.fleet.engines
+        if self.catalog.is_unknown(clues.model):
+            await self.prober.relist()
+        engines = self.catalog.engines_for(clues.model)
         response_id = exchange.stored_response or clues.previous_response
         if response_id and (
             owner := await self.owners.find(response_id, engines, outgoing.headers)
         ):
             return PinnedToEngine(owner)
-        return self.policy(clues, len(engines))
+        return self.policy(clues, len(engines) or 1)

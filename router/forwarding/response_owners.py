@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from multidict import CIMultiDict
 
 from ..clients.routes import RESPONSE_ID
-from ..fleet.roster import Engine
+from ..fleet.engine import Engine, State
 from ..media.digest import digest_text
+from .headers import for_question
 from .pool import Pool
 from .upstream import Died, Unreachable, fetch
 
@@ -37,13 +38,10 @@ class ResponseOwners:
             return name
         if not RESPONSE_ID.fullmatch(response_id):  # it is about to become part of a path
             return None
-        bodiless = CIMultiDict(
-            [header for header in headers.items() if not header[0].lower().startswith("content-")]
-        )
         questions = [
-            asyncio.create_task(self._ask(engine, response_id, bodiless))
+            asyncio.create_task(self._ask(engine, response_id, for_question(headers)))
             for engine in engines
-            if engine.healthy
+            if engine.state is State.UP
         ]
         undecided = None
         try:

@@ -13,7 +13,7 @@ from aiohttp.client_proto import ResponseHandler
 from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from ..fleet.roster import Engine
+from ..fleet.engine import Engine
 from ..media.skeleton import Buffer
 from .pool import Pool
 
@@ -78,7 +78,7 @@ class Call:
     def __exit__(self, *_: object) -> None:
         connection, is_done = self._connection, self._is_sent and self._is_answered
         if connection is not None and is_done and not connection.should_close:
-            self._pool.keep(self._engine.address.url, connection)
+            self._pool.keep(self._engine.location.endpoint, connection)
         else:
             self._abort()
 
@@ -97,8 +97,8 @@ class Call:
         self._is_answered = True
 
     async def _reach(self) -> RawResponseMessage:
-        url, began = self._engine.address.url, time.monotonic()
-        pooled = None if self._outgoing.at_most_once else self._pool.reuse(url)
+        endpoint, began = self._engine.location.endpoint, time.monotonic()
+        pooled = None if self._outgoing.at_most_once else self._pool.reuse(endpoint)
         if pooled is not None:
             try:
                 return await self._ask(pooled)
@@ -107,7 +107,7 @@ class Call:
                     raise
                 self._abort()  # it looks like an idle connection that closed as it was reused
         try:
-            fresh = await self._pool.connect(url)
+            fresh = await self._pool.connect(endpoint)
         except OSError as error:
             # If the engine has gone too, then it was this request that it went down with.
             raise (Unreachable if pooled is None else Died)(describe(error)) from None
@@ -161,11 +161,16 @@ class Call:
 
 
 async def fetch(
-    pool: Pool, engine: Engine, path: str, patience: float, headers: CIMultiDict[str] | None = None
+    pool: Pool,
+    engine: Engine,
+    path: str,
+    patience: float,
+    headers: CIMultiDict[str] | None = None,
+    method: str = "GET",
 ) -> tuple[int, bytes]:
-    """The router's own GET. Raises Unreachable, Died or TimeoutError."""
+    """The router's own request, with no body. Raises Unreachable, Died or TimeoutError."""
     async with asyncio.timeout(patience):
-        with Call(pool, engine, Outgoing("GET", path, headers or CIMultiDict()), patience) as call:
+        with Call(pool, engine, Outgoing(method, path, headers or CIMultiDict()), patience) as call:
             await call.begin()
             body = bytearray(call.start)
             try:

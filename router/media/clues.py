@@ -5,9 +5,11 @@ from typing import Any
 
 from .conversation import read_opening
 from .digest import digest_file, digest_text
-from .multipart import split_form
+from .multipart import Field, split_form
 from .parts import MediaFinder
-from .skeleton import Buffer, Skeleton
+from .skeleton import Buffer, Skeleton, Span
+
+_LONGEST_NAME = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +17,7 @@ class Clues:
     """What a request says about where it belongs. It holds keys, never content."""
 
     media: tuple[int, ...] = ()
+    model: str | None = None
     uuid: int | None = None  # the key of the first part that has one
     session: int | None = None
     cache_key: int | None = None
@@ -29,8 +32,7 @@ def read_clues(body: Buffer, content_type: str = "", session_id: str = "") -> Cl
     """Never fails: a body that cannot be read gives no clues, and an engine judges it."""
     session = digest_text("session", session_id) if session_id else None
     if content_type[:10].lower() == "multipart/":
-        files = (field.content for field in split_form(body, content_type) if field.is_file)
-        return Clues(media=tuple(map(digest_file, files)), session=session)
+        return _read_form(list(split_form(body, content_type)), session)
     try:
         skeleton = Skeleton(body)
         document = skeleton.parse()
@@ -41,13 +43,24 @@ def read_clues(body: Buffer, content_type: str = "", session_id: str = "") -> Cl
     return Clues(session=session)
 
 
+def _read_form(fields: list[Field], session: int | None) -> Clues:
+    named = next((field.content for field in fields if field.name == b"model"), b"")
+    return Clues(
+        media=tuple(digest_file(field.content) for field in fields if field.is_file),
+        model=str(named[:_LONGEST_NAME], errors="replace") or None,
+        session=session,
+    )
+
+
 def _read_document(document: dict[str, Any], skeleton: Skeleton, session: int | None) -> Clues:
     finder = MediaFinder(skeleton)
     media = finder.find(document)
     opening = read_opening(document, skeleton)
     cache_key = _string(document, "prompt_cache_key")
+    model = skeleton.text(_string(document, "model") or "")
     return Clues(
         media=tuple(dict.fromkeys(item.key for item in media)),
+        model=(model.decode(_LONGEST_NAME) if isinstance(model, Span) else model) or None,
         uuid=next((item.key for item in media if item.has_uuid), None),
         session=session,
         cache_key=digest_text("session", skeleton.text(cache_key)) if cache_key else None,

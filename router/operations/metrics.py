@@ -15,7 +15,8 @@ from prometheus_client.registry import Collector
 
 from ..clients.budget import Budget
 from ..exchange import Exchange
-from ..fleet.roster import Engine, Fleet
+from ..fleet.engine import Engine
+from ..fleet.roster import Fleet
 from ..forwarding.dispatcher import Dispatcher
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -26,6 +27,7 @@ class Metrics(Collector):
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._fleet, self._dispatcher, self._budget = fleet, dispatcher, budget
         self._registry = CollectorRegistry()
+        self._named: set[str] = set()
         self.decisions = self._counter("decisions", "Choices of an engine.", "reason")
         self.retries = self._counter("retries", "Requests taken back from an engine.", "cause")
         self._requests = self._counter("requests", "Finished requests.", "route", "status")
@@ -36,8 +38,12 @@ class Metrics(Collector):
             "request_duration", "From arrival to the end of the reply.", "engine"
         )
         self._queue_wait = self._histogram("queue_wait", "Time spent waiting for an engine.")
+        self._labelled: list[Counter | Histogram] = [
+            *(self.decisions, self.retries, self._requests, self._first_byte, self._duration)
+        ]
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
+        fleet.observers.append(lambda: self._named.update(e.name for e in fleet.engines))
 
     def count(self, exchange: Exchange) -> None:
         engine = exchange.engine
@@ -48,16 +54,27 @@ class Metrics(Collector):
             self._first_byte.labels(engine).observe(exchange.first_byte_after)
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        text = generate_latest(self._registry)
+        self._forget_departed()
+        return text
 
     def collect(self) -> Iterator[Metric]:
         gauge, counter, budget = GaugeMetricFamily, CounterMetricFamily, self._budget
         yield self._by_engine(gauge, "engine_healthy", "1 while it is up.", lambda e: e.healthy)
+        yield self._by_engine(gauge, "engine_drained", "1 while drained.", lambda e: e.is_drained)
         yield self._by_engine(gauge, "in_flight_requests", "Its load.", lambda e: e.in_flight)
         yield self._by_engine(counter, "ejections", "Times ejected.", lambda e: e.ejections)
         yield gauge("limpet_queued_requests", "Waiting for an engine.", self._dispatcher.waiting)
         yield gauge("limpet_buffered_bytes", "Reserved for request bodies.", budget.held)
         yield gauge("limpet_buffer_waiting_requests", "Waiting to be read.", budget.waiting)
+
+    def _forget_departed(self) -> None:
+        """After one last scrape. Where engines are pods, their names never come back."""
+        present = {engine.name for engine in (*self._fleet.engines, *self._fleet.leaving)}
+        for name in self._named - present:
+            for metric in self._labelled:
+                metric.remove_by_labels({"engine": name})
+        self._named = present
 
     def _by_engine(
         self,

@@ -1,0 +1,42 @@
+"""Checks the key that a request carries."""
+
+import hashlib
+import hmac
+from collections.abc import Iterable
+
+from multidict import MultiMapping
+from pydantic import SecretStr
+
+from ..errors import Refusal
+
+KEY_HEADERS = ("authorization", "x-api-key")
+
+
+class Keys:
+    def __init__(self, keys: Iterable[SecretStr | None]) -> None:
+        self._digests = [_digest(key.get_secret_value()) for key in keys if key]
+
+    def __bool__(self) -> bool:
+        return bool(self._digests)
+
+    def are_in(self, headers: MultiMapping[str]) -> bool:
+        bearers = (value.partition(" ") for value in headers.getall("authorization", ()))
+        offered = [key.strip() for scheme, _, key in bearers if scheme.lower() == "bearer"]
+        return (
+            sum(
+                hmac.compare_digest(candidate, digest)
+                for candidate in map(_digest, [*offered[:1], headers.get("x-api-key", "")])
+                for digest in self._digests
+            )
+            > 0
+        )
+
+    def require(self, headers: MultiMapping[str]) -> None:
+        if self._digests and not self.are_in(headers):
+            message = "The key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            raise Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
+
+
+def _digest(key: str) -> bytes:
+    """Digests are all of one length, so the time to compare them tells nothing of a key's."""
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()

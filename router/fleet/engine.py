@@ -1,0 +1,61 @@
+"""What a router knows of one engine."""
+
+import asyncio
+from dataclasses import dataclass, field
+from enum import StrEnum
+from math import inf
+from typing import Any
+
+from .location import Location
+
+
+class State(StrEnum):
+    STARTING = "starting"  # never yet seen up
+    LISTING = "listing"  # it passes its health check, and has been asked for its models
+    UP = "up"
+    DOWN = "down"
+    EJECTED = "ejected"  # it passes its health check, but not requests
+    ON_TRIAL = "on-trial"  # after an ejection: one request at a time, until one succeeds
+    LEAVING = "leaving"  # no longer a member, but it still has requests
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """An engine's models, by name. One that names none may serve any."""
+
+    cards: dict[str, Any] = field(default_factory=dict)
+    needs_clients_key: bool = False
+
+
+class Engine:
+    """A server, or one rank of a data-parallel server."""
+
+    def __init__(self, location: Location, rank: int | None) -> None:
+        self.rank = rank
+        self.name = location.name if rank is None else f"{location.name}@{rank}"
+        self.state = State.STARTING
+        self.listing: Listing | None = None
+        self.trouble = ""  # why it is not up
+        self.is_drained = False
+        self.capacity: float = 0
+        self.in_flight = 0
+        self.strikes = 0
+        self.ejections = 0
+        self.last_success = -inf
+        self.trial_timer: asyncio.TimerHandle | None = None
+        self.relocate(location)
+
+    def relocate(self, location: Location) -> None:
+        self.location = location
+        self.weight = location.weight
+        self.base_path = location.url.raw_path.rstrip("/")
+        pin = {} if self.rank is None else {"X-data-parallel-rank": str(self.rank)}
+        self.headers = location.headers | pin
+
+    @property
+    def healthy(self) -> bool:
+        return self.state is State.UP and not self.is_drained
+
+    @property
+    def has_started(self) -> bool:
+        return self.listing is not None

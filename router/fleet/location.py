@@ -1,0 +1,54 @@
+"""One server: an address with its DNS name resolved and the router's defaults filled in."""
+
+from base64 import b64encode
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from yarl import URL
+
+from ..settings import RouterSettings
+from .address import EngineAddress, default_name
+
+Source = Literal["admin", "flag", "config"]
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+    tls_name: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    name: str
+    source: Source
+    url: URL  # with no password, so that it can be shown
+    endpoint: Endpoint
+    weight: float
+    ranks: int | None
+    # What every request to it carries, in place of a client's own.
+    headers: dict[str, str] = field(repr=False)
+
+
+def locate(
+    address: EngineAddress, source: Source, settings: RouterSettings, ip: str | None = None
+) -> Location:
+    named = address.url.with_scheme(address.url.scheme.removeprefix("dns+")).with_user(None)
+    url, name = named.with_host(ip) if ip else named, address.name
+    if ip:
+        name = default_name(url) if name == default_name(named) else f"{name}-{ip}"
+    headers = {"Host": named.host_port_subcomponent or ""}
+    if authorization := _authorization(address, settings):
+        headers["Authorization"] = authorization
+    tls_name = named.raw_host if url.scheme == "https" else None
+    endpoint = Endpoint(url.raw_host or "", url.port or 0, tls_name)
+    ranks = address.data_parallel_size or settings.data_parallel_size
+    return Location(name, source, url, endpoint, address.weight, ranks, headers)
+
+
+def _authorization(address: EngineAddress, settings: RouterSettings) -> str | None:
+    url = address.url
+    if (url.user or url.password) and not address.api_key:
+        return "Basic " + b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
+    key = address.api_key or settings.engine_api_key
+    return f"Bearer {key.get_secret_value()}" if key else None

@@ -1,0 +1,39 @@
+"""Answers `/v1/models` with the models of the whole fleet."""
+
+import asyncio
+from typing import Any
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from ..errors import Refusal
+from ..fleet.prober import read_listing
+from ..fleet.roster import Fleet
+from . import headers
+from .pool import Pool
+from .upstream import fetch
+
+_PATIENCE = 5
+
+
+async def list_models(fleet: Fleet, pool: Pool, given: CIMultiDict[str]) -> web.Response:
+    """Servers that hide their list from the router are asked with the client's own key."""
+    cards: dict[str, Any] = {}
+    questions = []
+    for engine, *_ in fleet.servers.values():
+        if engine.listing:
+            cards |= engine.listing.cards
+            if engine.listing.needs_clients_key and engine.healthy:
+                asked = headers.for_question(given)
+                questions.append(fetch(pool, engine, "/v1/models", _PATIENCE, asked))
+
+    statuses = set()
+    for answer in await asyncio.gather(*questions, return_exceptions=True):
+        if not isinstance(answer, BaseException):  # one dead engine must not break the list
+            status, body = answer
+            statuses.add(status)
+            cards |= read_listing(body).cards
+    if not cards and statuses & {401, 403}:
+        message = "The engines refuse this key."
+        raise Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
+    return web.json_response({"object": "list", "data": list(cards.values())})

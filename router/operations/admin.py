@@ -1,0 +1,95 @@
+"""The admin API. What it changes is this router's alone, and lasts until the router stops."""
+
+import asyncio
+import logging
+from typing import Any
+from urllib.parse import unquote
+
+from aiohttp import web
+from pydantic import ValidationError
+
+from ..clients.intake import read_small
+from ..config_file import shown
+from ..errors import Refusal
+from ..fleet.address import EngineAddress
+from ..fleet.engine import Engine
+from ..fleet.membership import Membership
+from ..fleet.roster import Fleet
+from ..forwarding.pool import Pool
+from .cache_reset import reset_caches
+
+log = logging.getLogger(__name__)
+
+
+class Admin:
+    def __init__(self, fleet: Fleet, membership: Membership, pool: Pool) -> None:
+        self._fleet = fleet
+        self._membership = membership
+        self._pool = pool
+
+    async def answer(self, request: web.BaseRequest) -> web.Response:
+        match request.method, *map(unquote, request.rel_url.raw_path.split("/")[2:]):
+            case "GET", "engines":
+                return self._list()
+            case "POST", "engines":
+                self._add(await read_small(request))
+                return self._list(status=201)
+            case "DELETE", "engines", name:
+                self._remove(name)
+                return self._list()
+            case "POST", "engines", name, "drain" | "resume" as verb:
+                for engine in self._named(name):
+                    self._fleet.set_drained(engine, verb == "drain")
+                return self._list()
+            case "POST", "reset-caches":
+                return await self._reset_caches()
+        raise Refusal(404, "unknown_path", "The admin API has no such method and path.")
+
+    def _list(self, status: int = 200) -> web.Response:
+        engines = [*self._fleet.engines, *self._fleet.leaving]
+        return web.json_response({"engines": list(map(describe, engines))}, status=status)
+
+    def _add(self, body: bytes) -> None:
+        try:
+            address = EngineAddress.model_validate_json(body)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = ": ".join([*(shown(str(part)) for part in first["loc"]), first["msg"]])
+            raise Refusal(400, "invalid_engine", cause.replace("Value error, ", "")) from None
+        if address.name in self._membership:
+            raise Refusal(409, "engine_exists", f"There is already an engine {address.name}.")
+        log.info("The admin API adds %s", address.name)
+        self._membership.add(address)
+
+    def _remove(self, name: str) -> None:
+        if name not in self._membership:
+            server = self._named(name)[0].location.name
+            raise Refusal(409, "engine_is_a_rank", f"Drain this rank, or remove all of {server}.")
+        log.info("The admin API removes %s", name)
+        self._membership.remove(name)
+
+    def _named(self, name: str) -> list[Engine]:
+        if engines := [e for e in self._fleet.engines if name in (e.name, e.location.name)]:
+            return engines
+        raise Refusal(404, "unknown_engine", f"There is no engine {name[:200]!r}.")
+
+    async def _reset_caches(self) -> web.Response:
+        servers = [ranks[0] for ranks in self._fleet.servers.values()]
+        reports = await asyncio.gather(*(reset_caches(self._pool, each) for each in servers))
+        is_done = all(report["success"] for report in reports)
+        document = {"success": is_done, "engines": reports}
+        return web.json_response(document, status=200 if is_done else 502)
+
+
+def describe(engine: Engine) -> dict[str, Any]:
+    return {
+        "name": engine.name,
+        "url": str(engine.location.url),
+        "source": engine.location.source,
+        "state": engine.state,
+        "trouble": engine.trouble or None,
+        "drained": engine.is_drained,
+        "weight": engine.weight,
+        "in_flight": engine.in_flight,
+        "models": list(engine.listing.cards) if engine.listing else [],
+    }
