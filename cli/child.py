@@ -5,17 +5,20 @@ import ctypes
 import logging
 import os
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 
 import click
 
 from .devices import Share
 
 log = logging.getLogger(__name__)
+
+LOOPBACK = "127.0.0.1"
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 _STABLE_AFTER = 60.0
@@ -28,13 +31,13 @@ class Child:
     name: str
     port: int
     command: Sequence[str]
-    environment: Mapping[str, str]
+    environment: Mapping[str, str] = field(repr=False)  # it may hold keys
     share: Share
     _last_words: str = ""
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self.port}"
+        return f"http://{LOOPBACK}:{self.port}"
 
     async def keep_running(self, has_started: Callable[[], bool]) -> None:
         """Restarts it with back-off until cancelled, but gives up if it never came up at all."""
@@ -96,6 +99,14 @@ class Child:
                         click.echo(f"[{self.name}] {self._last_words}", err=True)
         finally:
             transport.close()
+
+
+def places_for(shares: Sequence[Share]) -> list[tuple[str, int, Share]]:
+    """Gives each share an engine's name and a free port."""
+    with ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server((LOOPBACK, 0))) for _ in shares]
+        ports = [bound.getsockname()[1] for bound in sockets]
+    return [(f"engine-{n}", ports[n], share) for n, share in enumerate(shares)]
 
 
 async def _stop(process: asyncio.subprocess.Process) -> None:

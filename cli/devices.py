@@ -5,6 +5,8 @@ import subprocess
 from dataclasses import dataclass
 from itertools import takewhile
 
+import click
+
 _CPU_ENGINES = 2
 
 
@@ -45,6 +47,19 @@ def share_out(device: str, engines: int | None) -> list[Share]:
         return [Share()] * (engines or 1)
     count, cores = engines or _CPU_ENGINES, _usable_cores()
     return [Share(cores=tuple(cores[n % len(cores) :: count])) for n in range(count)]
+
+
+def whole_gpus(engines: int | None, each: int) -> list[Share]:
+    """For engines that cannot share a GPU. By default, as many engines as fit."""
+    gpus = visible_gpus()
+    count = engines or max(1, len(gpus) // each)
+    if count * each > len(gpus):
+        source = "CUDA_VISIBLE_DEVICES" if "CUDA_VISIBLE_DEVICES" in os.environ else "nvidia-smi"
+        raise click.ClickException(
+            f"too few GPUs: {count * each} needed ({each} for each engine), "
+            f"but {source} lists {len(gpus)}"
+        )
+    return [Share(gpus=tuple(gpus[n * each : (n + 1) * each])) for n in range(count)]
 
 
 def _usable_cores() -> list[int]:

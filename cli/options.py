@@ -92,6 +92,12 @@ class Given:
                     is_one_item = flags[name] == () and isinstance(value, str)
                     self._values.setdefault(name, [value] if is_one_item else value)
 
+    def source(self, name: str) -> str | None:
+        """Where a setting was given, if it was."""
+        if name not in self._values:
+            return None
+        return self._sources.get(name, f"{name} in the config file")
+
     def values_for(self, model: type[BaseModel]) -> dict[str, Any]:
         return {name: value for name, value in self._values.items() if name in model.model_fields}
 
@@ -103,9 +109,12 @@ class Given:
             if name not in without
         }
 
-    def parse(self, model: type[Settings]) -> Settings:
+    def parse(self, model: type[Settings], only: Collection[str] = ()) -> Settings:
+        values = self.values_for(model)
         try:
-            return model.model_validate(self.values_for(model))
+            return model.model_validate(
+                {name: values[name] for name in values if name in (only or values)}
+            )
         except ValidationError as error:
             # The value is left out, since it may be a key.
             first = error.errors()[0]

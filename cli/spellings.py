@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-_DOTTED = re.compile(r"(--[\w-]+)\.([\w.]+)(?:=(.*))?", re.DOTALL)
+DOTTED = re.compile(r"(--[\w-]+)\.([\w.]+)(?:=(.*))?", re.DOTALL)
 
 
 class VllmSpellings(click.Command):
@@ -37,7 +37,7 @@ def _gather_dotted(args: list[str]) -> list[str]:
     objects: dict[str, dict[str, Any]] = {}
     remaining = iter(args)
     for arg in remaining:
-        if not (dotted := _DOTTED.fullmatch(arg)):
+        if not (dotted := DOTTED.fullmatch(arg)):
             plain.append(arg)
             continue
         flag, path, text = dotted.groups()

@@ -3,99 +3,128 @@
 import asyncio
 import json
 import os
+import secrets
 import shlex
-import socket
-import sys
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from typing import Any, Literal
 
 import click
 import uvloop
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SecretStr
 
-from limpet.engine.errors import StartupError
 from limpet.engine.settings import EngineSettings
 from limpet.router.fleet.address import EngineAddress
 from limpet.router.server import Router
 from limpet.router.settings import RouterSettings
 
+from .arguments import CommandLine, MixedCommand
+from .builtin_backend import SET_BY_UP, builtin_engines
 from .child import Child
-from .devices import share_out
-from .engine import require_engine_extra
-from .options import PREFIX, Given, options_of
+from .options import PREFIX, Given, flag, options_of
 from .serving import running_router, stop_signal
-from .spellings import VllmSpellings
-
-_SET_BY_UP = ("host", "port")
+from .vllm_backend import KEY_VARIABLE, vllm_engines
 
 
 class UpSettings(BaseModel):
+    backend: Literal["builtin", "vllm"] = Field(
+        default="builtin", description="builtin, or vllm to run `vllm serve` processes."
+    )
     engines: int | None = Field(
         default=None,
         ge=1,
         le=256,
-        description="How many engines to start. By default one per GPU, or two on a CPU.",
+        description="How many engines to start; also -dp or --data-parallel-size. "
+        "By default as many as the GPUs hold, or two on a CPU.",
     )
 
 
-@click.command(cls=VllmSpellings)
-@options_of(UpSettings)
-@options_of(EngineSettings, without=_SET_BY_UP)
-@options_of(RouterSettings, without=("engine",))
-def up(**flags: Any) -> None:
-    """Run engines on this machine, and the router in front of them."""
-    given = Given(flags)
-    count = given.parse(UpSettings).engines
-    engine_settings, router_settings = given.parse(EngineSettings), given.parse(RouterSettings)
-    require_engine_extra()
-    _download(engine_settings.model)
+_NOT_FOR_VLLM = {*map(flag, [*UpSettings.model_fields, *RouterSettings.model_fields, "model"])} - {
+    "--engine"
+}
 
-    shares = share_out(engine_settings.device, count)
-    children = [
-        Child(
-            name=f"engine-{number}",
-            port=port,
-            command=[sys.executable, "-m", "limpet.cli", "engine", "--port", str(port)],
-            environment=_engine_environment(given),
-            share=share,
-        )
-        for number, (share, port) in enumerate(zip(shares, _free_ports(len(shares)), strict=True))
-    ]
+
+@click.command(cls=MixedCommand, options_metavar="[MODEL] [OPTIONS]")
+@options_of(UpSettings)
+@options_of(EngineSettings, without=SET_BY_UP)
+@options_of(RouterSettings, without=("engine", "data_parallel_size"))
+@click.pass_obj
+def up(line: CommandLine, /, **flags: Any) -> None:
+    """Run engines on this machine, and the router in front of them.
+
+    With --backend vllm, flags that are not listed here go to `vllm serve`.
+    """
+    given = Given(flags | {"allowed_origins": tuple(_origins(flags["allowed_origins"]))})
+    chosen, settings = given.parse(UpSettings), given.parse(RouterSettings)
+    key, inherited = _engine_key(settings), _inherited_variables(settings)
+    model = given.parse(EngineSettings, only=["model", "served_model_name"]).served_names[0]
+    needs_key = bool(settings.api_key)
+    if chosen.backend == "vllm":
+        children = vllm_engines(given, line, _NOT_FOR_VLLM, chosen.engines, inherited, key)
+        needs_key |= not key and bool(inherited.get(KEY_VARIABLE))  # vLLM checks it itself
+    else:
+        _refuse_unknown(line, known=map(flag, flags))
+        children = builtin_engines(given, chosen.engines, inherited, key)
+
     addresses = [
         EngineAddress.model_validate({"url": child.url, "name": child.name}) for child in children
     ]
-    router_settings = router_settings.model_copy(update={"engine": addresses})
-    uvloop.run(_serve(router_settings, children, engine_settings))
+    settings = settings.model_copy(
+        update={
+            "engine": addresses,
+            "engine_api_key": SecretStr(key) if key else None,
+            "config": None,  # or the router would look in it for a list of engines
+        }
+    )
+    uvloop.run(_serve(settings, children, model, needs_key))
 
 
-def _download(model: str) -> None:
-    from limpet.engine.download import download
-
-    try:
-        download(model)
-    except StartupError as error:
-        raise click.ClickException(str(error)) from None
-
-
-def _engine_environment(given: Given) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
-    return inherited | given.variables_for(EngineSettings, without=_SET_BY_UP)
+def _origins(values: Iterable[str]) -> Iterator[str]:
+    """vLLM takes them as one JSON list."""
+    for value in values:
+        try:
+            yield from json.loads(value) if value.lstrip().startswith("[") else [value]
+        except json.JSONDecodeError:
+            raise click.UsageError("--allowed-origins: this is not a JSON list") from None
 
 
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [bound.getsockname()[1] for bound in sockets]
+def _refuse_unknown(line: CommandLine, known: Iterable[str]) -> None:
+    if line.unknown:
+        first = line.unknown[0]
+        close = get_close_matches(first.name, list(known), n=1, cutoff=0.8)
+        hint = f"Did you mean {close[0]}?" if close else "vLLM's flags need --backend vllm."
+        raise click.UsageError(f"No such option: {first.spelling}. {hint}")
 
 
-async def _serve(settings: RouterSettings, children: list[Child], engines: EngineSettings) -> None:
+def _engine_key(settings: RouterSettings) -> str | None:
+    """Without a key of their own, the engines' ports would be a way round the router's."""
+    if not settings.engine_api_key:
+        return secrets.token_urlsafe(32) if settings.api_key else None
+    if settings.engine_api_key in (*settings.api_key, settings.admin_key):
+        raise click.UsageError("--engine-api-key must differ from --api-key and --admin-key")
+    return settings.engine_api_key.get_secret_value()
+
+
+def _inherited_variables(settings: RouterSettings) -> dict[str, str]:
+    """Leaves out Limpet's own, and copies of its keys such as a client's OPENAI_API_KEY."""
+    keys = {key.get_secret_value() for key in (*settings.api_key, settings.admin_key) if key}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(PREFIX) and not ("KEY" in name.upper() and value in keys)
+    }
+
+
+async def _serve(
+    settings: RouterSettings, children: list[Child], model: str, needs_key: bool
+) -> None:
     stop = stop_signal()
     tasks: list[asyncio.Task[Any]] = []
     try:
         async with running_router(settings, await_all=True) as router:
             tasks += (asyncio.create_task(_supervise(child, router)) for child in children)
             tasks.append(asyncio.create_task(stop.wait()))
-            greeting = asyncio.create_task(_greet_when_ready(router, engines))
+            greeting = asyncio.create_task(_greet_when_ready(router, model, needs_key))
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             greeting.cancel()
             done.pop().result()
@@ -110,12 +139,12 @@ async def _supervise(child: Child, router: Router) -> None:
     await child.keep_running(has_started=lambda: engine.has_started)
 
 
-async def _greet_when_ready(router: Router, engines: EngineSettings) -> None:
+async def _greet_when_ready(router: Router, model: str, needs_key: bool) -> None:
     while not router.ready:  # noqa: ASYNC110 (once, and only for a greeting)
         await asyncio.sleep(0.1)
     messages = [{"role": "user", "content": "Say hello."}]
-    request = {"model": engines.served_names[0], "messages": messages, "max_tokens": 32}
-    key = "-H 'Authorization: Bearer YOUR_KEY' " if engines.api_key else ""
+    request = {"model": model, "messages": messages, "max_tokens": 32}
+    key = "-H 'Authorization: Bearer YOUR_KEY' " if needs_key else ""
     click.echo(
         f"\nLimpet is ready at {router.url}/v1. Try:\n\n"
         f"  curl {router.url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"

@@ -34,10 +34,11 @@ def free_port():
         return bound.getsockname()[1]
 
 
-def get(url):
+def get(url, key=None, tls=None):
     """The status and text at a URL. Status 0 means that nothing listens."""
+    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {key}"} if key else {})
     try:
-        with urllib.request.urlopen(url, timeout=30) as reply:
+        with urllib.request.urlopen(request, timeout=30, context=tls) as reply:
             return reply.status, reply.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()

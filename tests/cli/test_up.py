@@ -69,6 +69,12 @@ def test_the_key_is_required_and_shown_nowhere(fleet):
     arguments = subprocess.check_output(["ps", "-ww", "-o", "args=", "-p", pid], text=True)
     assert "engine" in arguments
     assert "hunter" not in arguments + fleet.output
+    assert "Bearer YOUR_KEY" in fleet.output
+
+
+def test_an_engine_takes_neither_the_clients_key_nor_none(fleet):
+    url = f"{fleet.engine_url('engine-0')}/v1/models"
+    assert get(url)[0] == get(url, key=KEY)[0] == 401
 
 
 @pytest.mark.parametrize("colour", ["red", "blue"])

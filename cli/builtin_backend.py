@@ -1,0 +1,43 @@
+"""Engines that are `limpet engine` processes."""
+
+import json
+import sys
+from collections.abc import Mapping
+
+import click
+
+from limpet.engine.errors import StartupError
+from limpet.engine.settings import EngineSettings
+
+from .child import Child, places_for
+from .devices import share_out
+from .engine import require_engine_extra
+from .options import Given, variable
+
+# Under `up`, these flags are the router's.
+SET_BY_UP = ("host", "port", "api_key")
+
+
+def builtin_engines(
+    given: Given, count: int | None, inherited: Mapping[str, str], key: str | None
+) -> list[Child]:
+    settings = given.parse(EngineSettings)
+    require_engine_extra()
+    _download(settings.model)
+    environment = {**inherited, **given.variables_for(EngineSettings, without=SET_BY_UP)}
+    if key:
+        environment[variable("api_key")] = json.dumps([key])
+    command = [sys.executable, "-m", "limpet.cli", "engine", "--port"]
+    return [
+        Child(name, port, [*command, str(port)], environment, share)
+        for name, port, share in places_for(share_out(settings.device, count))
+    ]
+
+
+def _download(model: str) -> None:
+    from limpet.engine.download import download
+
+    try:
+        download(model)
+    except StartupError as error:
+        raise click.ClickException(str(error)) from None

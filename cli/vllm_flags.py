@@ -1,0 +1,140 @@
+"""Decides what each flag means for independent `vllm serve` processes. Written for vLLM 0.35."""
+
+import json
+import logging
+import math
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import click
+
+from .arguments import Flag
+
+log = logging.getLogger(__name__)
+
+_SHORT = {
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-pcp": "--prefill-context-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "-asc": "--api-server-count",
+    "-n": "--nnodes",
+    "-r": "--node-rank",
+    "-dpa": "--data-parallel-address",
+    "-dpb": "--data-parallel-backend",
+    "-dpe": "--data-parallel-external-lb",
+    "-dph": "--data-parallel-hybrid-lb",
+    "-dpl": "--data-parallel-size-local",
+    "-dpm": "--data-parallel-multi-port-external-lb",
+    "-dpn": "--data-parallel-rank",
+    "-dpp": "--data-parallel-rpc-port",
+    "-dpr": "--data-parallel-start-rank",
+}
+
+# Decode context parallelism is absent because it reuses the GPUs of tensor parallelism.
+_GPU_FACTORS = (_SHORT["-tp"], _SHORT["-pp"], _SHORT["-pcp"])
+_NO_PREFIX_CACHE = ("--no-enable-prefix-caching", "--disable-prefix-caching")
+_PROCESSOR_CACHE = "--mm-processor-cache-gb"
+_EXECUTOR = "--distributed-executor-backend"
+_MEDIA_LIMITS = "--limit-mm-per-prompt"
+_HUB_TOKEN = "--hf-token"
+
+_KEEP_WHOLE = "to keep one server whole, start it yourself and use limpet route"
+_INDEPENDENT = f"each engine is an independent server on this machine; {_KEEP_WHOLE}"
+_LOOPBACK = "the router reaches each engine over HTTP on a loopback port"
+_TLS = "the router ends TLS, and takes only --ssl-certfile and --ssl-keyfile"
+_REFUSED = {
+    **{name: _INDEPENDENT for name in _SHORT.values() if name.startswith("--data-parallel-")},
+    **dict.fromkeys(("--nnodes", "--node-rank", "--master-addr", "--master-port"), _INDEPENDENT),
+    "--enable-elastic-ep": _INDEPENDENT,
+    **dict.fromkeys(("--uds", "--headless", "--grpc", "--grpc-port"), _LOOPBACK),
+    **dict.fromkeys(("--ssl-ca-certs", "--ssl-cert-reqs", "--ssl-ciphers"), _TLS),
+    "--enable-ssl-refresh": _TLS,
+    "--api-server-count": "a second API process would split an engine's processor cache",
+    "--device-ids": "choose the GPUs with CUDA_VISIBLE_DEVICES",
+    "--engine": "it belongs to limpet route",
+}
+_READ_HERE = {
+    *_SHORT.values(),
+    *_NO_PREFIX_CACHE,
+    *_REFUSED,
+    *(_PROCESSOR_CACHE, _EXECUTOR, _MEDIA_LIMITS, _HUB_TOKEN),
+}
+
+
+@dataclass
+class VllmFlags:
+    arguments: list[str] = field(default_factory=list)
+    hub_token: str | None = field(default=None, repr=False)
+    last_given: dict[str, Flag] = field(default_factory=dict, repr=False)  # by its full name
+
+    @property
+    def gpus_per_engine(self) -> int:
+        return math.prod(_size(flag) for flag in map(self.last_given.get, _GPU_FACTORS) if flag)
+
+    def warn_of_losses(self, engines: int) -> None:
+        turned_off = [self.last_given.get(name) for name in _NO_PREFIX_CACHE]
+        with suppress(KeyError, IndexError, ValueError):  # vLLM will name a bad value
+            if float(self.last_given[_PROCESSOR_CACHE].values[0]) == 0:
+                turned_off.append(self.last_given[_PROCESSOR_CACHE])
+        for flag in filter(None, turned_off):
+            log.warning("%s turns off a cache that routing by image relies on", flag.spelling)
+        if engines > 1 and (flag := self.last_given.get(_SHORT["-ep"])):
+            log.warning("Despite %s, each engine holds every expert; %s", flag.name, _KEEP_WHOLE)
+
+
+def read_vllm_flags(flags: Iterable[Flag], limpets: Collection[str]) -> VllmFlags:
+    """`limpets` names the flags that Limpet keeps, which must not slip through cut short."""
+    result = VllmFlags()
+    for flag in flags:
+        name = _full_name(flag, limpets)
+        _check_allowed(name, flag)
+        result.last_given[name] = flag
+        if name == _HUB_TOKEN and flag.values:
+            result.hub_token = flag.values[0]
+        elif name == _MEDIA_LIMITS and len(flag.values) == 1 and not flag.is_dotted:
+            result.arguments += _limits_as_json(flag)
+        else:
+            result.arguments += flag.words
+    return result
+
+
+def _full_name(flag: Flag, limpets: Collection[str]) -> str:
+    """vLLM takes the start of a flag's name for the whole, and `-n2` for `-n 2`."""
+    name = re.sub(r"^(-[nr])\d+$", r"\1", flag.name)
+    names = {*_READ_HERE, *_SHORT, *limpets}
+    matches = [name] if name in names else [full for full in names if full.startswith(name)]
+    if len(matches) > 1 or any(full in limpets for full in matches):
+        raise click.UsageError(f"write {flag.spelling} in full: {' or '.join(sorted(matches))}")
+    return _SHORT.get(matches[0], matches[0]) if matches else name
+
+
+def _check_allowed(name: str, flag: Flag) -> None:
+    reason = _REFUSED.get(name)
+    if name.startswith("--data-parallel-"):
+        reason = _INDEPENDENT
+    elif name == _EXECUTOR and {"ray", "external_launcher"}.intersection(flag.values):
+        reason = f"that executor places workers by itself; {_KEEP_WHOLE}"
+    if reason:
+        raise click.UsageError(f"{flag.spelling} cannot be used here: {reason}")
+
+
+def _size(flag: Flag) -> int:
+    with suppress(IndexError, ValueError):
+        if (size := int(flag.values[0])) >= 1:
+            return size
+    raise click.UsageError(f"{flag.spelling}: must be a whole number, 1 or more")
+
+
+def _limits_as_json(flag: Flag) -> list[str]:
+    """vLLM once took `image=1,video=1`, and now takes only JSON."""
+    [text] = flag.values
+    if text.lstrip().startswith("{"):
+        return flag.words
+    pairs = [item.partition("=") for item in text.split(",") if item.strip()]
+    if not all(kind.strip() and count.strip().isdecimal() for kind, _, count in pairs):
+        raise click.UsageError(f'{_MEDIA_LIMITS}: must look like image=1,video=1 or {{"image": 1}}')
+    limits = {kind.strip().lower(): int(count) for kind, _, count in pairs}
+    return [flag.spelling, json.dumps(limits)]

@@ -1,0 +1,54 @@
+"""Stands in for the `vllm` command: records how it was started, then answers like a server."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.answer({"object": "list", "data": [{"id": self.server.model, "object": "model"}]})
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        message = {"role": "assistant", "content": f"GPU {os.environ['CUDA_VISIBLE_DEVICES']}"}
+        self.answer({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
+
+    def answer(self, reply):
+        key = os.environ.get("VLLM_API_KEY")
+        is_guarded = key and self.path.startswith("/v1")
+        is_refused = is_guarded and self.headers["Authorization"] != f"Bearer {key}"
+        body = json.dumps({"error": "Unauthorized"} if is_refused else reply).encode()
+        self.send_response(401 if is_refused else 200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="vllm")
+    parser.add_argument("command", choices=["serve"])
+    parser.add_argument("model")
+    parser.add_argument("--host")
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--limit-mm-per-prompt", type=json.loads)
+    options, _ = parser.parse_known_args()
+    worker = subprocess.Popen(["sleep", "120"])  # like vLLM's, it outlives a killed server
+    record = {"arguments": sys.argv[1:], "environment": dict(os.environ), "worker": worker.pid}
+    Path(os.environ["RECORDS"], f"{os.getpid()}.json").write_text(json.dumps(record))
+    server = ThreadingHTTPServer((options.host, options.port), Handler)
+    server.model = options.model
+    server.serve_forever()
+
+
+if __name__ == "__main__":
+    main()
