@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import ExitStack
 
 from .generation.answer import start_answers
-from .generation.jobs import Encoding, Generation
+from .generation.jobs import Encoding, Generation, PrefixReset
 from .generation.records import Delta
 from .generation.scheduler import Scheduler
 from .generation.worker import Worker
@@ -67,6 +67,14 @@ class Engine:
                     if not (unfinished := unfinished - bool(delta.finish_reason)):
                         return
                     delta = await job.channel.receive()
+
+    def reset_encoder_cache(self) -> None:
+        self._prompts.reset_cache()
+
+    async def reset_prefix_cache(self) -> bool:
+        """Does nothing, and returns False, while requests run."""
+        with self._worker.running(reset := PrefixReset()):
+            return await reset.channel.receive()
 
     async def close(self) -> None:
         await self._prompts.close()

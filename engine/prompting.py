@@ -64,6 +64,9 @@ class PromptMaker:
             media = await self._resolver.resolve(files)
         return await self._reading.run(self._prompts.build, draft, media)
 
+    def reset_cache(self) -> None:
+        self._cache.clear()
+
     async def close(self) -> None:
         await self._fetcher.close()
         for threads in (self._reading, self._measuring, self._preparing):

@@ -29,6 +29,9 @@ class Api:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
+        app.router.add_post("/reset_prefix_cache", self._reset_prefix_cache)
+        app.router.add_post("/reset_encoder_cache", self._reset_encoder_cache)
+        app.router.add_post("/reset_mm_cache", self._reset_encoder_cache)  # vLLM has two caches
         # Cancelling the handler is how a client that hangs up stops its work.
         return web.AppRunner(app, handler_cancellation=True, access_log=None, read_bufsize=2**20)
 
@@ -61,6 +64,13 @@ class Api:
     async def _metrics(self, _: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return web.Response(body=self._engine.metrics.render(), headers=headers)
+
+    async def _reset_prefix_cache(self, _: web.Request) -> web.Response:
+        return web.json_response({"success": await self._engine.reset_prefix_cache()})
+
+    async def _reset_encoder_cache(self, _: web.Request) -> web.Response:
+        self._engine.reset_encoder_cache()
+        return web.json_response({"success": True})
 
     def _require_service(self) -> None:
         if self._is_draining:

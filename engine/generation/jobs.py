@@ -54,4 +54,9 @@ class Generation:
     channel: Channel[Delta] = field(default_factory=Channel)
 
 
-Job = Encoding | Generation
+@dataclass(eq=False)
+class PrefixReset:
+    channel: Channel[bool] = field(default_factory=Channel)
+
+
+Job = Encoding | Generation | PrefixReset

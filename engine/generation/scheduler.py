@@ -50,8 +50,10 @@ class Scheduler:
         arrival = next(self._arrivals)
         if isinstance(job, Encoding):
             self._encodings.append((arrival, job))
-        else:
+        elif isinstance(job, Generation):
             self._waiting += (Sequence(job, answer, arrival) for answer in job.answers)
+        else:
+            job.channel.send(self._forget_prefixes())
 
     def next_encoding(self) -> Encoding | None:
         """None while an earlier request waits for room, or features would pile up on the device."""
@@ -79,6 +81,13 @@ class Scheduler:
         sequence.read = piece.end
         if piece.start < sequence.prompt_length <= piece.end:
             self._remember(sequence)
+
+    def _forget_prefixes(self) -> bool:
+        """Not while sequences run, since they would put what they hold back in."""
+        self._retire()
+        if not self._running:
+            self._prefixes.clear()
+        return not self._running
 
     def _retire(self) -> None:
         for sequence in [each for each in self._running if each.is_over]:

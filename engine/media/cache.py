@@ -39,6 +39,10 @@ class EncoderCache:
         self._items[item.key] = item
         self._size += item.nbytes
 
+    def clear(self) -> None:
+        self._items.clear()
+        self._size = 0
+
     @contextmanager
     def pinned(self, keys: Iterable[bytes]) -> Iterator[None]:
         """Shield `keys` from eviction, whether they are here now or arrive later."""

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -57,6 +58,31 @@ async def test_equal_requests_at_once_read_their_prompt_once(engine):
     replies = await asyncio.gather(*(usage(engine, user(noise(1), "x" * 200)) for _ in range(4)))
     length = replies[0][0]
     assert sorted(cached for _, cached in replies) == [0, *[length - 1] * 3]
+
+
+async def reset(engine, cache):
+    async with engine.http.post(f"/reset_{cache}_cache") as reply:
+        return (await reply.json())["success"]
+
+
+@pytest.mark.parametrize("other", ["mm", "encoder"])
+async def test_a_reset_makes_the_engine_cold(engine, other):
+    await usage(engine, user(noise(1)))
+    assert await reset(engine, other)
+    assert await reset(engine, "prefix")
+    assert await engine.metric("prefix_cache_bytes") == await engine.metric("mm_cache_bytes") == 0
+    assert (await usage(engine, user(noise(1))))[1] == 0
+    assert await engine.metric("mm_cache_hits_total") == 0
+
+
+async def test_a_reset_is_declined_while_a_request_runs(engine):
+    with engine.decoder() as decoder:
+        decoder.gate.clear()
+        running = asyncio.create_task(engine.say(user("Hi"), max_tokens=400))
+        await decoder.entered()
+        asyncio.get_running_loop().call_later(0.1, decoder.gate.set)
+        assert not await reset(engine, "prefix")
+        assert await running
 
 
 @given(st.integers(0, 12), st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8)))
