@@ -66,8 +66,6 @@ def parse_config(path: Path, content: bytes) -> ConfigFile:
     file = ConfigFile(path, {}, {(): 1})
     try:
         root = yaml.compose(content, yaml.SafeLoader)
-        if root is None:
-            return file
         if not isinstance(root, yaml.MappingNode):
             raise file.fault((), "expected settings, such as `port: 8000`")
         file.values.update(_convert(file, root, ()))
@@ -105,5 +103,7 @@ def _convert_pairs(file: ConfigFile, node: yaml.MappingNode, place: Place) -> di
         if name in pairs:
             raise file.fault((*place, name), f"{shown(name)} is given twice")
         pairs[name] = _convert(file, value, (*place, name))
+        if name.endswith("_key") and not pairs[name]:  # a template's gap must not open the door
+            raise file.fault((*place, name), f"{shown(name)} is empty; for no key, leave it out")
     merged = pairs.pop("<<", None)
     return {**merged, **pairs} if isinstance(merged, dict) else pairs

@@ -1,6 +1,7 @@
 """The admin API. What it changes is this router's alone, and lasts until the router stops."""
 
 import asyncio
+import json
 import logging
 from typing import Any
 from urllib.parse import unquote
@@ -51,11 +52,13 @@ class Admin:
 
     def _add(self, body: bytes) -> None:
         try:
-            address = EngineAddress.model_validate_json(body)
+            address = EngineAddress.model_validate(json.loads(body))
         except ValidationError as error:
             first = error.errors()[0]
             cause = ": ".join([*(shown(str(part)) for part in first["loc"]), first["msg"]])
             raise Refusal(400, "invalid_engine", cause.replace("Value error, ", "")) from None
+        except (ValueError, RecursionError):
+            raise Refusal(400, "invalid_engine", "The body is not JSON.") from None
         if address.name in self._membership:
             raise Refusal(409, "engine_exists", f"There is already an engine {address.name}.")
         log.info("The admin API adds %s", address.name)

@@ -2,7 +2,8 @@
 
 import asyncio
 import io
-from contextlib import AsyncExitStack
+from collections import Counter
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from itertools import count
 
@@ -18,6 +19,7 @@ from tests.scraping import total
 from tests.waiting import until
 
 CHAT = "/v1/chat/completions"
+ADMIN_KEY = "admin-secret"
 
 
 @dataclass
@@ -35,7 +37,10 @@ class FakeEngine:
         self.name = name
         self.weight = 1
         self.port = 0
-        self.health = 200
+        self.host = "127.0.0.1"
+        self.health = self.listing = 200
+        self.models = ["m"]
+        self.key = None
         self.reads = self.records = True
         self.received = []
         self.answer = self.ok
@@ -65,7 +70,7 @@ class FakeEngine:
     async def start(self, **listening):
         self._server = web.Server(self._handle, handler_cancellation=True, auto_decompress=False)
         self._listener = await asyncio.get_running_loop().create_server(
-            self._server, "127.0.0.1", self.port, backlog=4096, **listening
+            self._server, self.host, self.port, backlog=4096, **listening
         )
         self.port = self._listener.sockets[0].getsockname()[1]
         return self
@@ -79,8 +84,11 @@ class FakeEngine:
     async def _handle(self, request):
         if request.path == "/health":
             return web.Response(status=self.health)
+        if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path == "/v1/models":
-            return web.json_response({"object": "list", "data": [{"id": "m"}]})
+            cards = [{"id": model} for model in self.models]
+            return web.json_response({"object": "list", "data": cards}, status=self.listing)
         self.open_requests += 1
         try:
             if not self.reads:
@@ -96,21 +104,25 @@ class FakeEngine:
 
 
 class Rig(AsyncExitStack):
+    engines = ()
+
     async def start(self, engines=3, **settings):
         self.engines = [await self.new_engine(f"e{number}") for number in range(engines)]
         self.router = await self.new_router(**settings)
         return self
 
-    async def new_engine(self, name):
-        engine = await FakeEngine(name).start()
+    async def new_engine(self, name, tls=None, **attributes):
+        engine = FakeEngine(name)
+        vars(engine).update(attributes)
+        await engine.start(ssl=tls)
         self.callback(engine.kill)
         return engine
 
-    async def new_router(self, **settings):
+    async def new_router(self, healthy=None, **settings):
         addresses = [f"127.0.0.1:{engine.port},name={engine.name}" for engine in self.engines]
         settings = {"engine": addresses, "port": 0, "health_interval": 0.05} | settings
         router = await self.enter_async_context(Router(RouterSettings(**settings)))
-        await self.use(router.url, len(settings["engine"]))
+        await self.use(router.url, len(settings["engine"]) if healthy is None else healthy)
         return router
 
     async def use(self, url, engines):
@@ -166,6 +178,30 @@ class Rig(AsyncExitStack):
 
     async def until_healthy(self, engines):
         await self.until_metric("limpet_engine_healthy", engines)
+
+    async def admin(self, method, path, **options):
+        headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
+        async with self.client.request(
+            method, f"/admin/{path}", headers=headers, **options
+        ) as reply:
+            return reply.status, await reply.json()
+
+    @asynccontextmanager
+    async def under_load(self, clients=8):
+        """Yields how many answers each engine has given so far. Every request must succeed."""
+        answers, seeds, is_over = Counter(), count(), False
+
+        async def client():
+            while not is_over:
+                reply = await self.post(chat(image(next(seeds))))
+                assert reply.status == 200, await reply.text()
+                answers[(await reply.json())["engine"]] += 1
+
+        async with asyncio.TaskGroup() as group:
+            for _ in range(clients):
+                group.create_task(client())
+            yield answers
+            is_over = True
 
     def ranking(self, content):
         return rank(read_clues(encode(chat(content))).media[0], self.engines)

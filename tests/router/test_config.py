@@ -1,0 +1,120 @@
+"""The YAML file: read at start, and followed for its engines."""
+
+import asyncio
+
+import pytest
+
+from limpet.router.errors import SettingsError
+from limpet.router.server import Router
+from limpet.router.settings import RouterSettings
+from tests.bodies import chat
+from tests.cli.process import Server, get, run
+from tests.router.rig import ADMIN_KEY
+from tests.waiting import until
+
+BROKEN = {
+    "engines:\n  - url: [a\n": "line 3: expected ',' or ']'",
+    "engines:\n\t- a\n": "line 2: found character",
+    "engines:\n  - a\n  - url: b\n    weight: heavy\n": "line 4: engines: weight: ",
+    "engines:\n  - url: a\n    wieght: 2\n": "line 3: engines: wieght: ",
+    "engines:\n  - a\n  - ftp://user:hunter2@b\n": "line 3: engines: an engine's URL",
+    "engines:\n  - http://user:1/hunter2@b\n": "line 2: engines: expected a URL",
+    "engines:\n  - name: a\n": "line 2: engines: url: ",
+    "engines: [a, a]\n": "line 1: engines: a:80 is given 2 times",
+    "engines: [a]\nengines: [b]\n": "line 2: engines is given twice",
+    "engines: [a]\nprot: 1\n": "line 2: prot is not a setting; did you mean port?",
+    "engines: [{url: a, api_key: x,hunter2}]": "line 1: engines: (a name)",
+    "engines: [{url: a, api_key: *hunter2}]": "line 1: found undefined alias",
+    "engines: &a [*a]": "refers to itself",
+    "engines: [a]\napi_key:\n": "line 2: api_key is empty",
+    "": "line 1: expected settings",
+    "- a\n": "line 1: expected settings",
+    "engines: [a]\n\0": "line 2: this is not UTF-8 text",
+    "#" * 2**20 + "\n": "over the limit",
+}
+
+
+def listing(*engines, **fields):
+    more = "".join(f", {name}: {value}" for name, value in fields.items())
+    lines = (f"  - {{url: '127.0.0.1:{each.port}', name: {each.name}{more}}}\n" for each in engines)
+    return "engines:\n" + "".join(lines)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "limpet.yaml"
+
+
+@pytest.mark.parametrize(("text", "cause"), BROKEN.items(), ids=range(len(BROKEN)))
+async def test_a_broken_file_is_refused_with_its_line(file, text, cause):
+    file.write_text(text)
+    with pytest.raises(SettingsError) as refusal:
+        await Router(RouterSettings(config=file, port=0)).__aenter__()
+    assert cause in str(refusal.value)
+    assert "hunter2" not in str(refusal.value)
+
+
+async def test_values_stay_text_and_anchors_work(rig, file):
+    engine = await rig.new_engine("no", key="0123")
+    file.write_text(
+        f"engines:\n  - &first {{url: '127.0.0.1:{engine.port}', name: no, api-key: 0123}}\n"
+        "  - {<<: *first, name: 1.10, weight: 2}\n",
+        encoding="utf-8-sig",
+        newline="\r\n",
+    )
+    router = await rig.new_router(healthy=2, config=file)
+    assert [(each.name, each.weight) for each in router.fleet.engines] == [("no", 1), ("1.10", 2)]
+
+
+async def test_engines_reload_under_load(rig, file):
+    first, second = [await rig.new_engine(name) for name in "ab"]
+    file.write_text(listing(first))
+    router = await rig.new_router(healthy=1, config=file)
+    async with rig.under_load() as answers:
+        file.write_text(listing(first, second))
+        await until(lambda: answers["b"])
+        kept = router.fleet.engines[1]
+        (new := file.with_name("new")).write_text(listing(second, weight=3, api_key="k"))
+        new.replace(file)
+        await until(lambda: router.fleet.engines == [kept])
+    assert kept.weight == 3
+    await rig.post(chat())
+    assert second.received[-1].headers["Authorization"] == "Bearer k"
+
+
+@pytest.mark.parametrize("edit", ["engines:\n  - url: [a\n", "", "engines:\n", None])
+async def test_a_broken_edit_keeps_the_running_engines(rig, file, caplog, edit):
+    engine = await rig.new_engine("a")
+    file.write_text(listing(engine))
+    await rig.new_router(healthy=1, config=file)
+    file.unlink() if edit is None else file.write_text(edit)
+    await until(lambda: "Keeping the running engines" in caplog.text)
+    assert ("cannot read" if edit is None else ", line ") in caplog.text
+    assert (await rig.post(chat())).status == 200
+    file.write_text("engines: []\nport: 1\n")
+    await rig.until_healthy(0)
+    assert caplog.text.count("Keeping") == 1
+    assert "port takes effect at the next start" in caplog.text
+
+
+async def test_a_reload_keeps_what_the_admin_api_did(rig, file):
+    a, b, c, d = [await rig.new_engine(name) for name in "abcd"]
+    file.write_text(listing(a, b))
+    router = await rig.new_router(healthy=2, config=file, admin_key=ADMIN_KEY)
+    await rig.admin("DELETE", "engines/a")
+    await rig.admin("POST", "engines", json=f"127.0.0.1:{c.port},name=c")
+    file.write_text(listing(a, b, d))
+    await until(lambda: sorted(router.fleet.servers) == ["b", "c", "d"])
+
+
+async def test_the_command_reads_settings_and_a_flag_beats_them(rig, file):
+    engine = await rig.new_engine("a")
+    file.write_text("port: 1\napi-key: sesame\nmax_in_flight: ~\n" + listing(engine))
+    with Server("route", "--config", file) as router:
+        await asyncio.to_thread(router.wait_until_ready)
+        assert get(f"{router.url}/v1/models")[0] == 401
+
+    file.write_text("engines: []\nport: http\n")
+    result = run("route", LIMPET_CONFIG=str(file))
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert f"{file}, line 2: port: " in result.stderr
