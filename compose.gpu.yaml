@@ -1,12 +1,26 @@
 # docker compose -f compose.yaml -f compose.gpu.yaml up
+#
+# An engine takes most of its GPU's free memory, and replicas of one service cannot name different
+# cards. So each GPU has its own service, and all of them answer to the name `engine`.
 services:
-  engine-0:
+  engine:
+    # A fixed name makes Compose refuse --scale, which would put every replica on this card.
+    container_name: ${COMPOSE_PROJECT_NAME}-engine-gpu0
     deploy:
+      replicas: 1
       resources:
         reservations:
           devices: [{driver: nvidia, device_ids: ["0"], capabilities: [gpu]}]
-  engine-1:
+
+  # For each further GPU, copy this service, and change its two names and its device_ids.
+  engine-gpu1:
+    extends: {file: compose.yaml, service: engine}
+    container_name: ${COMPOSE_PROJECT_NAME}-engine-gpu1
+    build: !reset null  # `engine` builds the image
+    pull_policy: never
+    networks: {default: {aliases: [engine]}}
     deploy:
+      replicas: 1
       resources:
         reservations:
           devices: [{driver: nvidia, device_ids: ["1"], capabilities: [gpu]}]

@@ -1,35 +1,50 @@
 name: limpet
 
-x-engine: &engine
-  image: limpet-engine
-  build: {context: ., dockerfile: docker/engine.Dockerfile}
-  environment:
-    - LIMPET_MODEL
-    - LIMPET_DTYPE
-    - LIMPET_MM_CACHE_GB
-    - LIMPET_MM_PROCESSOR_KWARGS
-    - HF_TOKEN
-    - HF_HUB_OFFLINE
-    - OMP_NUM_THREADS
-    # Engines that share a CPU must not spin on each other's cores.
-    - OMP_WAIT_POLICY=PASSIVE
-  volumes: ["models:/models"]
-  restart: unless-stopped
-  stop_grace_period: 2m
-
 services:
   router:
     image: limpet-router
     build: {context: ., dockerfile: docker/router.Dockerfile}
     environment:
-      - LIMPET_ENGINE=engine-0:8000 engine-1:8000
+      - LIMPET_ENGINE=dns+http://engine:8000
+      - LIMPET_API_KEY
+      - LIMPET_ADMIN_KEY
+      - LIMPET_ALLOWED_ORIGINS
+      - LIMPET_POLICY
+      - LIMPET_MAX_BODY_MB
+      - LIMPET_MAX_BUFFERED_MB
+      - LIMPET_MAX_IN_FLIGHT
+      - LIMPET_QUEUE_TIMEOUT
     ports: ["${LIMPET_PUBLISH:-127.0.0.1:8000}:8000"]
-    depends_on: [engine-0, engine-1]
+    depends_on: [engine]
     restart: unless-stopped
     stop_grace_period: 2m
 
-  engine-0: *engine
-  engine-1: *engine
+  # docker compose up -d --scale engine=4
+  engine:
+    image: limpet-engine
+    build: {context: ., dockerfile: docker/engine.Dockerfile}
+    deploy: {replicas: 2}
+    # LIMPET_API_KEY is not among these: the router keeps clients' keys to itself.
+    environment:
+      - LIMPET_MODEL
+      - LIMPET_SERVED_MODEL_NAME
+      - LIMPET_DTYPE
+      - LIMPET_MAX_MODEL_LEN
+      - LIMPET_MAX_NUM_SEQS
+      - LIMPET_KV_CACHE_GB
+      - LIMPET_PREFIX_CACHE_GB
+      - LIMPET_MM_CACHE_GB
+      - LIMPET_MM_PROCESSOR_KWARGS
+      - LIMPET_LIMIT_MM_PER_PROMPT
+      - LIMPET_ALLOW_MEDIA_HOST
+      - HF_TOKEN
+      - HF_HUB_OFFLINE
+      - OMP_NUM_THREADS
+      # Engines that share a CPU must not spin on each other's cores.
+      - OMP_WAIT_POLICY=PASSIVE
+    volumes: ["models:/models"]
+    restart: unless-stopped
+    stop_grace_period: 2m
 
   prometheus:
     image: prom/prometheus:v3.5.0

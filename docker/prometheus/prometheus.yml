@@ -6,5 +6,6 @@ scrape_configs:
     static_configs:
       - targets: ["router:8000"]
   - job_name: limpet-engine
-    static_configs:
-      - targets: ["engine-0:8000", "engine-1:8000"]
+    # Each `instance` is then IP:8000, which is also the router's name for that engine.
+    dns_sd_configs:
+      - {names: [engine], type: A, port: 8000, refresh_interval: 5s}

@@ -1,0 +1,11 @@
+# kubectl apply -k docker/kubernetes, after the steps in docs/deploying.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - router.yaml
+  - engine.yaml
+  - network-policy.yaml
+images:
+  # Set newName to where you pushed the image of docker/router.Dockerfile.
+  - {name: limpet-router, newName: registry.example/limpet-router, newTag: 0.1.0}
+  - {name: vllm/vllm-openai, newTag: v0.35.0}

@@ -1,0 +1,17 @@
+# vLLM's key guards only some of its routes, so let in nobody but the routers and Prometheus.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: limpet-engine
+  labels: {app.kubernetes.io/name: limpet, app.kubernetes.io/component: engine}
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: limpet, app.kubernetes.io/component: engine}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: limpet, app.kubernetes.io/component: router}
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+      ports: [{port: 8000}]
