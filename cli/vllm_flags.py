@@ -81,8 +81,8 @@ class VllmFlags:
                 turned_off.append(self.last_given[_PROCESSOR_CACHE])
         for flag in filter(None, turned_off):
             log.warning("%s turns off a cache that routing by image relies on", flag.spelling)
-        if engines > 1 and (flag := self.last_given.get(_SHORT["-ep"])):
-            log.warning("Despite %s, each engine holds every expert; %s", flag.name, _KEEP_WHOLE)
+        if engines > 1 and (name := _SHORT["-ep"]) in self.last_given:
+            log.warning("Despite %s, each engine holds every expert; %s", name, _KEEP_WHOLE)
 
 
 def read_vllm_flags(flags: Iterable[Flag], limpets: Collection[str]) -> VllmFlags:
