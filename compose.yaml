@@ -19,7 +19,7 @@ services:
     restart: unless-stopped
     stop_grace_period: 2m
 
-  # docker compose up -d --scale engine=4
+  # docker compose up -d --no-recreate --scale engine=4
   engine:
     image: limpet-engine
     build: {context: ., dockerfile: docker/engine.Dockerfile}
