@@ -7,6 +7,7 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
+    ProcessCollector,
     disable_created_metrics,
     generate_latest,
 )
@@ -20,6 +21,7 @@ class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)  # its start time shows a router each restart
         self.cache_queries = self._counter("mm_cache_queries", "Images looked up in the cache.")
         self.cache_hits = self._counter("mm_cache_hits", "Images served without a new encoding.")
         self.cache_evictions = self._counter("mm_cache_evictions", "Images evicted to make room.")

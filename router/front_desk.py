@@ -14,16 +14,26 @@ from .exchange import Exchange
 from .forwarding import headers
 from .forwarding.model_list import list_models
 from .forwarding.proxy import Proxy
+from .operations.access_log import AccessLog
 from .operations.admin import Admin
+from .operations.status import Status
 from .settings import RouterSettings
 
 
 class FrontDesk:
     def __init__(
-        self, settings: RouterSettings, proxy: Proxy, admin: Admin, is_ready: Callable[[], bool]
+        self,
+        settings: RouterSettings,
+        proxy: Proxy,
+        admin: Admin,
+        status: Status,
+        access_log: AccessLog | None,
+        is_ready: Callable[[], bool],
     ) -> None:
         self._proxy = proxy
         self._admin = admin
+        self._status = status
+        self._access_log = access_log
         self._is_ready = is_ready
         self._paths = INFERENCE_PATHS.union(settings.extra_path)
         self._origins = settings.allowed_origins
@@ -47,6 +57,8 @@ class FrontDesk:
         finally:
             if exchange.route:
                 self._proxy.metrics.count(exchange)
+                if self._access_log:
+                    self._access_log.record(exchange)
         headers.describe(response.headers, exchange)
         if not request.content.is_eof():
             response.force_close()
@@ -87,6 +99,10 @@ class FrontDesk:
                 self._admit(exchange)
                 self._require_ready()
                 return await list_models(proxy.fleet, proxy.pool, headers.for_engine(exchange))
+            case "/status.json":
+                if not self._admin_key.are_in(request.headers):
+                    self._client_keys.require(request.headers)
+                return web.json_response({"ready": self._is_ready()} | self._status.document())
             case path if path.startswith("/admin/"):
                 if not self._admin_key:
                     raise Refusal(404, "unknown_path", "The admin API is off without --admin-key.")

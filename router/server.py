@@ -17,8 +17,11 @@ from .forwarding.pool import Pool
 from .forwarding.proxy import Proxy
 from .forwarding.response_owners import ResponseOwners
 from .front_desk import FrontDesk
+from .operations.access_log import AccessLog
 from .operations.admin import Admin
+from .operations.cache_monitor import CacheMonitor
 from .operations.metrics import Metrics
+from .operations.status import Status
 from .placement.policies import make_policy
 from .settings import MIB, RouterSettings
 from .tls import towards_engines
@@ -29,6 +32,8 @@ class Router:
 
     With `await_all`, it is not ready until every engine has been up once.
     """
+
+    _listener: Listener
 
     def __init__(self, settings: RouterSettings, *, await_all: bool = False) -> None:
         self.fleet = Fleet(settings.max_in_flight)
@@ -51,30 +56,35 @@ class Router:
         await self._listener.drain()
 
     async def __aenter__(self) -> Self:
-        settings, fleet = self._settings, self.fleet
         async with AsyncExitStack() as stack:
-            pool = stack.enter_context(closing(Pool(towards_engines(settings))))
-            prober = stack.enter_context(closing(Prober(fleet, pool, settings)))
-            proxy = self._make_proxy(pool, prober)
-            membership = stack.enter_context(closing(Membership(fleet, settings)))
-            if settings.config:
-                reloading = Reloader(settings.config, membership).watch(settings.health_interval)
-                stack.callback(asyncio.create_task(reloading).cancel)
-            desk = FrontDesk(settings, proxy, Admin(fleet, membership, pool), lambda: self.ready)
-            self._listener: Listener = await stack.enter_async_context(
-                Listener(desk.handle, settings)
-            )
+            desk = await self._assemble(stack)
+            self._listener = Listener(desk.handle, self._settings)
+            await stack.enter_async_context(self._listener)
             self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
 
-    def _make_proxy(self, pool: Pool, prober: Prober) -> Proxy:
+    async def _assemble(self, stack: AsyncExitStack) -> FrontDesk:
         settings, fleet = self._settings, self.fleet
+        pool = stack.enter_context(closing(Pool(towards_engines(settings))))
+        prober = stack.enter_context(closing(Prober(fleet, pool, settings)))
+        caches = stack.enter_context(closing(CacheMonitor(fleet, pool, settings.health_interval)))
         budget, catalog = Budget(int(settings.max_buffered_mb * MIB)), Catalog(fleet)
         dispatcher = Dispatcher(fleet, catalog, settings.queue_timeout, budget.limit)
-        return Proxy(
+        metrics = Metrics(fleet, dispatcher, budget, caches)
+
+        # Engines join only now, when all that observes the fleet is in place.
+        membership = stack.enter_context(closing(Membership(fleet, settings)))
+        if settings.config:
+            reloading = Reloader(settings.config, membership).watch(settings.health_interval)
+            stack.callback(asyncio.create_task(reloading).cancel)
+
+        access_log = AccessLog(settings.access_log) if settings.access_log else None
+        if access_log:
+            await stack.enter_async_context(access_log)
+        proxy = Proxy(
             budget=budget,
             intake=Intake(settings),
             policy=make_policy(settings.policy),
@@ -85,5 +95,10 @@ class Router:
             dispatcher=dispatcher,
             pool=pool,
             request_timeout=settings.request_timeout,
-            metrics=Metrics(fleet, dispatcher, budget),
+            metrics=metrics,
         )
+        status = Status(
+            settings.policy, fleet, dispatcher, budget, caches, metrics.recent_decisions
+        )
+        admin = Admin(fleet, membership, pool)
+        return FrontDesk(settings, proxy, admin, status, access_log, lambda: self.ready)

@@ -69,6 +69,10 @@ class RouterSettings(BaseModel):
         default=2, gt=0, description="Seconds between health probes of an engine."
     )
 
+    access_log: Path | None = Field(
+        default=None,
+        description="Append a line of JSON for each request to this file, or - for stdout.",
+    )
     api_key: list[Key] = Field(
         default=[], description="A key that clients must send. Repeat to accept several."
     )

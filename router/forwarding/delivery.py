@@ -43,7 +43,7 @@ class Delivery:
         while True:
             async with self.dispatcher.slot(self.ticket) as (engine, reason):
                 self.exchange.engine, self.exchange.reason = engine.name, reason
-                self.metrics.decisions.labels(engine.name, reason).inc()
+                self.metrics.count_decision(engine.name, reason)
                 if (response := await self._attempt(engine)) is not None:
                     return response
             self.exchange.engine = self.exchange.reason = ""

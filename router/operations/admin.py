@@ -18,6 +18,7 @@ from ..fleet.membership import Membership
 from ..fleet.roster import Fleet
 from ..forwarding.pool import Pool
 from .cache_reset import reset_caches
+from .status import describe
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Admin:
 
     def _list(self, status: int = 200) -> web.Response:
         engines = [*self._fleet.engines, *self._fleet.leaving]
-        return web.json_response({"engines": list(map(describe, engines))}, status=status)
+        return web.json_response({"engines": list(map(_describe_fully, engines))}, status=status)
 
     def _add(self, body: bytes) -> None:
         try:
@@ -84,15 +85,5 @@ class Admin:
         return web.json_response(document, status=200 if is_done else 502)
 
 
-def describe(engine: Engine) -> dict[str, Any]:
-    return {
-        "name": engine.name,
-        "url": str(engine.location.url),
-        "source": engine.location.source,
-        "state": engine.state,
-        "trouble": engine.trouble or None,
-        "drained": engine.is_drained,
-        "weight": engine.weight,
-        "in_flight": engine.in_flight,
-        "models": list(engine.listing.cards) if engine.listing else [],
-    }
+def _describe_fully(engine: Engine) -> dict[str, Any]:
+    return describe(engine) | {"url": str(engine.location.url), "source": engine.location.source}

@@ -9,12 +9,12 @@ from ..forwarding.pool import Pool
 from ..forwarding.upstream import Died, Unreachable, fetch
 
 # The prefix cache is filled from the other two, so it goes last.
-_ROUTES = ("/reset_mm_cache", "/reset_encoder_cache", "/reset_prefix_cache")
+RESET_ROUTES = ("/reset_mm_cache", "/reset_encoder_cache", "/reset_prefix_cache")
 _PATIENCE = 60
 
 
 async def reset_caches(pool: Pool, engine: Engine) -> dict[str, Any]:
-    answers = {route: await _post(pool, engine, route) for route in _ROUTES}
+    answers = {route: await _post(pool, engine, route) for route in RESET_ROUTES}
     is_done = all(answer["error"] is None for answer in answers.values())
     return {"name": engine.location.name, "success": is_done, "routes": answers}
 

@@ -18,17 +18,24 @@ from ..exchange import Exchange
 from ..fleet.engine import Engine
 from ..fleet.roster import Fleet
 from ..forwarding.dispatcher import Dispatcher
+from .cache_counters import CACHES, hit_rate
+from .cache_monitor import CacheMonitor
+from .recent import Recent
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
 class Metrics(Collector):
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, budget: Budget) -> None:
+    def __init__(
+        self, fleet: Fleet, dispatcher: Dispatcher, budget: Budget, caches: CacheMonitor
+    ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._fleet, self._dispatcher, self._budget = fleet, dispatcher, budget
+        self._caches = caches
+        self.recent_decisions = Recent()
         self._registry = CollectorRegistry()
         self._named: set[str] = set()
-        self.decisions = self._counter("decisions", "Choices of an engine.", "reason")
+        self._decisions = self._counter("decisions", "Choices of an engine.", "reason")
         self.retries = self._counter("retries", "Requests taken back from an engine.", "cause")
         self._requests = self._counter("requests", "Finished requests.", "route", "status")
         self._first_byte = self._histogram(
@@ -39,11 +46,15 @@ class Metrics(Collector):
         )
         self._queue_wait = self._histogram("queue_wait", "Time spent waiting for an engine.")
         self._labelled: list[Counter | Histogram] = [
-            *(self.decisions, self.retries, self._requests, self._first_byte, self._duration)
+            *(self._decisions, self.retries, self._requests, self._first_byte, self._duration)
         ]
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
         fleet.observers.append(lambda: self._named.update(e.name for e in fleet.engines))
+
+    def count_decision(self, engine: str, reason: str) -> None:
+        self._decisions.labels(engine, reason).inc()
+        self.recent_decisions.add(reason)
 
     def count(self, exchange: Exchange) -> None:
         engine = exchange.engine
@@ -67,6 +78,7 @@ class Metrics(Collector):
         yield gauge("limpet_queued_requests", "Waiting for an engine.", self._dispatcher.waiting)
         yield gauge("limpet_buffered_bytes", "Reserved for request bodies.", budget.held)
         yield gauge("limpet_buffer_waiting_requests", "Waiting to be read.", budget.waiting)
+        yield from _cache_metrics(self._caches)
 
     def _forget_departed(self) -> None:
         """After one last scrape. Where engines are pods, their names never come back."""
@@ -95,3 +107,22 @@ class Metrics(Collector):
         return Histogram(
             f"limpet_{name}_seconds", meaning, labels, buckets=_SECONDS, registry=self._registry
         )
+
+
+def _cache_metrics(caches: CacheMonitor) -> list[Metric]:
+    labels, counter, gauge = ["engine", "cache"], CounterMetricFamily, GaugeMetricFamily
+    hits = counter("limpet_cache_hits", "Hits, by the engine's own count.", labels=labels)
+    queries = counter("limpet_cache_queries", "Lookups, by the engine's own count.", labels=labels)
+    rates = gauge("limpet_cache_hit_ratio", "Over the last 5 minutes.", labels=labels)
+    overall = gauge("limpet_fleet_cache_hit_ratio", "Over the last 5 minutes.", labels=["cache"])
+    for engine, tally in caches.tallies.items():
+        recent = tally.recent.totals()
+        for cache in CACHES:
+            hits.add_metric([engine.name, cache], tally.total[f"{cache}_hits"])
+            queries.add_metric([engine.name, cache], tally.total[f"{cache}_queries"])
+            if (rate := hit_rate(recent, cache)) is not None:
+                rates.add_metric([engine.name, cache], rate)
+    for cache in CACHES:
+        if (rate := hit_rate(caches.fleet_recent.totals(), cache)) is not None:
+            overall.add_metric([cache], rate)
+    return [hits, queries, rates, overall]

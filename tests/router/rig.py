@@ -41,6 +41,7 @@ class FakeEngine:
         self.health = self.listing = 200
         self.models = ["m"]
         self.key = None
+        self.metrics = ""
         self.reads = self.records = True
         self.received = []
         self.answer = self.ok
@@ -84,6 +85,8 @@ class FakeEngine:
     async def _handle(self, request):
         if request.path == "/health":
             return web.Response(status=self.health)
+        if request.path == "/metrics":
+            return web.Response(text=self.metrics)
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path == "/v1/models":

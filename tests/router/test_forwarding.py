@@ -77,6 +77,19 @@ async def test_end_to_end_headers_pass_both_ways(rig):
     assert (reply.content_length, await reply.read()) == (len(packed), b"an answer")
 
 
+async def test_a_trace_stays_whole_across_a_retry(rig):
+    await rig.start(2)
+    trace = {
+        "traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01",
+        "tracestate": "one=1,two=2",
+        "baggage": "tenant=a",
+    }
+    rig.ranking(image(1))[0].fail_with(503)
+    await rig.post(chat(image(1)), headers=trace)
+    for [received] in (engine.received for engine in rig.engines):
+        assert {name: received.headers[name] for name in trace} == trace
+
+
 async def test_a_redirect_is_relayed_and_not_followed(rig):
     await rig.start(1)
 

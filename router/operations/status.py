@@ -1,0 +1,55 @@
+"""The state of the router at a glance, as the status page and `limpet status` show it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from ..clients.budget import Budget
+from ..fleet.engine import Engine
+from ..fleet.roster import Fleet
+from ..forwarding.dispatcher import Dispatcher
+from .cache_counters import CACHES, hit_rate
+from .cache_monitor import CacheMonitor
+from .recent import WINDOW, Recent
+
+
+@dataclass(frozen=True)
+class Status:
+    policy: str
+    fleet: Fleet
+    dispatcher: Dispatcher
+    budget: Budget
+    caches: CacheMonitor
+    decisions: Recent
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "policy": self.policy,
+            "window_seconds": WINDOW,
+            "queued_requests": self.dispatcher.waiting,
+            "buffered_bytes": self.budget.held,
+            "hit_rate": _hit_rates(self.caches.fleet_recent.totals()),
+            "decisions": dict(self.decisions.totals().most_common()),
+            "engines": list(map(self._row, [*self.fleet.engines, *self.fleet.leaving])),
+        }
+
+    def _row(self, engine: Engine) -> dict[str, Any]:
+        tally = self.caches.tallies.get(engine)
+        recent = tally.recent.totals() if tally else Counter()
+        return describe(engine) | {"hit_rate": _hit_rates(recent)}
+
+
+def describe(engine: Engine) -> dict[str, Any]:
+    return {
+        "name": engine.name,
+        "state": engine.state,
+        "trouble": engine.trouble or None,
+        "drained": engine.is_drained,
+        "weight": engine.weight,
+        "in_flight": engine.in_flight,
+        "models": list(engine.listing.cards) if engine.listing else [],
+    }
+
+
+def _hit_rates(counts: Counter[str]) -> dict[str, float | None]:
+    return {cache: hit_rate(counts, cache) for cache in CACHES}
