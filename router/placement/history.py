@@ -10,6 +10,7 @@ _COMMON_AT_LEAST = 12
 _WINDOW_PER_ENGINE, _SHORTEST_WINDOW = 64, 512  # in requests
 # Starting from 1, the rate of repeats needs 500 requests to fall this low.
 _FEW_REPEATS, _REPEAT_DECAY = 0.03, 0.993
+_LATELY = 32  # requests
 
 
 @dataclass(slots=True)
@@ -31,10 +32,16 @@ class History:
         self._window = _SHORTEST_WINDOW
         self._common_from = float(_COMMON_AT_LEAST)
         self._repeat_rate = 1.0
+        self._since_a_repeat = _LATELY
 
     @property
     def nothing_repeats(self) -> bool:
         return self._repeat_rate < _FEW_REPEATS
+
+    @property
+    def nothing_repeated_lately(self) -> bool:
+        """Weak evidence, which a new router has at once."""
+        return self._since_a_repeat >= _LATELY
 
     def record(self, keys: Sequence[int], fleet_size: int) -> list[Sighting]:
         """Counts one request's images."""
@@ -67,4 +74,5 @@ class History:
         return count > self._common_from
 
     def note_repeat(self, repeats: bool) -> None:
+        self._since_a_repeat = 0 if repeats else self._since_a_repeat + 1
         self._repeat_rate = _REPEAT_DECAY * self._repeat_rate + (1 - _REPEAT_DECAY) * repeats

@@ -8,7 +8,7 @@ from math import sqrt
 
 from ..media.clues import Clues
 from .history import History, Sighting
-from .policy import Choice, E, Plan, Reason
+from .policy import Candidate, Choice, E, Plan, Reason
 from .rendezvous import rank
 from .simple import LeastLoaded, relative_load
 
@@ -24,6 +24,7 @@ class StickyPlan:
     images: Sequence[Sighting] = ()
     follow: str | None = None
     spread_at: int | None = None
+    spreads_freely: bool = False
     is_hot: bool = False
     chosen: str | None = None  # on an earlier attempt
 
@@ -36,14 +37,12 @@ class StickyPlan:
         if len(usable) < len(engines):
             ranking = list(filter(set(usable).__contains__, ranking))
 
-        if self.spread_at is None:
-            engine = self._first_with_room(ranking)
-        else:
-            engine = min(ranking, key=relative_load)
+        spreads = self.spread_at is not None and (self.spreads_freely or _is_lopsided(ranking))
+        engine = min(ranking, key=relative_load) if spreads else self._first_with_room(ranking)
 
         if engine is wanted:
             reason = self.reason if engine is home else Reason.FOLLOWED
-        elif self.spread_at is not None:
+        elif spreads:
             reason = Reason.SPREAD
         else:
             has_failed = self.chosen is not None or not wanted.healthy
@@ -66,6 +65,12 @@ class StickyPlan:
             return engine.in_flight <= share + max(2 * sqrt(share), _LEAST_SLACK)
 
         return next(filter(has_room, ranking))
+
+
+def _is_lopsided(ranking: Sequence[Candidate]) -> bool:
+    """Whether the first has most of the work while another idles, as is common in a small fleet."""
+    first, *others = loads = [engine.in_flight for engine in ranking]
+    return first > max(1, sum(loads) / 2) and 0 in others
 
 
 class Sticky:
@@ -105,7 +110,9 @@ class Sticky:
             plan.key, plan.reason = anchor, Reason.GROUPED
 
         if not known:
-            plan.spread_at = history.now if history.nothing_repeats else None
+            plan.spreads_freely = history.nothing_repeats
+            if plan.spreads_freely or history.nothing_repeated_lately:
+                plan.spread_at = history.now
         elif len(known) < len(images) or self._was_spread(known) or clues.is_follow_up:
             plan.follow = Counter(image.engine for image in known).most_common(1)[0][0]
         return plan
