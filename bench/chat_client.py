@@ -66,10 +66,13 @@ class ChatClient:
 
 
 @asynccontextmanager
-async def chat_client(url: str, **options: object) -> AsyncIterator[ChatClient]:
+async def chat_client(
+    url: str, headers: Mapping[str, str] | None = None, /, **options: object
+) -> AsyncIterator[ChatClient]:
     """`options`, such as `model`, go into every request."""
     async with aiohttp.ClientSession(
         url,
+        headers=headers,
         # A server may close an idle connection just as a request sets out on it.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(sock_read=_LONGEST_SILENCE),

@@ -99,8 +99,9 @@ async def running(
     with TemporaryDirectory() as folder:
         command = _command(contender, port, engines, Path(folder))
         command += ["--policy", "round_robin"] if round_robin else []
+        ready = "/ready" if contender in POLICY_NAMES else "/v1/models"
         cores = () if core is None else [core]
-        async with server_process(contender, command, f"{url}/v1/models", cores=cores) as pid:
+        async with server_process(contender, command, url + ready, cores=cores) as pid:
             await asyncio.sleep(1)  # one engine is up; let it find the rest
             yield RunningRouter(url, pid)
 
@@ -114,6 +115,7 @@ async def server_process(
     cores: Collection[int] = (),
     variables: Mapping[str, str] | None = None,
     start_timeout: float = _START_TIMEOUT,
+    stop_grace: float = 0,
 ) -> AsyncIterator[int]:
     """Yields the process's id once `ready_url` answers. Its children end with it."""
     inherited = {key: value for key, value in os.environ.items() if "LIMPET_" not in key}
@@ -132,6 +134,9 @@ async def server_process(
                 raise BenchError(f"{name} did not start: {log.read()[-500:].strip()}")
             yield process.pid
         finally:
+            with suppress(ProcessLookupError, TimeoutError):
+                process.terminate()  # so that `limpet up` can stop its engines
+                await asyncio.wait_for(process.wait(), stop_grace)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             await process.wait()

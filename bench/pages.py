@@ -1,4 +1,4 @@
-"""Generated document pages, to send to real engines."""
+"""Generated document pages and questions, to send to real engines."""
 
 import base64
 from io import BytesIO
@@ -12,6 +12,10 @@ _VOCABULARY = (
     "account annual balance budget contract cost customer delivery estimate forecast growth "
     "invoice margin market order payment period price product quarter region report revenue "
     "sales service stock supplier tax total volume and by for from in of the to with"
+)
+_TOPICS = (
+    *("Sales", "Costs", "Taxes", "Prices", "Orders", "Margins", "Regions", "Budgets"),
+    *("Payments", "Invoices", "Contracts", "Deliveries", "Forecasts", "Volumes", "Growth"),
 )
 
 
@@ -39,3 +43,8 @@ def page_png(seed: int) -> bytes:
 
 def page_url(seed: int) -> str:
     return "data:image/png;base64," + base64.b64encode(page_png(seed)).decode()
+
+
+def question(number: int) -> str:
+    """Questions differ from their first word, so that a prefix cache holds little of them."""
+    return f"{_TOPICS[number % len(_TOPICS)]} in week {number}: what should I know?"

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import click
 
 from limpet.bench.contenders import BenchError
 from limpet.bench.engine.settings import EngineBenchSettings
+from limpet.bench.fleet.settings import FleetBenchSettings
 from limpet.bench.overhead.run import OverheadSettings
 from limpet.bench.overhead.run import run as run_overhead
 from limpet.bench.placement.run import run as run_placement
@@ -51,6 +53,20 @@ def engine(**flags: Any) -> None:
     except StartupError as error:
         raise click.ClickException(str(error)) from None
     _run(partial(run_engine, weights), settings)
+
+
+@bench.command()
+@options_of(FleetBenchSettings)
+def fleet(**flags: Any) -> None:
+    """Compare policies on real engines with real images."""
+    settings = Given(flags).parse(FleetBenchSettings)
+    if find_spec("PIL") is None:
+        raise click.ClickException(
+            "this needs Pillow: in Limpet's folder, run pip install '.[bench]'"
+        )
+    from limpet.bench.fleet.run import run as run_fleet
+
+    _run(run_fleet, settings)
 
 
 def _run(benchmark: Callable[[Settings], None], settings: Settings) -> None:

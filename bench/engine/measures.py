@@ -8,15 +8,11 @@ from statistics import median
 
 from ..chat_client import ChatClient, TimedAnswer
 from ..contenders import BenchError
-from ..pages import page_url
+from ..pages import page_url, question
 
 CLIENTS, MISSES, ANSWER_TOKENS = 8, 5, 32
 # The hit sets out when this share of one miss's time has passed, so the misses are ahead of it.
 _HEAD_START = 0.25
-_TOPICS = (
-    *("Sales", "Costs", "Taxes", "Prices", "Orders", "Margins", "Regions", "Budgets"),
-    *("Payments", "Invoices", "Contracts", "Deliveries", "Forecasts", "Volumes", "Growth"),
-)
 
 
 @dataclass(frozen=True)
@@ -79,9 +75,7 @@ class Trial:
 
     async def _ask(self, pages: Sequence[str], tokens: int) -> TimedAnswer:
         number = next(self._numbers)
-        # Questions differ from their first word, so that a prefix cache holds little of them.
-        question = f"{_TOPICS[number % len(_TOPICS)]} in week {number}: what should I know?"
-        answer = await self._client.ask(pages, question, tokens)
+        answer = await self._client.ask(pages, question(number), tokens)
         if answer.completion_tokens != tokens:
             raise BenchError(f"an answer had {answer.completion_tokens} tokens, not {tokens}")
         expected = self._prompt_tokens.setdefault(number, answer.prompt_tokens)

@@ -1,0 +1,42 @@
+"""What a run can vary. Importing this needs no extra."""
+
+from pathlib import Path
+from typing import Literal, get_args
+
+from pydantic import BaseModel, Field
+
+from limpet.router.fleet.address import EngineAddress, Key
+from limpet.router.placement.policies import PolicyName
+
+Case = Literal["repeats", "unique", "long"]
+Contender = Literal[PolicyName, "vllm-router"]
+
+# Each cache holds 20 of the default model's untiled pages, and the default set is 1.6 times that.
+_TWO_SMALL_ENGINES = "--engines=2 --device=cpu --mm-cache-gb=0.00276 --prefix-cache-gb=0.078"
+
+
+class FleetBenchSettings(BaseModel):
+    engine: list[EngineAddress] = Field(
+        default=[], description="A running engine's URL. Repeat for each. With none, see --up."
+    )
+    engine_api_key: Key | None = Field(default=None, description="The key that they want.")
+    up: str = Field(
+        default=_TWO_SMALL_ENGINES, description="Flags for the `limpet up` that starts the engines."
+    )
+    case: list[Case] = Field(
+        default=list(get_args(Case)),
+        description="repeats, unique (no page twice) or long (repeats, with long answers).",
+    )
+    contender: list[Contender] = Field(
+        default=[], description="A policy, or vllm-router. By default, all that are installed."
+    )
+    pages: int = Field(default=32, ge=1, description="The size of the set that pages repeat from.")
+    requests: int = Field(
+        default=96,
+        ge=4,
+        description="Requests timed in `repeats`; half in `unique`, a quarter in `long`.",
+    )
+    clients: int = Field(default=4, ge=1, description="How many requests are open at once.")
+    seed: int = Field(default=0, description="Fixes the pages and their order.")
+    json_file: Path | None = Field(default=None, description="Write the results here too.")
+    plot_file: Path | None = Field(default=None, description="Draw them here too, as PNG or SVG.")
