@@ -9,7 +9,7 @@ import click
 
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return ["up", "route", "engine", "bench"]
+        return ["up", "route", "engine", "status", "where", "replay", "bench"]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
