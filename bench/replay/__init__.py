@@ -1,0 +1,1 @@
+"""Replays recorded requests through the placement policies, with no engine."""

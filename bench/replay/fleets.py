@@ -1,0 +1,70 @@
+"""Works out from the requests what served them: which engines, behind how many routers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from .records import Request, Stay
+from .settings import CLIENTS_PER_ENGINE, ENGINES, ReplaySettings
+
+_ROUNDING = 0.002  # seconds, of a log's times
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """Engines that serve the same models, and their requests."""
+
+    engines: list[str]
+    requests: list[Request]
+    clients: int  # who send the requests that have no times
+
+
+def find_fleets(requests: Sequence[Request], settings: ReplaySettings) -> list[Fleet]:
+    """One for each model, unless a log shows that models share engines, as adapters do."""
+    named = Counter(request.clues.model for request in requests if request.clues.model)
+    usual = max(named, key=named.__getitem__, default="")
+    leaders = _join_models(requests)
+    groups: dict[str, list[Request]] = defaultdict(list)
+    for request in requests:
+        model = request.clues.model or usual
+        groups[leaders.get(model, model)].append(request)
+    return [_fleet(group, settings) for group in groups.values()]
+
+
+def _join_models(requests: Iterable[Request]) -> dict[str, str]:
+    """Maps all the models that are linked by an engine to one of them."""
+    served: dict[str, set[str]] = defaultdict(set)
+    for request in requests:
+        if request.stay and request.clues.model:
+            served[request.stay.engine].add(request.clues.model)
+    groups: list[set[str]] = []
+    for models in served.values():
+        linked = models.union(*(group for group in groups if group & models))
+        groups = [*(group for group in groups if not group & models), linked]
+    leaders: dict[str, str] = {}
+    for group in groups:
+        leaders |= dict.fromkeys(group, min(group))
+    return leaders
+
+
+def _fleet(requests: list[Request], settings: ReplaySettings) -> Fleet:
+    # With the logged names, each image has the home that it really had.
+    names = sorted({request.stay.engine for request in requests if request.stay})
+    size = settings.engines or len(names) or ENGINES
+    if size != len(names):
+        names = [f"engine-{number}" for number in range(size)]
+    return Fleet(names, requests, settings.clients or CLIENTS_PER_ENGINE * size)
+
+
+def find_routers(stays: Iterable[Stay]) -> dict[int, int]:
+    """Each file's router. Files written at the same time are from different routers."""
+    ends: dict[int, list[float]] = defaultdict(list)
+    for stay in stays:
+        ends[stay.file].append(stay.end)
+    routers: dict[int, int] = {}
+    written_until: dict[int, float] = {}
+    for first, last, file in sorted((min(at), max(at), file) for file, at in ends.items()):
+        free = (router for router, until in written_until.items() if until <= first + _ROUNDING)
+        routers[file] = next(free, len(written_until))
+        written_until[routers[file]] = last
+    return routers

@@ -1,0 +1,71 @@
+"""Turns a line of the access log back into what the router knew. Stored logs must always open."""
+
+import sys
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from limpet.router.media.clues import Clues
+from limpet.router.operations.access_log import FORMAT
+
+from .records import BadLine, Request, Stay
+
+_Digest = Annotated[str, Field(pattern="^[0-9a-fA-F]{16}$")]
+_Name = Annotated[str, AfterValidator(sys.intern)]
+_Seconds = Annotated[float, Field(ge=0)]
+
+
+class _Keys(BaseModel):
+    uuid: _Digest | None = None
+    session: _Digest | None = None
+    cache_key: _Digest | None = None
+    opening_text: _Digest | None = None
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    time: float
+    seconds: _Seconds
+    queued_seconds: _Seconds = 0
+    model: _Name | None = None
+    engine: _Name | None
+    media: list[_Digest]
+    keys: _Keys = _Keys()
+    opening_media: list[_Digest] | None = None
+
+
+def read_entry(document: dict[str, Any], file: int) -> Request | None:
+    """None for a request that no engine took, since it touched no cache."""
+    entry = _validate(document)
+    if entry.engine is None:
+        return None
+    clues = Clues(
+        media=tuple(dict.fromkeys(int(digest, 16) for digest in entry.media)),
+        model=entry.model,
+        uuid=_key(entry.keys.uuid),
+        session=_key(entry.keys.session),
+        cache_key=_key(entry.keys.cache_key),
+        is_follow_up=entry.opening_media is not None,
+        opening_text=_key(entry.keys.opening_text),
+        opening_media=frozenset(int(digest, 16) for digest in entry.opening_media or ()),
+    )
+    start, end = entry.time + entry.queued_seconds, entry.time + entry.seconds
+    return Request(clues, Stay(entry.engine, start, end, file))
+
+
+def _validate(document: dict[str, Any]) -> _Entry:
+    version = document["limpet_log"]
+    if type(version) is not int or version < 1:
+        raise BadLine("limpet_log is not a format's number")
+    if version > FORMAT:
+        raise BadLine(f"a later access log format than {FORMAT}: upgrade Limpet to read it")
+    try:
+        return _Entry.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadLine(f"the access log's {first['loc'][0]}: {first['msg']}") from None
+
+
+def _key(digest: str | None) -> int | None:
+    return None if digest is None else int(digest, 16)

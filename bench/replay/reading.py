@@ -1,0 +1,95 @@
+"""Tells the kinds of line apart, and keeps only each request's keys."""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rich.progress import Progress
+
+from limpet.router.media.clues import read_clues
+
+from .lines import STDIN, read_lines
+from .log_entries import read_entry
+from .records import BadLine, Request
+from .signatures import find_signed
+
+# Every API that the router forwards puts its input in one of these.
+_INPUT_FIELDS = frozenset(
+    {"messages", "input", "inputs", "prompt", "query", "queries", "text", "texts", "text_1"}
+    | {"data_1", "image_data", "images", "input_ids", "token_ids", "tokens"}
+)
+
+
+@dataclass
+class Recording:
+    requests: list[Request] = field(default_factory=list)
+    bad_lines: int = 0
+    unserved: int = 0  # logged, but no engine took them
+
+
+def read_files(names: Sequence[str], progress: Progress) -> Recording:
+    # Read twice, a file would seem to repeat every image.
+    names = list({Path(name).resolve(): name for name in names}.values())
+    sizes = [0 if name == STDIN else Path(name).stat().st_size for name in names]
+    task = progress.add_task("Reading", total=sum(sizes) if all(sizes) else None)
+    advance: Callable[[int], None] = partial(progress.advance, task)
+    recording = Recording()
+    for file, name in enumerate(names):
+        where = f" (in {name})" if len(names) > 1 else ""
+        for number, line in enumerate(read_lines(name, advance), start=1):
+            try:
+                _add(recording, line, file)
+            except BadLine as cause:
+                recording.bad_lines += 1
+                print(f"line {number}: {cause}{where}", file=sys.stderr)
+    return recording
+
+
+def _add(recording: Recording, line: str | BadLine, file: int) -> None:
+    if isinstance(line, BadLine):
+        raise line
+    line = line.removeprefix("\ufeff")  # where files were joined
+    if not line or line.isspace():
+        return
+    document = _parse(line)
+    if "limpet_log" not in document:
+        recording.requests.append(_read_request(document, line))
+    elif request := read_entry(document, file):
+        recording.requests.append(request)
+    else:
+        recording.unserved += 1
+
+
+def _parse(line: str) -> dict[str, Any]:
+    try:
+        document = json.loads(line)
+    except json.JSONDecodeError as error:
+        if error.pos >= len(line.rstrip()) or error.msg.startswith("Unterminated"):
+            raise BadLine("the JSON is cut short: each request must be on one line") from None
+        cause = error.msg.removesuffix(" at")
+        raise BadLine(f"not JSON: {cause} at column {error.colno}") from None
+    except RecursionError:
+        raise BadLine("the JSON is nested too deeply") from None
+    except ValueError:
+        raise BadLine("a number is too long") from None
+    if isinstance(document, list):
+        raise BadLine("a JSON array: put each request on its own line, as jq -c '.[]' does")
+    if not isinstance(document, dict):
+        raise BadLine("not a JSON object")
+    return document
+
+
+def _read_request(document: dict[str, Any], line: str) -> Request:
+    body = document
+    if "custom_id" in document and _INPUT_FIELDS.isdisjoint(document):
+        if not isinstance(inner := document.get("body"), dict):
+            raise BadLine("a batch line with no object as its body: give the batch's input file")
+        body, line = inner, json.dumps(inner)
+    if _INPUT_FIELDS.isdisjoint(body):
+        raise BadLine("not a request: it has no messages, input or prompt")
+    clues = read_clues(line.encode())
+    return Request(clues, signed=tuple(find_signed(body, clues.media)))

@@ -1,0 +1,89 @@
+"""A replay's results, as text, as JSON and as a plot."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ..plotting import colour_of, new_figure, save
+from ..reporting import print_table, write_json
+from .settings import ReplaySettings
+from .simulation import POLICIES, POOLED, HitRates
+from .traffic import Traffic
+
+_LABELS = {
+    "round-robin": "round robin",
+    "least-loaded": "least-loaded",
+    "sticky": "sticky",
+    POOLED: "one pooled cache",
+}
+_LINE_STYLES = {"round-robin": "o-", "least-loaded": "x:", "sticky": "o-", POOLED: "--"}
+
+
+@dataclass(frozen=True)
+class Result:
+    traffic: Traffic
+    bad_lines: int
+    unserved: int
+    hit_rates: HitRates
+    would_help: bool
+    verdict: str
+    assumptions: list[str]
+
+
+def report(result: Result, settings: ReplaySettings) -> None:
+    _print(result)
+    write_json(settings.json_file, _document(result))
+    if settings.plot_file and result.hit_rates:
+        _plot(settings.plot_file, result)
+    elif settings.plot_file:
+        print("With no images, there is nothing to plot.")
+
+
+def _print(result: Result) -> None:
+    traffic = result.traffic
+    print(f"Requests: {traffic.requests:,} ({traffic.requests_with_images:,} with images)")
+    if traffic.images:
+        print(
+            f"Images: {traffic.images:,} ({traffic.distinct_images:,} distinct), "
+            f"so {traffic.repeat_rate:.1%} are repeats"
+        )
+    if result.bad_lines:
+        print(f"Bad lines, left out: {result.bad_lines:,}")
+    if result.unserved:
+        print(f"Requests that no engine took, left out: {result.unserved:,}")
+    if result.hit_rates:
+        print_table(
+            "\nSimulated image hit rate:",
+            ["images in each cache", *_LABELS.values()],
+            [
+                [f"{size:,}", *(f"{row[name]:.1%}" for name in _LABELS)]
+                for size, row in result.hit_rates.items()
+            ],
+        )
+    print(result.verdict)
+    if result.assumptions:
+        print("\nAssumed:", *result.assumptions, sep="\n- ")
+
+
+def _document(result: Result) -> dict[str, object]:
+    document = asdict(result)
+    rows = [{"cache_images": size} | row for size, row in result.hit_rates.items()]
+    repeats = {"repeat_rate": result.traffic.repeat_rate}
+    return {**document.pop("traffic"), **repeats, **document, "hit_rates": rows}
+
+
+def _plot(path: Path, result: Result) -> None:
+    figure, sizes = new_figure(7, 4.2), list(result.hit_rates)
+    axes = figure.subplots()
+    for name in (*POLICIES, POOLED):
+        rates = [100 * row[name] for row in result.hit_rates.values()]
+        style = _LINE_STYLES[name] if len(sizes) > 1 else "o"
+        axes.plot(sizes, rates, style, color=colour_of(name), label=_LABELS[name], clip_on=False)
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
+    axes.minorticks_off()
+    axes.set(xlabel="Images in each engine's cache", ylabel="Image hit rate, %", ylim=(0, 100))
+    axes.set_title(f"Simulated replay of {result.traffic.requests:,} requests")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=len(_LABELS), frameon=False)
+    save(figure, path)

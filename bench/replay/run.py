@@ -1,0 +1,56 @@
+"""Reads the requests, replays them, and reports."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from ..contenders import BenchError
+from ..plotting import require_plotting
+from ..reporting import progress_bar
+from .findings import judge, list_assumptions
+from .fleets import find_fleets, find_routers
+from .reading import read_files
+from .records import Request
+from .report import Result, report
+from .settings import ReplaySettings
+from .simulation import simulate
+from .traffic import Traffic
+
+
+def run(files: Sequence[str], settings: ReplaySettings) -> None:
+    if settings.plot_file:
+        require_plotting(settings.plot_file)
+    for output in filter(None, [settings.json_file, settings.plot_file]):
+        _check_output(output, files)
+    with progress_bar() as progress:
+        recording = read_files(files, progress)
+        routers = find_routers(request.stay for request in recording.requests if request.stay)
+        fleets = find_fleets(_select(recording.requests, settings.only_model), settings)
+        traffic = Traffic.of(fleets)
+        sizes = sorted(set(settings.cache_images)) or traffic.cache_sizes()
+        advance = partial(progress.advance, progress.add_task("Replaying", total=1))
+        rates = simulate(fleets, routers, sizes, advance)
+    would_help, verdict = judge(traffic, fleets, rates)
+    assumptions = list(list_assumptions(fleets, len(set(routers.values())) or 1)) if rates else []
+    result = Result(
+        traffic, recording.bad_lines, recording.unserved, rates, would_help, verdict, assumptions
+    )
+    report(result, settings)
+
+
+def _check_output(path: Path, inputs: Sequence[str]) -> None:
+    """Before the work, which may be long."""
+    if not path.parent.is_dir():
+        raise BenchError(f"cannot write {path}: no such folder")
+    if path.is_dir():
+        raise BenchError(f"cannot write {path}: it is a folder")
+    if path.resolve() in (Path(name).resolve() for name in inputs):
+        raise BenchError(f"cannot write {path}: it is an input")
+
+
+def _select(requests: list[Request], model: str | None) -> list[Request]:
+    if model is None:
+        return requests
+    if selected := [request for request in requests if request.clues.model == model]:
+        return selected
+    raise BenchError("--only-model: no request names that model")

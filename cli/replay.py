@@ -1,0 +1,33 @@
+"""`limpet replay`"""
+
+from typing import Any
+
+import click
+
+from limpet.bench.contenders import BenchError
+from limpet.bench.replay.run import run
+from limpet.bench.replay.settings import ReplaySettings
+
+from .options import Given, options_of
+
+
+@click.command()
+@click.argument(
+    "files",
+    metavar="FILE...",
+    nargs=-1,
+    required=True,
+    type=click.Path(exists=True, dir_okay=False, allow_dash=True),
+)
+@options_of(ReplaySettings)
+def replay(files: tuple[str, ...], **flags: Any) -> None:
+    """Estimate the gain on your own requests, with no GPU.
+
+    Each line of a FILE is a request body, an OpenAI batch line, or a line of Limpet's access log.
+    A FILE may be gzipped, and - is standard input.
+    """
+    settings = Given(flags).parse(ReplaySettings)
+    try:
+        run(files, settings)
+    except (BenchError, OSError) as error:
+        raise click.ClickException(str(error)) from None
