@@ -52,4 +52,7 @@ def for_client(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
 def _without(headers: CIMultiDictProxy[str], names: frozenset[str]) -> CIMultiDict[str]:
     if listed := headers.getall("connection", None):
         names = names.union(map(str.strip, ",".join(listed).lower().split(",")))
-    return CIMultiDict([header for header in headers.items() if header[0].lower() not in names])
+    kept = CIMultiDict(headers)
+    for name in names.intersection(map(str.lower, headers)):
+        del kept[name]
+    return kept

@@ -1,5 +1,6 @@
 """What Prometheus sees. No label takes a value from a client."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 from prometheus_client import (
@@ -48,21 +49,24 @@ class Metrics(Collector):
         self._labelled: list[Counter | Histogram] = [
             *(self._decisions, self.retries, self._requests, self._first_byte, self._duration)
         ]
+        # Looking a series up costs more than counting in it.
+        self._counter_for = functools.cache(Counter.labels)
+        self._histogram_for = functools.cache(Histogram.labels)
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
         fleet.observers.append(lambda: self._named.update(e.name for e in fleet.engines))
 
     def count_decision(self, engine: str, reason: str) -> None:
-        self._decisions.labels(engine, reason).inc()
+        self._counter_for(self._decisions, engine, reason).inc()
         self.recent_decisions.add(reason)
 
     def count(self, exchange: Exchange) -> None:
         engine = exchange.engine
-        self._requests.labels(engine, exchange.route, exchange.status).inc()
-        self._duration.labels(engine).observe(exchange.age)
+        self._counter_for(self._requests, engine, exchange.route, exchange.status).inc()
+        self._histogram_for(self._duration, engine).observe(exchange.age)
         self._queue_wait.observe(exchange.queued_for)
         if exchange.first_byte_after is not None:
-            self._first_byte.labels(engine).observe(exchange.first_byte_after)
+            self._histogram_for(self._first_byte, engine).observe(exchange.first_byte_after)
 
     def render(self) -> bytes:
         text = generate_latest(self._registry)
@@ -86,6 +90,8 @@ class Metrics(Collector):
         for name in self._named - present:
             for metric in self._labelled:
                 metric.remove_by_labels({"engine": name})
+            self._counter_for.cache_clear()
+            self._histogram_for.cache_clear()
         self._named = present
 
     def _by_engine(
