@@ -1,3 +1,5 @@
+"""Figures that every benchmark works out the same way."""
+
 from collections.abc import Sequence
 from math import ceil
 

@@ -1,9 +1,9 @@
 """What a run can vary. Importing this needs no extra."""
 
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from limpet.router.fleet.address import EngineAddress, Key
 from limpet.router.placement.policies import PolicyName
@@ -15,8 +15,15 @@ Contender = Literal[PolicyName, "vllm-router"]
 _TWO_SMALL_ENGINES = "--engines=2 --device=cpu --mm-cache-gb=0.00276 --prefix-cache-gb=0.078"
 
 
+def _check_plain(address: EngineAddress) -> EngineAddress:
+    """Every contender must be able to take it, and on its command line."""
+    if address.follows_dns or address.url.password or address != EngineAddress(url=address.url):
+        raise ValueError("give a plain URL, with no password or options")
+    return address
+
+
 class FleetBenchSettings(BaseModel):
-    engine: list[EngineAddress] = Field(
+    engine: list[Annotated[EngineAddress, AfterValidator(_check_plain)]] = Field(
         default=[], description="A running engine's URL. Repeat for each. With none, see --up."
     )
     engine_api_key: Key | None = Field(default=None, description="The key that they want.")

@@ -1,3 +1,5 @@
+"""What came of one run, simulated or live."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
