@@ -17,6 +17,7 @@ from .forwarding.proxy import Proxy
 from .operations.access_log import AccessLog
 from .operations.admin import Admin
 from .operations.status import Status
+from .operations.status_page import PAGE_PATHS, StatusPage
 from .settings import RouterSettings
 
 
@@ -33,6 +34,7 @@ class FrontDesk:
         self._proxy = proxy
         self._admin = admin
         self._status = status
+        self._page = StatusPage()
         self._access_log = access_log
         self._is_ready = is_ready
         self._paths = INFERENCE_PATHS.union(settings.extra_path)
@@ -102,7 +104,10 @@ class FrontDesk:
             case "/status.json":
                 if not self._admin_key.are_in(request.headers):
                     self._client_keys.require(request.headers)
-                return web.json_response({"ready": self._is_ready()} | self._status.document())
+                document = {"ready": self._is_ready()} | self._status.document()
+                return web.json_response(document, headers={"Cache-Control": "no-store"})
+            case path if path in PAGE_PATHS and request.method in ("GET", "HEAD"):
+                return self._page.answer(path)
             case path if path.startswith("/admin/"):
                 if not self._admin_key:
                     raise Refusal(404, "unknown_path", "The admin API is off without --admin-key.")

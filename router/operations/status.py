@@ -2,15 +2,32 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from ..clients.budget import Budget
 from ..fleet.engine import Engine
 from ..fleet.roster import Fleet
 from ..forwarding.dispatcher import Dispatcher
+from ..placement.policy import Reason
 from .cache_counters import CACHES, hit_rate
 from .cache_monitor import CacheMonitor
 from .recent import WINDOW, Recent
+
+_MEANINGS = {
+    Reason.HOME: "went to its image's home engine",
+    Reason.SESSION: "placed by its session id or cache key",
+    Reason.CONVERSATION: "placed by its opening text",
+    Reason.GROUPED: "joined the other pages of its document",
+    Reason.FOLLOWED: "followed its images away from home",
+    Reason.SPREAD: "a new image, sent to a quieter engine",
+    Reason.SPILLED: "its engine was too busy",
+    Reason.FAILOVER: "its engine was down, or failed it",
+    Reason.PINNED: "named an image by uuid",
+    Reason.STORED_RESPONSE: "needed a response that one engine stores",
+    Reason.LEAST_LOADED: "went to the quietest engine",
+    Reason.ROUND_ROBIN: "went to the next engine in turn",
+}
 
 
 @dataclass(frozen=True)
@@ -30,13 +47,15 @@ class Status:
             "buffered_bytes": self.budget.held,
             "hit_rate": _hit_rates(self.caches.fleet_recent.totals()),
             "decisions": dict(self.decisions.totals().most_common()),
+            "reasons": _MEANINGS,
             "engines": list(map(self._row, [*self.fleet.engines, *self.fleet.leaving])),
         }
 
     def _row(self, engine: Engine) -> dict[str, Any]:
         tally = self.caches.tallies.get(engine)
         recent = tally.recent.totals() if tally else Counter()
-        return describe(engine) | {"hit_rate": _hit_rates(recent)}
+        capacity = None if engine.capacity == inf else engine.capacity
+        return describe(engine) | {"capacity": capacity, "hit_rate": _hit_rates(recent)}
 
 
 def describe(engine: Engine) -> dict[str, Any]:

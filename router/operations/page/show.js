@@ -1,0 +1,151 @@
+// Puts a status document on the page. All text goes through `write`, so none can become markup.
+
+const FEW_ENGINES = 12;
+const MODELS_SHOWN = 3;
+const LOADS_KEPT = 60;
+const STATE_TONES = { up: "good", down: "bad", ejected: "bad", drained: "idle", leaving: "idle" };
+const TONE_ORDER = ["bad", "warn", "idle", "good"];
+const LOOKUPS = { mm: "images", prefix: "prompt tokens" };
+
+const byName = new Intl.Collator("en", { numeric: true }).compare;
+const loads = [];
+let engines = [];
+
+export const $ = (selector, root = document) => root.querySelector(selector);
+
+export function write(element, text) {
+  if (element.textContent !== text) element.textContent = text; // or a selection would be lost
+}
+
+export function show(status) {
+  engines = status.engines.map(withCondition);
+  engines.sort((a, b) => a.urgency - b.urgency || byName(a.name, b.name));
+  const members = engines.filter((engine) => engine.state !== "leaving");
+  const up = members.filter((engine) => engine.tone === "good").length;
+
+  if (!status.ready) showVerdict("Not ready", "bad");
+  else if (members.some((engine) => engine.tone === "bad")) showVerdict("Degraded", "warn");
+  else showVerdict("Serving", "good");
+  write($("#scope"), `${status.policy} policy · last ${status.window_seconds / 60} minutes`);
+  showHitRates(status.hit_rate);
+  showHealth(up, members);
+  showLoad(status);
+  showDecisions(status);
+  showEngines();
+  $("main").hidden = false;
+}
+
+export function showVerdict(text, tone) {
+  showBadge($("#verdict"), text, tone);
+  document.title = `${text} · Limpet`;
+}
+
+function withCondition(engine) {
+  const condition = engine.drained && engine.state === "up" ? "drained" : engine.state;
+  const tone = STATE_TONES[condition] ?? "warn";
+  return { ...engine, condition, tone, urgency: TONE_ORDER.indexOf(tone) };
+}
+
+function showHitRates(rates) {
+  for (const [cache, things] of Object.entries(LOOKUPS)) {
+    const rate = rates[cache];
+    showGauge($(`#${cache}`), percent(rate), rate);
+    const note = rate === null ? "no lookups reported" : `of ${things} were cached`;
+    write($(`#${cache} p`), note);
+  }
+}
+
+function showHealth(up, members) {
+  const others = new Map();
+  for (const { condition, tone } of members) {
+    if (tone !== "good") others.set(condition, (others.get(condition) ?? 0) + 1);
+  }
+  const note = [...others].map(([condition, number]) => `${number} ${condition}`).join(", ");
+  showGauge($("#health"), `${up}/${members.length}`, up / members.length);
+  write($("#health p"), note || (up ? "all healthy" : "none given"));
+}
+
+function showLoad(status) {
+  const load = sum(engines.map((engine) => engine.in_flight));
+  if (loads.push(load) > LOADS_KEPT) loads.shift();
+  const peak = Math.max(1, ...loads);
+  const step = (LOADS_KEPT - 1) / Math.max(1, loads.length - 1);
+  const points = loads.map((each, at) => `${at * step},${1 - each / peak}`);
+  $("#load polyline").setAttribute("points", points.join(" "));
+  write($("#load b"), count(load));
+  const held = (status.buffered_bytes / 2 ** 20).toFixed(1);
+  write($("#load p"), `${count(status.queued_requests)} queued · ${held} MiB held`);
+  $("#load p").classList.toggle("pressing", status.queued_requests > 0);
+}
+
+function showDecisions({ decisions, reasons }) {
+  const entries = Object.entries(decisions);
+  const total = sum(Object.values(decisions));
+  write($("#placed"), `${total ? count(total) : "no"} ${total === 1 ? "request" : "requests"}`);
+  showList($("#mix"), $("#share"), entries, (share, [reason, number]) => {
+    share.dataset.reason = reason;
+    share.style.flexGrow = number;
+  });
+  showList($("#decisions"), $("#decision"), entries, (item, [reason, number]) => {
+    item.dataset.reason = reason;
+    write($("code", item), reason);
+    write($("span", item), reasons[reason] ?? "");
+    write($("small", item), count(number));
+    write($("b", item), percent(number / total));
+  });
+}
+
+function showEngines() {
+  const wanted = $("#filter").value.trim().toLowerCase();
+  const matches = ({ name, condition, models }) =>
+    [name, condition, ...models].some((text) => text.toLowerCase().includes(wanted));
+  const shown = engines.filter(matches);
+  const fullLoad = Math.max(4, ...engines.map((engine) => engine.in_flight));
+
+  $("#filter").hidden = engines.length <= FEW_ENGINES && !wanted;
+  $("table").classList.toggle("dense", engines.length > FEW_ENGINES);
+  write($("#no-engines"), shown.length ? "" : wanted ? "None match." : "There are none.");
+  showList($("#engines"), $("#engine"), shown, (row, engine) => {
+    const alsoDrained = engine.drained && engine.condition !== "drained" ? ", drained" : "";
+    write($(".name", row), engine.name);
+    write($(".models", row), details(engine));
+    showBadge($(".badge", row), engine.condition + alsoDrained, engine.tone);
+    write($(".trouble", row), engine.trouble ?? "");
+    const fullness = engine.in_flight / (engine.capacity || fullLoad);
+    showGauge($(".load", row), count(engine.in_flight), fullness);
+    for (const [cache, rate] of Object.entries(engine.hit_rate)) {
+      showGauge($(`.${cache}`, row), percent(rate), rate);
+    }
+  });
+}
+
+function details({ models, weight }) {
+  const names = models.slice(0, MODELS_SHOWN);
+  if (models.length > MODELS_SHOWN) names.push(`${models.length - MODELS_SHOWN} more`);
+  return [names.join(", "), weight === 1 ? "" : `weight ${weight}`].filter(Boolean).join(" · ");
+}
+
+// Reuses the elements that are there, so that an update moves neither the scroll nor a selection.
+function showList(parent, template, items, fill) {
+  while (parent.children.length > items.length) parent.lastElementChild.remove();
+  while (parent.children.length < items.length) {
+    parent.append(template.content.firstElementChild.cloneNode(true));
+  }
+  items.forEach((item, at) => fill(parent.children[at], item));
+}
+
+function showGauge(gauge, text, fraction) {
+  write($("b", gauge), text);
+  $("i", gauge).style.width = `${100 * Math.min(1, fraction || 0)}%`;
+}
+
+function showBadge(badge, text, tone) {
+  write(badge, text);
+  badge.dataset.tone = tone;
+}
+
+const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+const count = (number) => number.toLocaleString("en");
+const percent = (rate) => (rate === null ? "–" : `${(100 * rate).toFixed(1)}%`);
+
+$("#filter").addEventListener("input", showEngines);

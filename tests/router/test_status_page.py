@@ -1,0 +1,153 @@
+"""The status page, in a real browser."""
+
+import asyncio
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from limpet.router.placement.policy import Reason
+from tests.bodies import chat, image
+from tests.browser import BROWSER, DRIVER, open_browser
+from tests.router.test_hit_rates import built_in
+from tests.waiting import until
+
+ENGINE = "<img src=x onerror=alert(1)>"
+MODEL = "</small><script>alert(2)</script>&amp;"
+
+
+class Page:
+    """Calls the browser from a thread, since the router needs this one's event loop."""
+
+    def __init__(self, browser):
+        self.browser = browser
+
+    async def open(self, url):
+        await asyncio.to_thread(self.browser.get, url)
+
+    async def run(self, script, *arguments):
+        return await asyncio.to_thread(self.browser.execute_script, script, *arguments)
+
+    async def type(self, selector, text):
+        field = await asyncio.to_thread(self.browser.find_element, "css selector", selector)
+        await asyncio.to_thread(field.send_keys, text)
+
+    async def visible(self, selector):
+        script = """return [...document.querySelectorAll(arguments[0])]
+            .filter((each) => each.checkVisibility()).map((each) => each.innerText)"""
+        return await self.run(script, selector)
+
+    async def shows(self, selector, *texts):
+        async def does():
+            return await self.visible(selector) == list(texts)
+
+        await until(does, patience=30)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (BROWSER and DRIVER):
+        pytest.skip("needs chromium and chromedriver")
+    with open_browser() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    browser.get_log("browser")
+    yield Page(browser)
+    browser.get("about:blank")
+
+
+async def test_the_shell_is_open_and_holds_no_data(rig):
+    rig.engines = [await rig.new_engine("private-name")]
+    await rig.new_router(api_key=["secret"])
+    for path in ("/", "/status", "/status/"):
+        reply = await rig.client.get(path)
+        assert (reply.status, reply.url.path) == (200, "/status")
+        assert "default-src 'none'" in reply.headers["Content-Security-Policy"]
+        assert "private-name" not in await reply.text()
+    assert (await rig.client.post("/status")).status == 404
+    assert (await rig.client.get("/status/..%2fstatus.py")).status == 404
+
+
+async def test_every_reason_has_a_meaning(rig):
+    await rig.start(1)
+    assert (await (await rig.client.get("/status.json")).json())["reasons"].keys() == set(Reason)
+
+
+async def test_names_stay_text_and_figures_stay_live(rig, page):
+    busy = await rig.new_engine(ENGINE, models=[MODEL], metrics=built_in(0, 1))
+    rig.engines = [busy, sick := await rig.new_engine("sick")]
+    router = await rig.new_router(max_in_flight=1)
+    await rig.until_metric("limpet_cache_queries_total", 1)
+    await page.open(router.url)
+    await page.shows(".name", ENGINE, "sick")
+    assert await page.visible(".models") == [MODEL, "m"]
+    assert await page.visible("#verdict, #mm b") == ["Serving", "\N{EN DASH}"]
+    assert await page.run("return document.querySelector('main img, main script')") is None
+
+    await rig.post(chat(image(1), model=MODEL))
+    busy.metrics, sick.health = built_in(3, 5), 503
+    release = busy.hold()
+    requests = [rig.post_soon(chat(image(1), model=MODEL)) for _ in range(3)]
+    await page.shows("#verdict, #mm b, #health b, #load b", "Degraded", "75.0%", "1/2", "1")
+    assert await page.visible(".name") == ["sick", ENGINE]
+    assert "503" in (await page.visible(".trouble"))[0]
+    assert await page.visible(".mm b") == ["\N{EN DASH}", "75.0%"]
+    assert (await page.visible("#load p"))[0].startswith("2 queued")
+    assert await page.visible("#decisions :is(code, b)") == ["home", "100.0%"]
+    assert page.browser.get_log("browser") == []  # such as a breach of its security policy
+    release.set()
+    await asyncio.gather(*requests)
+
+
+async def test_it_asks_for_the_key_once(rig, page):
+    await rig.start(1, api_key=["secret"])
+    await page.open(rig.router.url)
+    await page.shows("#verdict, .name, #refused", "Locked")
+    await page.type("#key", "wrong\n")
+    await page.shows("#refused, .name", "The router refused that key.")
+    await page.type("#key", "secret\n")
+    await page.shows("#login, .name", "e0")
+    urls = await page.run("return [location.href, ...performance.getEntries().map((e) => e.name)]")
+    assert "secret" not in str(urls)
+    assert await page.run("return localStorage.length + document.cookie.length") == 0
+    await page.open(rig.router.url)
+    await page.shows("#login, .name", "e0")
+
+
+async def test_behind_a_prefix_it_says_when_the_router_is_gone(rig, page):
+    await rig.start(1)
+    is_reachable = True
+
+    async def relay(request):
+        if not is_reachable:
+            return web.Response(status=502)
+        reply = await rig.client.get(f"/{request.match_info['path']}", allow_redirects=False)
+        return web.Response(status=reply.status, headers=reply.headers, body=await reply.read())
+
+    app = web.Application()
+    app.router.add_get("/a/prefix/{path:.*}", relay)
+    async with TestServer(app) as proxy:
+        await page.open(str(proxy.make_url("/a/prefix/")))
+        await page.shows("#verdict, .name", "Serving", "e0")
+        assert page.browser.get_log("browser") == []
+        is_reachable = False
+        await page.shows("#verdict", "No answer")
+        assert "not answering (HTTP 502). These figures are" in (await page.visible("#alarm"))[0]
+        is_reachable = True
+        await page.shows("#verdict, #alarm", "Serving")
+    await page.shows("#verdict", "No answer")
+
+
+async def test_200_engines_fit_a_phone_and_can_be_filtered(rig, page):
+    rig.engines = [await rig.new_engine("v", models=["long" * 40])]
+    router = await rig.new_router(healthy=200, data_parallel_size=200, health_interval=2)
+    phone = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": False}
+    page.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    await page.open(router.url)
+    await page.shows(".name", *(f"v@{rank}" for rank in range(200)))
+    assert await page.run("return document.documentElement.scrollWidth") <= 360
+    await page.type("#filter", "V@199")
+    await page.shows(".name", "v@199")
