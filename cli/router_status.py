@@ -1,0 +1,138 @@
+"""Asks a running router for its `/status.json`."""
+
+import json
+import ssl
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import aiohttp
+import click
+import uvloop
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
+from yarl import URL
+
+from limpet.router.fleet.address import Key
+from limpet.router.fleet.engine import State
+
+_PATIENCE = 10
+_LONGEST_REPLY = 64 * 2**20
+
+
+def _base_url(text: str) -> str:
+    """Also takes what a user is likely to paste: a client's base URL, or the page's."""
+    try:
+        url = URL(text if "://" in text else f"http://{text}")
+    except ValueError:
+        url = URL()
+    if url.scheme not in ("http", "https") or not url.host or url.query_string or url.fragment:
+        raise ValueError("give a URL such as http://127.0.0.1:8000")
+    path = url.path.rstrip("/").removesuffix("/v1").removesuffix(".json").removesuffix("/status")
+    return str(url.with_path(path))
+
+
+class Target(BaseModel):
+    router: Annotated[str, AfterValidator(_base_url)] = Field(
+        default="http://127.0.0.1:8000", description="The router's URL."
+    )
+    # A list, so that the variable that the router was started with serves here too.
+    api_key: list[Key] = Field(default=[], description="One of its API keys, or its admin key.")
+
+    @property
+    def name(self) -> str:
+        return str(URL(self.router).with_user(None))
+
+
+@dataclass(frozen=True)
+class HitRates:
+    mm: float | None
+    prefix: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class EngineStatus:
+    name: str
+    state: str
+    trouble: str | None
+    drained: bool
+    weight: Annotated[float, Field(gt=0)]
+    in_flight: int
+    capacity: int | None
+    models: list[str]
+    hit_rate: HitRates
+
+    @property
+    def healthy(self) -> bool:
+        return self.state == State.UP and not self.drained
+
+    @property
+    def has_room(self) -> bool:
+        return self.capacity is None or self.in_flight < self.capacity
+
+
+@dataclass(frozen=True)
+class RouterStatus:
+    ready: bool
+    policy: str
+    window_seconds: float
+    queued_requests: int
+    buffered_bytes: int
+    hit_rate: HitRates
+    decisions: dict[str, int]
+    reasons: dict[str, str]
+    engines: list[EngineStatus]
+
+    @property
+    def members(self) -> list[EngineStatus]:
+        return [engine for engine in self.engines if engine.state != State.LEAVING]
+
+
+def fetch_status(target: Target) -> tuple[RouterStatus, Any]:
+    """The status, and the document as it came. Raises a ClickException of one line."""
+    try:
+        code, body = uvloop.run(_get(target))
+    except aiohttp.ClientConnectorCertificateError as error:
+        cause = getattr(error.certificate_error, "verify_message", "it is invalid")
+        advice = "To trust its authority, name that in SSL_CERT_FILE"
+        problem = f"has an untrusted certificate ({cause}). {advice}"
+    except aiohttp.ClientSSLError:
+        problem = "does not speak TLS. Try http://"
+    except TimeoutError:
+        problem = f"did not answer within {_PATIENCE} s"
+    except (aiohttp.ClientConnectorError, aiohttp.InvalidURL, UnicodeError):
+        problem = "cannot be reached. Start a router there, or name another with --router"
+    except aiohttp.ClientError:
+        problem = "gave no HTTP answer. It is not Limpet, or it wants https://"
+    else:
+        try:
+            document = json.loads(body)
+            return TypeAdapter(RouterStatus).validate_python(document), document
+        except (ValueError, RecursionError):
+            problem = _explain(code, target)
+    raise click.ClickException(f"{target.name} {problem}.")
+
+
+def _explain(code: int, target: Target) -> str:
+    if code == 401 and target.api_key:
+        return "refused the key"
+    if code == 401:
+        return "wants a key. Set LIMPET_API_KEY, or give --api-key"
+    if code == 200:
+        return "is not a Limpet router of this version: /status.json holds something else"
+    return f"does not answer as a Limpet router: /status.json gave HTTP {code}"
+
+
+async def _get(target: Target) -> tuple[int, bytes]:
+    headers = {"x-api-key": target.api_key[0].get_secret_value()} if target.api_key else {}
+    async with (
+        aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_PATIENCE)) as session,
+        session.get(
+            URL(target.router) / "status.json",
+            headers=headers,
+            allow_redirects=False,  # the key is for this address alone
+            ssl=ssl.create_default_context(),
+        ) as reply,
+    ):
+        body = bytearray()
+        while len(body) <= _LONGEST_REPLY and (piece := await reply.content.readany()):
+            body += piece
+        return reply.status, bytes(body)

@@ -1,0 +1,80 @@
+"""`limpet status`"""
+
+import json
+from typing import Any
+
+import click
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from .options import Given, options_of
+from .router_status import EngineStatus, RouterStatus, Target, fetch_status
+from .terminal import condition, plain, show, table
+
+_MODELS_SHOWN = 3
+
+
+@click.command()
+@options_of(Target)
+@click.option("--json", "as_json", is_flag=True, help="Print /status.json as it is.")
+def status(as_json: bool, **flags: Any) -> None:
+    """Show a running router's engines, load, hit rates and decisions."""
+    target = Given(flags).parse(Target)
+    router, document = fetch_status(target)
+    if as_json:
+        click.echo(json.dumps(document, indent=2))
+    else:
+        show(_summary(target, router), _engines(router), _decisions(router))
+
+
+def _summary(target: Target, router: RouterStatus) -> RenderableType:
+    verdict = ("ready", "bold green") if router.ready else ("not ready", "bold red")
+    up = sum(engine.healthy for engine in router.members)
+    in_flight = sum(engine.in_flight for engine in router.engines)
+    return Group(
+        Text.assemble(plain(target.name), " is ", verdict, plain(f" ({router.policy} policy)")),
+        plain(
+            f"{up} of {len(router.members)} engines up, {in_flight:,} in flight, "
+            f"{router.queued_requests:,} queued, {router.buffered_bytes / 2**20:.1f} MiB held"
+        ),
+        plain(
+            f"Hit rate in the last {router.window_seconds / 60:g} minutes: "
+            f"image {_percent(router.hit_rate.mm)}, prefix {_percent(router.hit_rate.prefix)}"
+        ),
+    )
+
+
+def _engines(router: RouterStatus) -> RenderableType:
+    numbers = ("Weight", "In flight", "Image", "Prefix")
+    rows = table("Engine", "State", *numbers, "Models", numbers=numbers)
+    for engine in router.engines:
+        rows.add_row(
+            plain(engine.name),
+            condition(engine),
+            f"{engine.weight:g}",
+            f"{engine.in_flight:,}",
+            _percent(engine.hit_rate.mm),
+            _percent(engine.hit_rate.prefix),
+            _models(engine),
+        )
+    troubles = (plain(f"{e.name}: {e.trouble}", "yellow") for e in router.engines if e.trouble)
+    return Group(rows, *troubles)
+
+
+def _models(engine: EngineStatus) -> Text:
+    names, others = engine.models[:_MODELS_SHOWN], engine.models[_MODELS_SHOWN:]
+    return plain(", ".join(names) + (f", {len(others)} more" if others else ""))
+
+
+def _decisions(router: RouterStatus) -> RenderableType:
+    if not (total := sum(router.decisions.values())):
+        return "No recent requests."
+    rows = table("Reason", "Requests", "Share", "Meaning", numbers=("Requests", "Share"))
+    for reason, count in router.decisions.items():
+        meaning = plain(router.reasons.get(reason, ""), "dim")
+        rows.add_row(plain(reason), f"{count:,}", _percent(count / total), meaning)
+    return rows
+
+
+def _percent(rate: float | None) -> str:
+    return "-" if rate is None else f"{rate:.1%}"

@@ -1,0 +1,106 @@
+"""`limpet status`"""
+
+import json
+
+import pytest
+import trustme
+from aiohttp import web
+
+from limpet.router.server import Router
+from limpet.router.settings import RouterSettings
+from tests.bodies import chat, image
+from tests.cli.inquiring import complaint, output, rows
+from tests.cli.process import free_port, run
+from tests.router.conftest import rig as rig
+from tests.router.rig import ADMIN_KEY
+from tests.router.test_hit_rates import built_in
+
+
+async def test_it_shows_engines_rates_and_decisions(rig):
+    rig.engines = [await rig.new_engine(name, metrics=built_in(0, 1)) for name in "abc"]
+    router = await rig.new_router(admin_key=ADMIN_KEY)
+    await rig.until_metric("limpet_cache_queries_total", 3)
+    for body in (chat(image(1)), chat(image(2)), chat(image(3)), chat()):
+        await rig.post(body)
+    rig.engines[0].metrics, rig.engines[1].health = built_in(3, 5), 503
+    await rig.admin("POST", "engines/c/drain")
+    await rig.until_healthy(1)
+    await rig.until_metric("limpet_cache_hits_total", 3)
+
+    lines = rows(await output("status", router.url))
+    assert lines[:3] == [
+        f"{router.url} is ready (sticky policy)",
+        "1 of 3 engines up, 0 in flight, 0 queued, 0.0 MiB held",
+        "Hit rate in the last 5 minutes: image 75.0%, prefix -",
+    ]
+    assert lines[5:8] == ["a up 1 0 75.0% - m", "b down 1 0 - - m", "c drained 1 0 - - m"]
+    assert lines[8].startswith("b: ")
+    assert "503" in lines[8]
+    assert "home 3 75.0% went to its image's home engine" in lines
+    document = json.loads(await output("status", router.url, "--json"))
+    assert document == await (await rig.client.get("/status.json")).json()
+
+
+async def test_names_are_shown_as_text(rig):
+    model = "\x1b[2J\x9b\n\u202e:smile:[/]é"
+    rig.engines = [await rig.new_engine("[red]a[/red]", models=[model])]
+    router = await rig.new_router()
+    expected = r"[red]a[/red] up 1 0 - - \x1b[2J\x9b\n\u202e:smile:[/]é"
+    assert expected in rows(await output("status", router.url))
+    assert all(map(str.isprintable, rows(await output("status", router.url, "--json"))))
+    assert "[red]a[/red] now" in await output("where", router.url, "data:,AAAA")
+
+
+async def test_keys(rig):
+    url = (await rig.start(1, api_key=["one", "two"])).router.url
+    assert "wants a key" in await complaint("status", url)
+    assert await complaint("status", url, "--api-key", "three") == f"{url} refused the key."
+    assert "is ready" in await output("status", url, "--api-key", "two")
+    assert "is ready" in await output("status", url, LIMPET_API_KEY="one two")
+
+
+async def test_spellings_of_the_routers_url(rig):
+    url = (await rig.start(1)).router.url
+    with_password = url.replace("//", "//user:secret@")
+    for spelling in (url[7:], f"{url}/v1/", f"{url}/status", f"{url}/status.json", with_password):
+        assert (await output("status", spelling)).startswith(f"{url} is ready")
+    for spelling in ("ftp://127.0.0.1", "http://", "127.0.0.1:port", f"{url}?a"):
+        assert (await complaint("status", spelling)).startswith("--router: give a URL")
+    assert "does not speak TLS" in await complaint("status", url.replace("http", "https"))
+
+
+@pytest.mark.parametrize(
+    ("reply", "problem"),
+    [
+        ({"status": 404}, "gave HTTP 404"),
+        ({"status": 302, "headers": {"Location": "/elsewhere"}}, "gave HTTP 302"),
+        ({"text": "<html>"}, "not a Limpet router"),
+        ({"text": '{"engines": 3}'}, "not a Limpet router"),
+        ({"text": "[" * 100_000}, "not a Limpet router"),
+    ],
+)
+async def test_a_server_that_is_not_limpet(rig, reply, problem):
+    async def answer(request):
+        return web.Response(**reply)
+
+    other = await rig.new_engine("other", answer=answer)
+    assert problem in await complaint("status", f"127.0.0.1:{other.port}")
+    assert len(other.received) == 1
+
+
+async def test_certificates(tmp_path):
+    authority, own, trusted = trustme.CA(), tmp_path / "own.pem", tmp_path / "authority.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(own)
+    authority.cert_pem.write_to_path(trusted)
+    async with Router(RouterSettings(port=0, ssl_certfile=own)) as router:
+        assert "untrusted certificate" in await complaint("status", router.url)
+        assert "wants https://" in await complaint("status", router.url.replace("https", "http"))
+        assert "is not ready" in await output("status", router.url, SSL_CERT_FILE=str(trusted))
+
+
+def test_an_absent_router_gets_one_line():
+    url = f"http://127.0.0.1:{free_port()}"
+    result = run("status", "--router", url)
+    [line] = result.stderr.splitlines()
+    assert line.startswith(f"limpet: {url} cannot be reached")
+    assert (result.returncode, result.stdout) == (1, "")
