@@ -7,6 +7,8 @@ name: limpet-vllm
 x-engine: &engine
   image: vllm/vllm-openai:v0.35.0
   # The image's entry point is `vllm serve`.
+  # No --shutdown-timeout: for all that time, vLLM would pass /health and abort each new request.
+  # Drain an engine in the router before you stop it.
   command: >-
     ${LIMPET_MODEL:-Qwen/Qwen2.5-VL-7B-Instruct} --port 8000
     ${VLLM_FLAGS:---max-model-len 32768}
@@ -36,6 +38,8 @@ services:
       - LIMPET_API_KEY
       - LIMPET_ENGINE_API_KEY
       - LIMPET_ADMIN_KEY
+      - LIMPET_POLICY
+      - LIMPET_ACCESS_LOG
     ports: ["${LIMPET_PUBLISH:-127.0.0.1:8000}:8000"]
     depends_on: [engine-0, engine-1]
     restart: unless-stopped
@@ -60,11 +64,16 @@ services:
     ports: ["127.0.0.1:9090:9090"]
     volumes:
       - ./docker/prometheus/vllm.yml:/etc/prometheus/prometheus.yml:ro
+      - ./docker/prometheus/alerts.yml:/etc/prometheus/alerts.yml:ro
       - metrics:/prometheus
     healthcheck:
       test: [CMD, wget, -q, --spider, "http://127.0.0.1:9090/-/ready"]
       interval: 10s
     restart: unless-stopped
+
+  # docker compose -f compose.vllm.yaml --profile grafana up
+  grafana:
+    extends: {file: compose.yaml, service: grafana}
 
 volumes:
   models:

@@ -10,6 +10,7 @@ services:
       - LIMPET_ADMIN_KEY
       - LIMPET_ALLOWED_ORIGINS
       - LIMPET_POLICY
+      - LIMPET_ACCESS_LOG
       - LIMPET_MAX_BODY_MB
       - LIMPET_MAX_BUFFERED_MB
       - LIMPET_MAX_IN_FLIGHT
@@ -55,6 +56,27 @@ services:
     healthcheck:
       test: [CMD, wget, -q, --spider, "http://127.0.0.1:9090/-/ready"]
       interval: 10s
+    restart: unless-stopped
+
+  # docker compose --profile grafana up
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [grafana]
+    ports: ["127.0.0.1:3000:3000"]
+    environment:
+      # Like Prometheus, it is read-only and has no accounts, so there is no default password.
+      - GF_AUTH_ANONYMOUS_ENABLED=true
+      - GF_AUTH_ANONYMOUS_ORG_ROLE=Viewer
+      - GF_AUTH_BASIC_ENABLED=false
+      - GF_AUTH_DISABLE_LOGIN_FORM=true
+      - GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH=/etc/grafana/provisioning/dashboards/limpet.json
+      - GF_ANALYTICS_REPORTING_ENABLED=false
+      - GF_ANALYTICS_CHECK_FOR_UPDATES=false
+      - GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES=false
+      - GF_PLUGINS_PREINSTALL_DISABLED=true
+    volumes:
+      - ./docker/grafana/datasources:/etc/grafana/provisioning/datasources:ro
+      - ./docker/grafana/dashboards:/etc/grafana/provisioning/dashboards:ro
     restart: unless-stopped
 
 volumes:

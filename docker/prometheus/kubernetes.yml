@@ -1,4 +1,6 @@
 # For a Prometheus in the cluster that does not go by the pods' prometheus.io annotations.
+rule_files: [alerts.yml]
+
 scrape_configs:
   - job_name: limpet
     scrape_interval: 15s

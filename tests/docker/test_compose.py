@@ -67,3 +67,39 @@ def test_each_gpu_has_one_engine_that_the_router_finds():
         [device] = service["deploy"]["resources"]["reservations"]["devices"]
         cards += device["device_ids"]
     assert cards == [str(number) for number in range(len(GPU_SERVICES))]
+
+
+@pytest.mark.parametrize("file", ["compose.yaml", "compose.vllm.yaml"])
+def test_the_policy_and_the_access_log_reach_the_router(file):
+    assert {"LIMPET_POLICY", "LIMPET_ACCESS_LOG"} <= {
+        *read(file)["services"]["router"]["environment"]
+    }
+
+
+def source_of(service, path):
+    """The file here that a container sees at `path`."""
+    for source, target, *_ in (each.split(":") for each in service["volumes"]):
+        if Path(path).is_relative_to(target):
+            return ROOT / source / Path(path).relative_to(target)
+    raise AssertionError(f"nothing is mounted at {path}")
+
+
+@pytest.mark.parametrize("file", ["compose.yaml", "compose.vllm.yaml"])
+def test_prometheus_finds_its_rules(file):
+    prometheus = read(file)["services"]["prometheus"]
+    [rules] = read(source_of(prometheus, "/etc/prometheus/prometheus.yml"))["rule_files"]
+    assert read(source_of(prometheus, f"/etc/prometheus/{rules}"))["groups"]
+
+
+def test_grafana_is_optional_private_and_finds_its_files():
+    grafana = SERVICES["grafana"]
+    assert (grafana["profiles"], grafana["ports"]) == (["grafana"], ["127.0.0.1:3000:3000"])
+    provisioning = "/etc/grafana/provisioning"
+    [source] = read(source_of(grafana, f"{provisioning}/datasources/prometheus.yml"))["datasources"]
+    assert source["url"] == "http://prometheus:9090"
+    for config in ("prometheus.yml", "vllm.yml"):
+        interval = read(f"docker/prometheus/{config}")["global"]["scrape_interval"]
+        assert source["jsonData"]["timeInterval"] == interval
+    [provider] = read(source_of(grafana, f"{provisioning}/dashboards/provider.yml"))["providers"]
+    home = source_of(grafana, variables("grafana")["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"])
+    assert list(source_of(grafana, provider["options"]["path"]).glob("*.json")) == [home]

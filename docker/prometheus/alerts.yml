@@ -1,0 +1,59 @@
+# These need only the routers' metrics, under the job `limpet-router`. Where there is a `namespace`
+# label, each namespace is a fleet of its own.
+groups:
+  - name: limpet
+    interval: 30s
+    rules:
+      # Every router exports the same engines' counters, so routers are averaged and not added.
+      # It has no value while there are under 30 lookups or 30 requests in 5 minutes. Both count,
+      # since the prefix cache's lookups are tokens, and not every request has an image.
+      - record: cache:limpet_cache_hit_ratio:rate5m
+        expr: |
+          sum by (namespace, cache) (
+            avg by (namespace, cache, engine) (rate(limpet_cache_hits_total[5m])))
+          / (sum by (namespace, cache) (
+            avg by (namespace, cache, engine) (rate(limpet_cache_queries_total[5m]))) >= 0.1)
+          and on (namespace) sum by (namespace) (rate(limpet_requests_total[5m])) >= 0.1
+
+      - alert: LimpetRouterDown
+        expr: up{job="limpet-router"} == 0 or absent(up{job="limpet-router"})
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: 'Prometheus cannot reach {{ or $labels.instance "any router" }}.'
+
+      # Every router exports its queue, even one that knows of no engine.
+      - alert: LimpetNoEngineUp
+        expr: limpet_queued_requests unless on (instance) limpet_engine_healthy == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Router {{ $labels.instance }} has no engine to send requests to."
+
+      - alert: LimpetEngineDown
+        expr: |
+          count by (namespace, engine) (limpet_engine_healthy == 0 and limpet_engine_drained == 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Engine {{ $labels.engine }} is down or ejected on {{ $value }} of the routers."
+
+      # The bar is the fleet's own past, since traffic with no repeats is not a fault.
+      - alert: LimpetHitRateCollapsed
+        expr: |
+          cache:limpet_cache_hit_ratio:rate5m
+            < 0.5 * (avg_over_time(cache:limpet_cache_hit_ratio:rate5m[3h]) > 0.2)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The {{ $labels.cache }} cache's hit rate is {{ $value | humanizePercentage }},
+            under half of its level over 3 hours.
+
+      # `for` is as long as the slope's window, so that one burst cannot fire it.
+      - alert: LimpetQueueGrowing
+        expr: limpet_queued_requests >= 10 and 60 * deriv(limpet_queued_requests[3m]) > 1
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} requests wait in router {{ $labels.instance }}, and rising."

@@ -1,0 +1,25 @@
+import shutil
+
+import pytest
+
+from limpet.bench.pages import page_url
+from limpet.engine.model.loading import load_model
+from limpet.engine.settings import EngineSettings
+from limpet.router.operations.cache_counters import read_counters
+from tests.engine.harness import serving
+from tests.engine.tiny_model import save_tiny_model
+from tests.router.test_hit_rates import check_metrics
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
+async def test_promtool_and_the_router_can_read_a_real_engines_metrics(tmp_path):
+    settings = EngineSettings(model=str(save_tiny_model(tmp_path)), device="cpu")
+    page = {"type": "image_url", "image_url": {"url": page_url(1)}}
+    async with serving(load_model(settings), settings) as engine:
+        for question in ("What?", "Why?"):
+            text = {"type": "text", "text": question}
+            await engine.say({"role": "user", "content": [page, text]})
+        exposition = await (await engine.http.get("/metrics")).text()
+    check_metrics(exposition)
+    counts = read_counters(exposition.encode()).counts
+    assert (counts["mm_hits"], counts["mm_queries"]) == (1, 2)
