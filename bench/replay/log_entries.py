@@ -25,13 +25,13 @@ class _Keys(BaseModel):
 class _Entry(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
-    time: float
+    time: float = Field(lt=1e11)  # past that, it has been rewritten in milliseconds
     seconds: _Seconds
     queued_seconds: _Seconds = 0
     model: _Name | None = None
     engine: _Name | None
     media: list[_Digest]
-    keys: _Keys = _Keys()
+    keys: _Keys = Field(default_factory=_Keys)
     opening_media: list[_Digest] | None = None
 
 
@@ -56,7 +56,7 @@ def read_entry(document: dict[str, Any], file: int) -> Request | None:
 
 def _validate(document: dict[str, Any]) -> _Entry:
     version = document["limpet_log"]
-    if type(version) is not int or version < 1:
+    if not isinstance(version, int | float) or not version >= 1:
         raise BadLine("limpet_log is not a format's number")
     if version > FORMAT:
         raise BadLine(f"a later access log format than {FORMAT}: upgrade Limpet to read it")

@@ -65,6 +65,8 @@ def _add(recording: Recording, line: str | BadLine, file: int) -> None:
 
 
 def _parse(line: str) -> dict[str, Any]:
+    if line.startswith("["):
+        raise BadLine("not a JSON object: if the file is one array, unpack it with jq -c '.[]'")
     try:
         document = json.loads(line)
     except json.JSONDecodeError as error:
@@ -76,8 +78,6 @@ def _parse(line: str) -> dict[str, Any]:
         raise BadLine("the JSON is nested too deeply") from None
     except ValueError:
         raise BadLine("a number is too long") from None
-    if isinstance(document, list):
-        raise BadLine("a JSON array: put each request on its own line, as jq -c '.[]' does")
     if not isinstance(document, dict):
         raise BadLine("not a JSON object")
     return document

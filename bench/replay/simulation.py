@@ -3,7 +3,7 @@
 A hit does not shorten a request here. So placement is the same at every size, and is done once.
 """
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from heapq import heappop, heappush, heapreplace
 from random import Random
@@ -13,7 +13,6 @@ from limpet.router.media.clues import Clues
 from limpet.router.placement.policies import PolicyName, make_policy
 
 from ..placement.simulation import EngineView
-from ..stand_in import ImageCache
 from .fleets import Fleet
 
 POLICIES: tuple[PolicyName, ...] = ("round-robin", "least-loaded", "sticky")
@@ -107,7 +106,15 @@ class _Router:
 
 
 def _count_hits(uses: Iterable[_Images], capacity: int) -> int:
-    cache = ImageCache(capacity)
-    for images in filter(None, uses):
-        cache.count_misses(images)
-    return cache.hits
+    """A request looks up all its images before any is dropped."""
+    cache, hits = OrderedDict[int, None](), 0
+    for images in uses:
+        for image in images:
+            if image in cache:
+                hits += 1
+                cache.move_to_end(image)
+            else:
+                cache[image] = None
+        while len(cache) > capacity:
+            cache.popitem(last=False)
+    return hits

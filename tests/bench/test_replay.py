@@ -135,9 +135,9 @@ def test_format_1_still_opens():
         (b"\xff\x00secret", "not JSON"),
         (b'{"messages": ["secret"', "cut short"),
         (b'{"messages": ["secret', "cut short"),
-        (b'["secret"]', "own line"),
+        (b'["secret",', "one array"),
         (b'"secret"', "not a JSON object"),
-        pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param(b'{"a":' * 100_000, "nested too deeply", id="deep"),
         pytest.param(b"1" * 5000, "too long", id="long-number"),
         ({"secret": 1}, "not a request"),
         ({"custom_id": "secret", "response": {}}, "the batch's input file"),
@@ -145,6 +145,7 @@ def test_format_1_still_opens():
         ({"limpet_log": "secret"}, "not a format's number"),
         (logged(1, 0, media=["secret"]), "media"),
         (logged(1, float("nan")), "time"),
+        (logged(1, time=1798192574123), "time"),
     ],
 )
 def test_a_bad_line_is_named_unquoted_and_passed_over(replay, line, cause):
