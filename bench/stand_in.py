@@ -27,7 +27,7 @@ class ImageCache:
     def count_misses(self, images: Iterable[Hashable]) -> int:
         """Uses the images, as one request does."""
         images = list(images)
-        misses = len(set(images).difference(self._images))
+        misses = sum(image not in self._images for image in set(images))
         for image in images:
             self._images[image] = None
             self._images.move_to_end(image)

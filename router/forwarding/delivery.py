@@ -11,7 +11,7 @@ from ..errors import Refusal
 from ..exchange import Exchange
 from ..fleet.engine import Engine
 from ..fleet.roster import Fleet
-from ..operations.metrics import Metrics
+from ..operations.metrics import Metrics, RetryCause
 from ..placement.pinned import PinnedToEngine, PinnedToKey
 from . import headers
 from .dispatcher import Dispatcher, Ticket
@@ -68,7 +68,7 @@ class Delivery:
         self.metrics.retries.labels(engine.name, cause).inc()
         return None
 
-    def _cause_to_retry(self, engine: Engine, status: int, sent: float) -> str | None:
+    def _cause_to_retry(self, engine: Engine, status: int, sent: float) -> RetryCause | None:
         if self.outgoing.at_most_once:
             return None
         if status in _BUSY:

@@ -21,7 +21,7 @@ _PROBES_PER_READING = 2.5  # rendering its metrics costs an engine far more than
 @dataclass
 class Tally:
     latest: Reading
-    total: Counter[str]  # it never falls, whatever the engine's own counters do
+    total: Counter[str] = field(default_factory=Counter)  # it never falls
     recent: Recent = field(default_factory=Recent)
 
 
@@ -59,8 +59,9 @@ class CacheMonitor:
                 self._count(engine, reading)
 
     def _count(self, engine: Engine, reading: Reading) -> None:
-        if (tally := self.tallies.get(engine)) is None:  # what came before is not recent
-            self.tallies[engine] = Tally(reading, reading.counts.copy())
+        if (tally := self.tallies.get(engine)) is None:
+            # From zero, as Prometheus takes all that a restarted router counts for new.
+            self.tallies[engine] = Tally(reading)
             return
         for name, amount in reading.since(tally.latest).items():
             tally.total[name] += amount

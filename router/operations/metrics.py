@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import Literal, get_args
 
 from prometheus_client import (
     CollectorRegistry,
@@ -22,6 +23,8 @@ from ..forwarding.dispatcher import Dispatcher
 from .cache_counters import CACHES, hit_rate
 from .cache_monitor import CacheMonitor
 from .recent import Recent
+
+RetryCause = Literal["unreachable", "died", "busy", "error"]
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
@@ -54,7 +57,7 @@ class Metrics(Collector):
         self._histogram_for = functools.cache(Histogram.labels)
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
-        fleet.observers.append(lambda: self._named.update(e.name for e in fleet.engines))
+        fleet.observers.append(self._greet_newcomers)
 
     def count_decision(self, engine: str, reason: str) -> None:
         self._counter_for(self._decisions, engine, reason).inc()
@@ -83,6 +86,13 @@ class Metrics(Collector):
         yield gauge("limpet_buffered_bytes", "Reserved for request bodies.", budget.held)
         yield gauge("limpet_buffer_waiting_requests", "Waiting to be read.", budget.waiting)
         yield from _cache_metrics(self._caches)
+
+    def _greet_newcomers(self) -> None:
+        """A series that first appears at 1 shows no rate, so an engine's first retry would hide."""
+        for name in {engine.name for engine in self._fleet.engines} - self._named:
+            self._named.add(name)
+            for cause in get_args(RetryCause):
+                self.retries.labels(name, cause)
 
     def _forget_departed(self) -> None:
         """After one last scrape. Where engines are pods, their names never come back."""

@@ -9,6 +9,7 @@ import pytest
 from limpet.router.operations.recent import WINDOW, Recent
 from tests.bodies import chat, image
 from tests.router.rig import ADMIN_KEY
+from tests.waiting import until
 
 
 def built_in(hits, queries, started=1):
@@ -37,11 +38,20 @@ async def status(rig, **options):
     return await (await rig.client.get("/status.json", **options)).json()
 
 
+async def until_first_read(rig, engines=1):
+    async def has_all():
+        text = await (await rig.client.get("/metrics")).text()
+        return text.count('limpet_cache_hits_total{cache="mm"') == engines
+
+    await until(has_all)
+    assert await rig.metric("limpet_cache_queries_total") == 0
+
+
 async def test_rates_by_engine_and_for_the_fleet(rig):
     rig.engines = [await rig.new_engine(name, metrics=built_in(0, 100)) for name in "ab"]
     rig.engines.append(await rig.new_engine("silent"))
     await rig.new_router()
-    await rig.until_metric("limpet_cache_queries_total", 200)
+    await until_first_read(rig, 2)
     assert (await status(rig))["hit_rate"] == {"mm": None, "prefix": None}
 
     rig.engines[0].metrics, rig.engines[1].metrics = built_in(30, 130), built_in(0, 110)
@@ -55,17 +65,17 @@ async def test_rates_by_engine_and_for_the_fleet(rig):
 @pytest.mark.parametrize(
     ("after", "hits", "queries"),
     [
-        (built_in(9, 20), 9, 20),
-        (built_in(1, 2), 6, 12),
-        (built_in(1, 20), 6, 30),
-        (built_in(9, 20, started=2), 14, 30),
+        (built_in(9, 20), 4, 10),
+        (built_in(1, 2), 1, 2),
+        (built_in(1, 20), 1, 20),
+        (built_in(9, 20, started=2), 9, 20),
     ],
     ids=["no restart", "both fell", "one fell", "it has already counted past the old values"],
 )
 async def test_totals_are_right_across_a_restart(rig, after, hits, queries):
     [engine] = rig.engines = [await rig.new_engine("e0", metrics=built_in(5, 10))]
     await rig.new_router()
-    await rig.until_metric("limpet_cache_queries_total", 10)
+    await until_first_read(rig)
     engine.kill()
     await rig.until_healthy(0)
     engine.metrics = after
@@ -76,8 +86,10 @@ async def test_totals_are_right_across_a_restart(rig, after, hits, queries):
 
 @pytest.mark.parametrize(("ranks", "hits"), [(None, {"v": 4e6}), (2, {"v@0": 1e6, "v@1": 3e6})])
 async def test_vllms_counters_by_rank(rig, ranks, hits):
-    rig.engines = [await rig.new_engine("v", metrics=vllm((1e6, 2e6), (3e6, 4e6)))]
+    rig.engines = [await rig.new_engine("v", metrics=vllm((0, 0), (0, 0)))]
     await rig.new_router(healthy=len(hits), data_parallel_size=ranks, admin_key=ADMIN_KEY)
+    await until_first_read(rig, len(hits))
+    rig.engines[0].metrics = vllm((1e6, 2e6), (3e6, 4e6))
     await rig.until_metric("limpet_cache_queries_total", 6e6, cache="prefix")
     assert {name: await rig.metric("limpet_cache_hits_total", engine=name) for name in hits} == hits
     await rig.admin("DELETE", "engines/v")
@@ -106,7 +118,7 @@ async def test_the_status_needs_a_key_and_counts_decisions(rig):
 async def test_promtool_finds_no_fault(rig):
     [engine] = rig.engines = [await rig.new_engine('a "b" \\', metrics=built_in(0, 1))]
     await rig.new_router()
-    await rig.until_metric("limpet_cache_queries_total", 1)
+    await until_first_read(rig)
     engine.metrics = built_in(1, 2)
     await rig.post(chat(image(1)))
     await rig.until_metric("limpet_fleet_cache_hit_ratio", 1)
