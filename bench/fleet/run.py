@@ -1,7 +1,8 @@
 """Puts each contender in front of the same engines in turn, from cold, and reports."""
 
+import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import get_args
 
@@ -37,7 +38,7 @@ async def _compare(settings: FleetBenchSettings) -> tuple[str, int, list[Result]
     results = []
     async with engines_for(settings) as engines:
         model = await engines.model()
-        await _warm_up(engines, model, settings)
+        await _warm_up(engines, contenders, model, settings)
         with progress_bar() as progress:
             for case in settings.case:
                 for name in contenders:
@@ -50,11 +51,19 @@ async def _compare(settings: FleetBenchSettings) -> tuple[str, int, list[Result]
     return model, len(engines.urls), results
 
 
-async def _warm_up(engines: Engines, model: str, settings: FleetBenchSettings) -> None:
-    """An engine's first request is slow, and no contender should pay for it."""
-    for url in engines.urls:
-        async with chat_client(url, key_header(settings), model=model) as client:
+async def _warm_up(
+    engines: Engines, contenders: Sequence[str], model: str, settings: FleetBenchSettings
+) -> None:
+    """An engine's first request is slow, and a contender that cannot work should fail at once."""
+
+    async def ask(url: str) -> None:
+        async with chat_client(url, key_header(settings), model=model, ignore_eos=True) as client:
             await client.ask([page_url(-1)], "Hello", SHORT_ANSWER)
+
+    await asyncio.gather(*map(ask, engines.urls))
+    for contender in contenders:
+        async with running(contender, engines.urls) as router:
+            await ask(router.url)
 
 
 async def _cold_traffic(case: Case, engines: Engines, settings: FleetBenchSettings) -> Traffic:

@@ -13,13 +13,13 @@ from tests.cli.inquiring import complaint, output, rows
 from tests.cli.process import free_port, run
 from tests.router.conftest import rig as rig
 from tests.router.rig import ADMIN_KEY
-from tests.router.test_hit_rates import built_in
+from tests.router.test_hit_rates import built_in, until_first_read
 
 
 async def test_it_shows_engines_rates_and_decisions(rig):
     rig.engines = [await rig.new_engine(name, metrics=built_in(0, 1)) for name in "abc"]
     router = await rig.new_router(admin_key=ADMIN_KEY)
-    await rig.until_metric("limpet_cache_queries_total", 3)
+    await until_first_read(rig, 3)
     for body in (chat(image(1)), chat(image(2)), chat(image(3)), chat()):
         await rig.post(body)
     rig.engines[0].metrics, rig.engines[1].health = built_in(3, 5), 503

@@ -240,3 +240,9 @@ async def test_metrics_satisfy_promtool(engine):
     await asyncio.to_thread(
         subprocess.run, ["promtool", "check", "metrics"], input=text, check=True
     )
+
+
+async def test_the_defaults_that_vllm_router_adds_to_a_request_are_accepted(engine):
+    added = dict.fromkeys(["no_stop_trim", "return_hidden_states", "continue_final_message"], False)
+    added |= dict.fromkeys(["separate_reasoning", "stream_reasoning", "include_reasoning"], True)
+    assert await engine.say(user("Hi"), extra_body=added) == await engine.say(user("Hi"))

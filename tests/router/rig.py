@@ -206,6 +206,13 @@ class Rig(AsyncExitStack):
             yield answers
             is_over = True
 
+    async def show_that_images_repeat(self):
+        """Until it has seen that, a router moves new images off an engine that has all the work."""
+        for _ in range(2):
+            await self.post(chat(image("a repeat")))
+        for engine in self.engines:
+            engine.received.clear()
+
     def ranking(self, content):
         return rank(read_clues(encode(chat(content))).media[0], self.engines)
 

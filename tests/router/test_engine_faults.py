@@ -17,6 +17,7 @@ def deliveries(rig):
 
 async def test_requests_on_a_killed_engine_succeed_on_the_next_in_their_ranking(rig):
     await rig.start(4)
+    await rig.show_that_images_repeat()
     victim = rig.engines[0]
     victim.hold()
     at_home = rig.images_at_home_on(victim)

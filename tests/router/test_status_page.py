@@ -9,7 +9,7 @@ from aiohttp.test_utils import TestServer
 from limpet.router.placement.policy import Reason
 from tests.bodies import chat, image
 from tests.browser import BROWSER, DRIVER, open_browser
-from tests.router.test_hit_rates import built_in
+from tests.router.test_hit_rates import built_in, until_first_read
 from tests.waiting import until
 
 ENGINE = "<img src=x onerror=alert(1)>"
@@ -80,7 +80,7 @@ async def test_names_stay_text_and_figures_stay_live(rig, page):
     busy = await rig.new_engine(ENGINE, models=[MODEL], metrics=built_in(0, 1))
     rig.engines = [busy, sick := await rig.new_engine("sick")]
     router = await rig.new_router(max_in_flight=1)
-    await rig.until_metric("limpet_cache_queries_total", 1)
+    await until_first_read(rig)
     await page.open(router.url)
     await page.shows(".name", ENGINE, "sick")
     assert await page.visible(".models") == [MODEL, "m"]
