@@ -68,9 +68,9 @@ class StickyPlan:
 
 
 def _is_lopsided(ranking: Sequence[Candidate]) -> bool:
-    """Whether the first has most of the work while another idles, as is common in a small fleet."""
-    first, *others = loads = [engine.in_flight for engine in ranking]
-    return first > max(1, sum(loads) / 2) and 0 in others
+    """Whether the first has most of the work while another is about to idle, as in a small fleet."""
+    loads = [engine.in_flight for engine in ranking]
+    return loads[0] > max(1, sum(loads) / 2) and min(loads) <= 1
 
 
 class Sticky:
