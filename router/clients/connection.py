@@ -7,7 +7,7 @@ from typing import cast
 
 READ_AHEAD = 16 * 1024
 _LEAST_PROGRESS = 64 * 1024
-_LONGEST_TURN = 4 * 2**20
+_LONGEST_TURN = 2 * 2**20
 
 # Shared by all connections: what is read into it is copied out before the next read.
 _WIDE = memoryview(bytearray(1024 * 1024))
