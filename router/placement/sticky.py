@@ -68,7 +68,7 @@ class StickyPlan:
 
 
 def _is_lopsided(ranking: Sequence[Candidate]) -> bool:
-    """Whether the first has most of the work while another is about to idle, as in a small fleet."""
+    """Whether the first has most of the work, while another is about to idle."""
     loads = [engine.in_flight for engine in ranking]
     return loads[0] > max(1, sum(loads) / 2) and min(loads) <= 1
 
