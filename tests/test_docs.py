@@ -83,9 +83,10 @@ def test_the_architecture_names_real_files():
 
 def test_every_package_is_shipped():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = [
+    found = {
         ".".join(["limpet", *file.parent.relative_to(ROOT).parts])
         for part in ("bench", "cli", "engine", "router")
-        for file in (ROOT / part).rglob("__init__.py")
-    ]
+        for file in (ROOT / part).rglob("*")
+        if file.suffix in (".py", ".html")
+    }
     assert sorted(listed) == sorted(found)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
 from limpet.router.media.clues import read_clues
+from limpet.router.media.skeleton import MAX_STRUCTURE_BYTES
 from tests.bodies import b64, chat, data_url, encode, image, image_part, user
 
 
@@ -130,7 +131,9 @@ def test_the_fast_path_agrees_with_a_plain_parse(
     assert json.loads(body) == document
     assume(text.count(",") < 90_000)  # or only the fast path reads it at all
     # In UTF-16 no string is lifted, so this is the plain parse.
-    assert keys(body) == keys(text.encode("utf-16")) != ()
+    plain = text.encode("utf-16")
+    assume(len(plain) <= MAX_STRUCTURE_BYTES)  # past that, it is not parsed at all
+    assert keys(body) == keys(plain) != ()
 
 
 def test_keys_follow_the_order_of_the_document_without_repeats():
