@@ -76,6 +76,11 @@ class RouterSettings(BaseModel):
     queue_timeout: float = Field(
         default=300, ge=0, description="Seconds that a request may wait for an engine."
     )
+    session_header: str = Field(
+        default="x-session-id",
+        pattern=r"^[A-Za-z0-9_-]+$",
+        description="The header whose value keeps requests on one engine, or none.",
+    )
     request_timeout: float = Field(
         default=1800, gt=0, description="Seconds that an engine may go without sending a byte."
     )

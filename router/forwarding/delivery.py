@@ -12,7 +12,7 @@ from ..fleet.fleet import Fleet
 from ..http.answers import is_cache_miss
 from ..http.errors import Refusal
 from ..http.routes import NO_MODEL_PATHS
-from ..http.usage import read_prompt_tokens
+from ..http.usage import read_usage
 from ..placement.pinned import Pinned
 from ..upstream.call import Call, Died, Outgoing, Unreachable
 from ..upstream.pool import Pool
@@ -51,6 +51,8 @@ class Delivery:
             async with self.dispatcher.slot(self.ticket) as (engine, reason):
                 self.exchange.engine, self.exchange.reason = engine.name, reason
                 self.observer.on_attempt(self.exchange)
+                if self.exchange.added_headers:
+                    self.outgoing.headers.update(self.exchange.added_headers)
                 if (response := await self._attempt(engine)) is not None:
                     return response
             self.exchange.engine = self.exchange.reason = ""
@@ -130,15 +132,18 @@ class Delivery:
 
         passed = headers.for_client(call.headers)
         headers.describe(passed, exchange)
-        response, fault = await relay(exchange.request, call, passed)
+        try:
+            response, fault = await relay(exchange.request, call, passed)
+        finally:
+            exchange.events = call.events
         exchange.status = fault.status if fault else status
         if fault is WENT_SILENT:
             self._blame_for_silence(engine, sent)
         elif exchange.status < 400:  # not sooner: a hung engine may still open a stream
             self.fleet.credit(engine)
-            if tokens := read_prompt_tokens(call.end):
-                exchange.prompt_tokens = tokens
-                self.ticket.plan.on_usage(tokens)
+            exchange.usage = read_usage(call.start, call.end)
+            if exchange.usage and exchange.usage.prompt:
+                self.ticket.plan.on_usage(exchange.usage.prompt)
         return response
 
     def _blame_for_silence(self, engine: Engine, since: float) -> None:

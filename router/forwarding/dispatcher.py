@@ -16,6 +16,7 @@ from ..fleet.fleet import Fleet
 from ..http.errors import Refusal
 from ..placement.pinned import Pinned
 from ..placement.policy import Choice, Plan
+from .exchange import Exchange
 
 _FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.1, 5.0
 _BY_AGE = attrgetter("issued")
@@ -42,6 +43,7 @@ class Ticket:
     woken: asyncio.Future[None] | None = None
     awaited: Engine | None = None  # the engine that it is pinned to, while it waits
     missed: set[Engine] = field(default_factory=set)  # they lack its uuid: never tried again
+    exchange: Exchange | None = None
 
 
 class Dispatcher:

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from ..clients.client import ANONYMOUS, Client
+from ..http.usage import Usage
 from ..media.hints import RoutingHints
+from ..placement.priority import Priority
 
 CLIENT_LEFT = 499
 
@@ -28,8 +31,20 @@ class Exchange:
     queued_for: float = 0.0
     first_byte_after: float | None = None
     engine_status: int | None = None  # of the latest attempt, even if a 200 hid it
-    prompt_tokens: int | None = None  # by the engine's count
+    client: Client = ANONYMOUS
+    priority: Priority = Priority.NORMAL
+    usage: Usage | None = None
+    events: int = 0  # of its stream, each about one token
+    added_headers: dict[str, str] | None = None  # for the engine, in place of the client's own
 
     @property
     def age(self) -> float:
         return time.monotonic() - self.arrived
+
+    @property
+    def tokens(self) -> int:
+        """What it cost: by the engine's count, or else by the router's estimate."""
+        if self.usage:
+            return self.usage.prompt + self.usage.output
+        is_served = self.status < 400 or (self.status == CLIENT_LEFT and self.engine)
+        return (self.hints.tokens if self.hints and is_served else 0) + self.events

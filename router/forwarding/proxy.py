@@ -61,11 +61,12 @@ class Proxy:
             exchange.hints = hints = await self.body_reader.inspect(
                 request, outgoing.body, reservation
             )
+            exchange.client.require_model(hints.model)
             outgoing.at_most_once = hints.is_background and exchange.route == "/v1/responses"
             if hints.request_id and REQUEST_ID not in request.headers:
                 _defer_to_body_id(exchange, outgoing, hints.request_id)
             plan = await self._plan(exchange, hints, outgoing)
-            ticket = Ticket(plan, hints.model, reservation.size)
+            ticket = Ticket(plan, hints.model, reservation.size, exchange=exchange)
             try:
                 return await Delivery(
                     fleet=self.fleet,

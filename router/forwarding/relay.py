@@ -42,6 +42,7 @@ async def _copy(
     while chunk:
         earlier, latest = latest, chunk
         if ready := events.feed(chunk) if events else chunk:
+            call.events += ready.count(b"data:") if events else 0
             await response.write(ready)
         try:
             chunk = await content.readany()

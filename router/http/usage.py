@@ -1,9 +1,22 @@
 """Reads the token counts at the end of a reply, without parsing the rest of it."""
 
 import re
+from typing import NamedTuple
 
 _PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d{1,9})\b')
 _WITHIN = 1024
+
+
+class Usage(NamedTuple):
+    """An engine's own count of one request's tokens."""
+
+    prompt: int  # the cached ones included
+    cached: int = 0
+    output: int = 0
+
+
+def read_usage(start_of_reply: bytes, end_of_reply: bytes) -> Usage | None:
+    return Usage(tokens) if (tokens := read_prompt_tokens(end_of_reply)) else None
 
 
 def read_prompt_tokens(end_of_reply: bytes) -> int | None:

@@ -35,6 +35,11 @@ class RoutingHints:
     opening_blocks: range = range(0)  # those after the system prompt and before any answer
     is_streamed: bool = False
 
+    @property
+    def tokens(self) -> int:
+        """A guess at the prompt's length."""
+        return sum(block.tokens for block in self.blocks)
+
 
 def read_hints(
     body: Buffer | Skeleton, content_type: str = "", session_id: str = ""

@@ -117,7 +117,7 @@ def _entry(exchange: Exchange) -> dict[str, Any]:
         "blocks": list(map(_block, hints.blocks)),
         "opening_blocks": [hints.opening_blocks.start, hints.opening_blocks.stop],
         "stream": hints.is_streamed,
-        "prompt_tokens": exchange.prompt_tokens,
+        "prompt_tokens": exchange.usage and exchange.usage.prompt,
     }
 
 

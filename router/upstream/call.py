@@ -72,6 +72,7 @@ class Call:
     content: aiohttp.StreamReader
     start: bytes
     end: bytes = b""  # the reply's last pieces, where its reader cares to keep them
+    events: int = 0  # how many that reader has relayed, if the reply is a stream
 
     def __init__(self, pool: Pool, engine: Upstream, outgoing: Outgoing, timeout: float) -> None:
         self._pool = pool
