@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
@@ -99,8 +99,12 @@ async def running(
     core: int | None = None,
     round_robin: bool = False,
     flags: Sequence[str] = (),
+    headers: Mapping[str, str] | None = None,
 ) -> AsyncIterator[RunningRouter]:
-    """A peer uses its default policy, or with `round_robin` its cheapest."""
+    """A peer uses its default policy, or with `round_robin` its cheapest.
+
+    If the flags make the router ask for a key, `headers` must hold one.
+    """
     if not is_installed(contender):
         raise BenchError(f"{contender} is not on the PATH")
     port = free_port()
@@ -112,14 +116,33 @@ async def running(
         cores = () if core is None else [core]
         async with server_process(contender, command, url + ready, cores=cores) as pid:
             if contender != "nginx":  # which has no health checks, and uses every engine at once
-                await _until_engines_are_up(contender, url, len(engines))
+                await _until_engines_are_up(contender, url, len(engines), headers)
             yield RunningRouter(url, pid)
 
 
-async def _until_engines_are_up(contender: str, url: str, engines: int) -> None:
+@asynccontextmanager
+async def running_several(
+    count: int,
+    contender: str,
+    engines: Sequence[str],
+    flags: Sequence[str],
+    headers: Mapping[str, str] | None = None,
+) -> AsyncIterator[list[str]]:
+    """Yields the URLs of routers that stand before the same engines."""
+    async with AsyncExitStack() as stack:
+        routers = (running(contender, engines, flags=flags, headers=headers) for _ in range(count))
+        yield [(await stack.enter_async_context(router)).url for router in routers]
+
+
+async def _until_engines_are_up(
+    contender: str, url: str, engines: int, headers: Mapping[str, str] | None
+) -> None:
     """A router is ready with one engine, but a measurement needs all of them."""
     try:
-        async with asyncio.timeout(_START_TIMEOUT), aiohttp.ClientSession(url) as session:
+        async with (
+            asyncio.timeout(_START_TIMEOUT),
+            aiohttp.ClientSession(url, headers=headers) as session,
+        ):
             while await _engines_up(contender, session) < engines:  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_INTERVAL)
     except TimeoutError:

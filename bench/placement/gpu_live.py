@@ -4,21 +4,19 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from random import Random
 from statistics import fmean
 
 import aiohttp
 
 from limpet.router.config.settings import RouterSettings
-from limpet.router.media.hints import RoutingHints
 from limpet.router.placement.policies import POLICY_NAMES
 
-from ..contenders import BenchError, running
-from ..simulation.traffic import Request
+from ..contenders import BenchError, running_several
 from ..simulation.world import SCRAPE_INTERVAL, Timing
 from ..statistics import percentile
-from .gpu_stand_in import ID_HEADER, GpuStandIn, Visit
-from .prompts import body_of, parts_of
+from .gpu_client import GpuClient, visits_of
+from .gpu_stand_in import GpuStandIn, Visit
+from .prompts import body_of
 from .scaled_clock import ScaledClock
 from .score import Score
 from .settings import PlacementSettings
@@ -29,7 +27,6 @@ _HEALTH_INTERVAL: float = RouterSettings.model_fields["health_interval"].default
 # costs a part of one, and a large prompt costs one more for each so many tokens.
 _CAPACITY, _PROBE_COST, _TOKENS_PER_REQUEST = 350, 0.15, 20_000
 _MOST_DELAY = 0.1  # of a request's time on its engine
-_NO_HINTS = RoutingHints()  # a real router reads its own
 
 
 @dataclass(frozen=True)
@@ -53,37 +50,34 @@ def affordable_speed(workload: Workload, pilot: Sequence[Timing], pairs: int) ->
     return float(f"{_CAPACITY / load:.2g}")
 
 
+def keeping_pace(speed: float) -> list[str]:
+    """The flags that make Limpet read its engines as often, on a scaled clock, as by default."""
+    return [f"--health-interval={_HEALTH_INTERVAL / speed}"]
+
+
 async def play_workload_live(
     workload: Workload, contender: str, routers: int, speed: float, settings: PlacementSettings
 ) -> tuple[Score, Overhead]:
     clock, visits = ScaledClock(speed), dict[str, Visit]()
     stand_ins = [GpuStandIn(clock, settings.engine_speed, visits) for _ in range(settings.engines)]
-    flags = [f"--health-interval={_HEALTH_INTERVAL / speed}"] if contender in POLICY_NAMES else []
+    flags = keeping_pace(speed) if contender in POLICY_NAMES else []
     async with AsyncExitStack() as stack:
         engines = [(await stack.enter_async_context(each)).url for each in stand_ins]
-        urls = [
-            (await stack.enter_async_context(running(contender, engines, flags=flags))).url
-            for _ in range(routers)
-        ]
-        http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),
-        )
-        await stack.enter_async_context(http)
-        load = _LoadGenerator(workload, http, urls, clock, visits, Random(settings.seed))
+        urls = await stack.enter_async_context(running_several(routers, contender, engines, flags))
+        client = await stack.enter_async_context(GpuClient(urls, clock, visits, settings.seed))
         try:
-            await load.play()
+            await _LoadGenerator(workload, client, clock).play()
         except* (BenchError, aiohttp.ClientError) as errors:
             raise BenchError(f"{contender} failed: {_first_of(errors)}") from None
 
+    delays = [_time_in_transit(visit, workload) / speed for visit in visits.values()]
     # The clock multiplies the delay by its speed, so a wait counts it at its real length instead.
     timings = [
-        Timing(0, visit.received, visit.first_token + load.delays[key], visit.ended)
-        for key, visit in visits.items()
+        Timing(0, visit.received, visit.first_token + delay, visit.ended)
+        for visit, delay in zip(visits.values(), delays, strict=True)
     ]
     # At the start every client connects at once, and no score counts that part.
-    delay = fmean(load.delays[key] for key in list(visits)[len(visits) // 10 :])
+    delay = fmean(delays[len(delays) // 10 :])
     lag = percentile(clock.lags, 99)
     stay = fmean(visit.ended - visit.received for visit in visits.values())
     is_spoiled = max(delay, percentile(clock.lags, 90)) * speed > _MOST_DELAY * stay
@@ -91,65 +85,45 @@ async def play_workload_live(
     return score, Overhead(speed, delay, lag, is_spoiled)
 
 
+def _time_in_transit(visit: Visit, workload: Workload) -> float:
+    way_back = (
+        visit.first_token_seen - visit.first_token
+        if workload.times
+        else visit.end_seen - visit.ended
+    )
+    return visit.received - visit.sent + way_back
+
+
 def _first_of(error: BaseException) -> BaseException:
     return _first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 class _LoadGenerator:
-    """Sends each request to a router at random, and keeps the real time that it spent in transit.
+    """Sends a workload's requests, each at its time or in its turn.
 
     It writes a body only when it is due, since all of them would fill hundreds of megabytes.
     """
 
-    def __init__(
-        self,
-        workload: Workload,
-        http: aiohttp.ClientSession,
-        routers: Sequence[str],
-        clock: ScaledClock,
-        visits: dict[str, Visit],
-        rng: Random,
-    ) -> None:
-        self.delays: dict[str, float] = {}
+    def __init__(self, workload: Workload, client: GpuClient, clock: ScaledClock) -> None:
         self._workload = workload
-        self._http = http
-        self._urls = [f"{url}/v1/chat/completions" for url in routers]
+        self._client = client
         self._clock = clock
-        self._visits = visits
-        self._rng = rng
 
     async def play(self) -> None:
         workload, start = self._workload, self._clock.read()
         async with asyncio.TaskGroup() as tasks:
             shared = iter(workload.sessions)
             for _ in range(workload.clients):
-                tasks.create_task(self._client(shared))
+                tasks.create_task(self._take_turns(shared))
             for number, time in sorted(enumerate(workload.times), key=lambda pair: pair[1]):
                 if (wait := start + time - self._clock.read()) > 0:
                     await asyncio.sleep(wait / self._clock.speed)
-                tasks.create_task(self._client(iter([workload.sessions[number]])))
+                tasks.create_task(self._take_turns(iter([workload.sessions[number]])))
 
-    async def _client(self, sessions: Iterator[Sequence[Ask]]) -> None:
+    async def _take_turns(self, sessions: Iterator[Sequence[Ask]]) -> None:
         for session in sessions:
-            for pieces, answers in session:
-                body, parts = body_of(pieces, stream=self._workload.is_streamed), parts_of(pieces)
+            for ask in session:
+                body = body_of(ask.pieces, stream=self._workload.is_streamed)
                 async with asyncio.TaskGroup() as tasks:
-                    for tokens in answers:
-                        tasks.create_task(self._send(body, Request(parts, tokens, _NO_HINTS)))
-
-    async def _send(self, body: bytes, request: Request) -> None:
-        key = str(len(self._visits))
-        visit = self._visits[key] = Visit(request)
-        headers = {"Content-Type": "application/json", ID_HEADER: key}
-        url, sent = self._rng.choice(self._urls), self._clock.read()
-        async with self._http.post(url, data=body, headers=headers) as reply:
-            if reply.status != 200:
-                raise BenchError(f"it answered {reply.status}: {await reply.text()}")
-            await reply.content.readany()
-            first_seen = self._clock.read()
-            await reply.read()
-        if self._workload.times:
-            way_back = first_seen - visit.first_token
-        else:
-            way_back = self._clock.read() - visit.ended
-        self.delays[key] = (visit.received - sent + way_back) / self._clock.speed
+                    for visit in visits_of(ask):
+                        tasks.create_task(self._client.send(body, visit))

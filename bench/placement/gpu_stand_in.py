@@ -5,12 +5,13 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from math import inf
 
 import msgspec
 from aiohttp import web
 
 from ..simulation.engine import Job
-from ..simulation.gpu_engine import GpuEngine
+from ..simulation.gpu_engine import KV_TOKENS, GpuEngine
 from ..simulation.traffic import Request
 from ..stand_in import StandInServer
 from .scaled_clock import ScaledClock
@@ -21,12 +22,18 @@ _MESSAGE = {"role": "assistant", "content": "OK"}
 
 @dataclass(slots=True)
 class Visit:
-    """A request's true sizes, and its times on an engine, which the stand-in fills in."""
+    """A request's true sizes, and its times on the model's clock. One still to come is infinite.
+
+    The stand-in fills in the first three times, and the client the others.
+    """
 
     request: Request
-    received: float = 0
-    first_token: float = 0
-    ended: float = 0
+    received: float = inf
+    first_token: float = inf
+    ended: float = inf
+    sent: float = inf
+    first_token_seen: float = inf
+    end_seen: float = inf
 
 
 class _StreamOptions(msgspec.Struct):
@@ -45,9 +52,15 @@ class _Options(msgspec.Struct):
 class GpuStandIn(StandInServer):
     """Serves the requests in `visits`, which it knows by their `ID_HEADER`."""
 
-    def __init__(self, clock: ScaledClock, speed: float, visits: Mapping[str, Visit]) -> None:
+    def __init__(
+        self,
+        clock: ScaledClock,
+        speed: float,
+        visits: Mapping[str, Visit],
+        kv_tokens: int = KV_TOKENS,
+    ) -> None:
         super().__init__()
-        self.engine = GpuEngine(clock, speed)
+        self.engine = GpuEngine(clock, speed, kv_tokens)
         self._clock = clock
         self._visits = visits
 
