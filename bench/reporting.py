@@ -29,6 +29,10 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]
     console.print(table)
 
 
+def cell(template: str, figure: float | None) -> str:
+    return "-" if figure is None else template.format(figure)
+
+
 def write_json(path: Path | None, document: object) -> None:
     if path is not None:
         path.write_text(json.dumps(document, indent=2) + "\n")

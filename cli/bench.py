@@ -14,6 +14,8 @@ from limpet.bench.overhead.run import OverheadSettings
 from limpet.bench.overhead.run import run as run_overhead
 from limpet.bench.placement.run import run as run_placement
 from limpet.bench.placement.settings import PlacementSettings
+from limpet.bench.sharing.run import run as run_sharing
+from limpet.bench.sharing.settings import SharingSettings
 from limpet.engine.errors import StartupError
 
 from .engine import require_engine_extra
@@ -60,13 +62,27 @@ def engine(**flags: Any) -> None:
 def fleet(**flags: Any) -> None:
     """Compare policies on real engines with real images."""
     settings = Given(flags).parse(FleetBenchSettings)
+    _require_pillow()
+    from limpet.bench.fleet.run import run as run_fleet
+
+    _run(run_fleet, settings)
+
+
+@bench.command()
+@options_of(SharingSettings)
+def sharing(**flags: Any) -> None:
+    """Time people's questions while a batch job fills the fleet."""
+    settings = Given(flags).parse(SharingSettings)
+    if settings.has_real_engines:
+        _require_pillow()
+    _run(run_sharing, settings)
+
+
+def _require_pillow() -> None:
     if find_spec("PIL") is None:
         raise click.ClickException(
             "this needs Pillow: in Limpet's folder, run pip install '.[bench]'"
         )
-    from limpet.bench.fleet.run import run as run_fleet
-
-    _run(run_fleet, settings)
 
 
 def _run(benchmark: Callable[[Settings], None], settings: Settings) -> None:

@@ -1,0 +1,1 @@
+"""`limpet bench sharing`: people and batch jobs on one fleet."""
