@@ -60,7 +60,7 @@ class Given:
     def __init__(self, flags: Mapping[str, Any], only_in_file: Collection[str] = ()) -> None:
         _warn_of_misspellings([variable(name) for name in flags])
         try:
-            self._values = read_values(flags, only_in_file)
+            self._values, self.file = read_values(flags, only_in_file)
         except SettingsError as error:
             raise click.UsageError(str(error)) from None
 

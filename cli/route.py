@@ -6,7 +6,7 @@ from typing import Any
 import click
 import uvloop
 
-from limpet.router.config.settings import RouterSettings
+from limpet.router.config.settings import FLAGLESS, RouterSettings
 
 from .logs import set_log_level
 from .options import Given, options_of
@@ -16,10 +16,10 @@ log = logging.getLogger(__name__)
 
 
 @click.command()
-@options_of(RouterSettings)
+@options_of(RouterSettings, without=FLAGLESS)
 def route(**flags: Any) -> None:
     """Run the router in front of engines that you start yourself."""
-    given = Given(flags, only_in_file=["engines"])
+    given = Given(flags, only_in_file=["engines", "clients"])
     settings = given.parse(RouterSettings)
     set_log_level(given)
     if not (settings.engine or settings.config or settings.admin_key):

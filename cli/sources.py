@@ -42,7 +42,9 @@ class Value:
     file: ConfigFile | None = field(default=None, repr=False)
 
 
-def read_values(flags: Mapping[str, Any], only_in_file: Collection[str]) -> dict[str, Value]:
+def read_values(
+    flags: Mapping[str, Any], only_in_file: Collection[str]
+) -> tuple[dict[str, Value], ConfigFile | None]:
     """Takes click's values: None for a flag that was left out, or () if it is repeatable."""
 
     class Sources(BaseSettings):
@@ -57,17 +59,18 @@ def read_values(flags: Mapping[str, Any], only_in_file: Collection[str]) -> dict
             **__: Any,
         ) -> tuple[PydanticBaseSettingsSource, ...]:
             variables = _VariableSource(settings_cls, case_sensitive=True)
-            return init_settings, variables, _FileSource(settings_cls, only_in_file)
+            return init_settings, variables, in_file
 
     fields: dict[str, Any] = {
         name: (Annotated[Any, _REPEATABLE] if value == () else Any, None)
         for name, value in flags.items()
     }
     options = create_model("Options", __base__=Sources, **fields)
+    in_file = _FileSource(options, only_in_file)
     on_the_line: dict[str, Any] = {
         name: Value(value, flag(name)) for name, value in flags.items() if value not in (None, ())
     }
-    return {name: value for name, value in options(**on_the_line) if value}
+    return {name: value for name, value in options(**on_the_line) if value}, in_file.file
 
 
 class _VariableSource(EnvSettingsSource):
@@ -94,20 +97,21 @@ class _FileSource(PydanticBaseSettingsSource):
     def __init__(self, settings_cls: type[BaseSettings], only_in_file: Collection[str]) -> None:
         super().__init__(settings_cls)
         self._known = {*settings_cls.model_fields, *only_in_file} - {"config", "engine"}
+        self.file: ConfigFile | None = None
 
     def get_field_value(self, field: FieldInfo, field_name: str) -> tuple[Any, str, bool]:
-        raw = self._file.values.get(field_name)
+        raw = self.file.values.get(field_name) if self.file else None
         is_one_item = _REPEATABLE in field.metadata and isinstance(raw, str)
         return [raw] if is_one_item else raw, field_name, False
 
     def __call__(self) -> dict[str, Value]:
         if not ((config := self.current_state.get("config")) and config.raw):
             return {}
-        self._file = parse_config(Path(config.raw), read_bytes(Path(config.raw)))
-        check_names(self._file, self._known)
+        self.file = parse_config(Path(config.raw), read_bytes(Path(config.raw)))
+        check_names(self.file, self._known)
         fields = self.settings_cls.model_fields
         return {
-            name: Value(raw, f"{name} in the config file", self._file)
+            name: Value(raw, f"{name} in the config file", self.file)
             for name in fields
             if (raw := self.get_field_value(fields[name], name)[0]) is not None
         }

@@ -17,7 +17,9 @@ from pydantic import BaseModel, Field, SecretStr
 
 from limpet.engine.settings import EngineSettings
 from limpet.router.config.address import EngineAddress
-from limpet.router.config.settings import RouterSettings
+from limpet.router.config.client_keys import NamedKeys, read_named_keys
+from limpet.router.config.errors import SettingsError
+from limpet.router.config.settings import FLAGLESS, RouterSettings
 from limpet.router.fleet.supervisor import supervise
 from limpet.router.server import Router
 
@@ -47,7 +49,8 @@ class UpSettings(BaseModel):
     )
 
 
-_OWN_FLAGS = {*map(flag, [*UpSettings.model_fields, *RouterSettings.model_fields, "model"])}
+_ROUTER_OPTIONS = RouterSettings.model_fields.keys() - FLAGLESS
+_OWN_FLAGS = {*map(flag, [*UpSettings.model_fields, *_ROUTER_OPTIONS, "model"])}
 # `up` has no --engine, and --log-level is a flag of vLLM's as well.
 _NOT_FOR_VLLM = _OWN_FLAGS - {"--engine", "--log-level"}
 
@@ -55,19 +58,23 @@ _NOT_FOR_VLLM = _OWN_FLAGS - {"--engine", "--log-level"}
 @click.command(cls=MixedCommand, options_metavar="[MODEL] [OPTIONS]")
 @options_of(UpSettings)
 @options_of(EngineSettings, without=SET_BY_UP)
-@options_of(RouterSettings, without=("engine", "data_parallel_size"))
+@options_of(RouterSettings, without=("engine", "data_parallel_size", *FLAGLESS))
 @click.pass_obj
 def up(line: CommandLine, /, **flags: Any) -> None:
     """Run engines on this machine, and the router in front of them.
 
     With --backend vllm, flags that are not listed here go to `vllm serve`.
     """
-    given = Given(flags | {"allowed_origins": tuple(_origins(flags["allowed_origins"]))})
+    flags["allowed_origins"] = tuple(_origins(flags["allowed_origins"]))
+    given = Given(flags, only_in_file=["clients"])
     chosen, settings = given.parse(UpSettings), given.parse(RouterSettings)
     set_log_level(given)
-    key, inherited = _engine_key(settings), _inherited_variables(settings)
+    named = _named_keys(given, settings)
+    needs_key = bool(settings.api_key) or named is not None
+    own_keys = {key for key in (*settings.api_key, *(named or ()), settings.admin_key) if key}
+    key = _engine_key(settings, own_keys, needs_key)
+    inherited = _inherited_variables(own_keys, named or {})
     model = given.parse(EngineSettings, only=["model", "served_model_name"]).served_names[0]
-    needs_key = bool(settings.api_key)
     if chosen.backend == "vllm":
         children = vllm_engines(given, line, _NOT_FOR_VLLM, chosen.engines, inherited, key)
         needs_key |= not key and bool(inherited.get(KEY_VARIABLE))  # vLLM checks it itself
@@ -82,9 +89,13 @@ def up(line: CommandLine, /, **flags: Any) -> None:
         update={
             "engine": addresses,
             "engine_api_key": SecretStr(key) if key else None,
-            "config": None,  # or the router would look in it for a list of engines
+            "config_ignores": frozenset(flags.keys() - _ROUTER_OPTIONS),  # `engines` is a count
         }
     )
+    if settings.config and not settings.config.is_file():  # a pipe, which cannot be read again
+        if named is not None:
+            raise click.UsageError("--config: to hold clients, it must be a regular file")
+        settings = settings.model_copy(update={"config": None})
     uvloop.run(_serve(settings, children, model, needs_key))
 
 
@@ -105,22 +116,32 @@ def _refuse_unknown(line: CommandLine, known: Iterable[str]) -> None:
         raise click.UsageError(f"No such option: {first.spelling}. {hint}")
 
 
-def _engine_key(settings: RouterSettings) -> str | None:
+def _named_keys(given: Given, settings: RouterSettings) -> NamedKeys | None:
+    try:
+        return read_named_keys(settings, given.file)
+    except SettingsError as error:
+        raise click.UsageError(str(error)) from None
+
+
+def _engine_key(settings: RouterSettings, own_keys: set[SecretStr], needs_key: bool) -> str | None:
     """Without a key of their own, the engines' ports would be a way round the router's."""
     if not settings.engine_api_key:
-        return secrets.token_urlsafe(32) if settings.api_key else None
-    if settings.engine_api_key in (*settings.api_key, settings.admin_key):
-        raise click.UsageError("--engine-api-key must differ from --api-key and --admin-key")
+        return secrets.token_urlsafe(32) if needs_key else None
+    if settings.engine_api_key in own_keys:
+        others = "--api-key and --admin-key, and from each client's key"
+        raise click.UsageError(f"--engine-api-key must differ from {others}")
     return settings.engine_api_key.get_secret_value()
 
 
-def _inherited_variables(settings: RouterSettings) -> dict[str, str]:
+def _inherited_variables(own_keys: set[SecretStr], named: NamedKeys) -> dict[str, str]:
     """Leaves out Limpet's own, and copies of its keys such as a client's OPENAI_API_KEY."""
-    keys = {key.get_secret_value() for key in (*settings.api_key, settings.admin_key) if key}
+    keys = {key.get_secret_value() for key in own_keys}
+    holders = {client.api_key_env for client in named.values()}
     return {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(PREFIX) and not ("KEY" in name.upper() and value in keys)
+        if not (name.startswith(PREFIX) or name in holders)
+        and not ("KEY" in name.upper() and value in keys)
     }
 
 

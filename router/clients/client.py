@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..http.errors import Refusal
-from ..placement.priority import Priority
+from ..placement.priority import RANKS, Priority
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,11 +14,31 @@ class Client:
     priority: Priority = Priority.NORMAL  # its requests' own, and the most that one may ask for
     weight: float = 1
     models: frozenset[str] | None = None  # None allows any
+    max_concurrent: int | None = None
+    tokens_per_minute: int | None = None
+
+    def may_use(self, model: str | None) -> bool:
+        """A request that names no model could reach any, so it needs a key for all."""
+        if self.models is None or model in self.models:
+            return True
+        # Ollama lists `eye` as `eye:latest`.
+        return model is not None and model.removesuffix(":latest") in self.models
 
     def require_model(self, model: str | None) -> None:
-        if self.models is not None and model not in self.models:
-            allowed = ", ".join(sorted(self.models))
-            raise Refusal(403, "model_not_allowed", f"This key may use only: {allowed}.")
+        if not self.may_use(model):
+            allowed = ", ".join(sorted(self.models or ()))
+            message = f"With this key, a request must name one of these models: {allowed}."
+            raise Refusal(403, "model_not_allowed", message)
+
+    def grant_priority(self, asked: str | None) -> Priority:
+        """For a request with this `x-limpet-priority`."""
+        if not asked:
+            return self.priority
+        try:
+            return max(Priority(asked.strip().lower()), self.priority, key=RANKS.__getitem__)
+        except ValueError:
+            message = "x-limpet-priority must be high, normal or low."
+            raise Refusal(400, "invalid_priority", message) from None
 
 
 ANONYMOUS = Client("anonymous")  # everyone without a named key

@@ -34,10 +34,13 @@ class Listener:
 
     url: str
 
-    def __init__(self, handler: Handler, settings: RouterSettings) -> None:
+    def __init__(
+        self, handler: Handler, settings: RouterSettings, *, requires_key: bool = False
+    ) -> None:
         self.is_draining = False
         self._handler = handler
         self._settings = settings
+        self._requires_key = requires_key or bool(settings.api_key)
         self._requests: set[asyncio.Task[Any]] = set()
 
     async def __aenter__(self) -> Self:
@@ -48,6 +51,9 @@ class Listener:
             auto_decompress=False,
             read_bufsize=READ_AHEAD // 2,
             keepalive_timeout=_IDLE_FOR,
+            # Most clients read a refusal only once they have sent the whole body, and would
+            # see a reset in its place if the router closed first. Until then, it is discarded.
+            lingering_time=settings.client_timeout,
             access_log=None,
             logger=log,
         )
@@ -62,7 +68,7 @@ class Listener:
         bound = [each.getsockname() for each in self._socket.sockets]
         scheme = "https" if tls else "http"
         self.url = str(URL.build(scheme=scheme, host=settings.host, port=bound[0][1]))
-        if not (settings.api_key or all(ip_address(host).is_loopback for host, *_ in bound)):
+        if not (self._requires_key or all(ip_address(host).is_loopback for host, *_ in bound)):
             log.warning("%s has no --api-key, so anyone who can reach it can use it", self.url)
         return self
 

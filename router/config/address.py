@@ -18,13 +18,13 @@ _DEFAULT_PORTS = {"http": 80, "https": 443, "dns+http": 80, "dns+https": 443}
 _BEFORE_AN_OPTION = re.compile(r",(?=[a-z_-]+=)")
 
 
-def _check_key(key: SecretStr) -> SecretStr:
+def check_key(key: SecretStr) -> SecretStr:
     if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
         raise ValueError("a key must be printable ASCII with no spaces, and not empty")
     return key
 
 
-Key = Annotated[SecretStr, AfterValidator(_check_key)]
+Key = Annotated[SecretStr, AfterValidator(check_key)]
 RankCount = Annotated[int, Field(ge=1, le=1024)]
 
 

@@ -1,4 +1,4 @@
-"""The router's options. Each field is a flag and a `LIMPET_*` variable."""
+"""The router's options. Each field but those in `FLAGLESS` is a flag and a `LIMPET_*` variable."""
 
 from collections import Counter
 from pathlib import Path
@@ -18,8 +18,10 @@ from ..http.cors import check_origin
 from ..http.routes import check_extra_path
 from ..placement.policies import PolicyName
 from .address import EngineAddress, Key, RankCount
+from .clients import ClientSettings
 
 MIB = 2**20
+FLAGLESS = ("clients", "config_ignores")
 
 
 def _check_names_differ(engines: list[EngineAddress]) -> list[EngineAddress]:
@@ -51,7 +53,10 @@ class RouterSettings(BaseModel):
         default=None, description="Treat each engine as this many ranks of one vLLM server."
     )
     config: Path | None = Field(
-        default=None, description="A YAML file of settings and engines. Its engines reload."
+        default=None, description="A YAML file of settings. Its engines and clients reload."
+    )
+    config_ignores: frozenset[str] = Field(
+        default=frozenset(), description="Names in that file that are for the router's caller."
     )
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on.")
@@ -104,6 +109,9 @@ class RouterSettings(BaseModel):
     )
     api_key: list[Key] = Field(
         default=[], description="A key that clients must send. Repeat to accept several."
+    )
+    clients: list[ClientSettings] = Field(
+        default=[], description="Named clients, beside those of the config file."
     )
     engine_api_key: Key | None = Field(default=None, description="The key to send to engines.")
     admin_key: Key | None = Field(

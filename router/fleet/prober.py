@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ..config.settings import RouterSettings
@@ -25,12 +25,18 @@ class _WrongKeyError(Exception):
 class Prober:
     """Probes each server in a task of its own, and tells the fleet what it finds."""
 
-    def __init__(self, fleet: Fleet, pool: Pool, settings: RouterSettings) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        pool: Pool,
+        settings: RouterSettings,
+        keeps_clients_keys: Callable[[], bool] | None = None,
+    ) -> None:
         self._fleet = fleet
         self._pool = pool
         self._path = settings.health_path
         self._interval = settings.health_interval
-        self._keeps_clients_keys = bool(settings.api_key)
+        self._keeps_clients_keys = keeps_clients_keys or (lambda: bool(settings.api_key))
         self._relisting: asyncio.Task[None] | None = None
         self._watchers = Supervisor(self._watch)
         fleet.observers.append(lambda: self._watchers.run_for(map(tuple, fleet.servers.values())))
@@ -95,7 +101,7 @@ class Prober:
             return status
         elif "Authorization" in ranks[0].headers:
             raise _WrongKeyError("it refuses the router's key")
-        elif self._keeps_clients_keys:
+        elif self._keeps_clients_keys():
             raise _WrongKeyError("it wants a key; set --engine-api-key")
         else:
             self._record(ranks, Listing(needs_clients_key=True))

@@ -1,11 +1,15 @@
-"""Keeps the config file's engines in the fleet as the file changes."""
+"""Keeps the engines and the named clients as the config file and the key files have them."""
 
 import asyncio
 import logging
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from ..config.client_keys import NamedKeys, key_files, read_key_file, read_named_keys
 from ..config.errors import SettingsError
 from ..config.file import ConfigFile, check_names, parse_config, read_bytes
 from ..config.settings import Addresses, RouterSettings
@@ -13,24 +17,45 @@ from .membership import Membership
 
 log = logging.getLogger(__name__)
 
+_NAMES = {*RouterSettings.model_fields, "engines"} - {"engine", "config", "config_ignores"}
+
 
 class _Engines(BaseModel):
-    """The one setting of the file that takes effect without a restart."""
+    """The engines of a config file."""
 
     engines: Addresses
 
 
-class Reloader:
-    """Follows the config file's engines. A broken edit is logged once, and changes nothing."""
+@dataclass(frozen=True)
+class _Reading:
+    """What the files held at one moment or, for one that could not be read, why not."""
 
-    def __init__(self, path: Path, membership: Membership) -> None:
-        """Raises SettingsError if the file is not fit to start with."""
+    config: bytes | str = field(repr=False)
+    keys: dict[Path, str] = field(repr=False)
+
+
+class Reloader:
+    """Follows the files. A broken edit is logged once, and changes nothing."""
+
+    def __init__(
+        self,
+        path: Path | None,
+        membership: Membership,
+        settings: RouterSettings | None = None,
+        on_clients: Callable[[NamedKeys | None], None] = lambda _: None,
+    ) -> None:
+        """Raises SettingsError if the files are not fit to start with."""
         self._path = path
         self._membership = membership
-        content = read_bytes(path)
-        self._handled: bytes | str = content  # kept here, so that a restarted `watch` carries on
-        self._first = parse_config(path, content)
+        self._settings = settings or RouterSettings()
+        self._on_clients = on_clients
+        self._live = {"engines", "clients"} - self._settings.config_ignores
         self._has_engines = False
+        content = read_bytes(path) if path else b""
+        self._first = self._running = self._parse(content)
+        # Kept here, so that a restarted `watch` carries on.
+        self._handled = _Reading(content, _read_keys(key_files(self._settings, self._first)))
+        self._key_files = set(self._handled.keys)
         self._apply(self._first)
 
     async def watch(self, interval: float) -> None:
@@ -41,39 +66,72 @@ class Reloader:
             earlier, latest = latest, await asyncio.to_thread(self._read)
             if earlier == latest != self._handled:
                 self._handled = latest
-                self._reload(latest)
+                self._reload(latest.config)
 
-    def _read(self) -> bytes | str:
-        """The content, or why there is none."""
+    def _read(self) -> _Reading:
+        keys = _read_keys(self._key_files)
         try:
-            return read_bytes(self._path)
+            return _Reading(read_bytes(self._path) if self._path else b"", keys)
         except SettingsError as error:
-            return str(error)
+            return _Reading(str(error), keys)
 
-    def _reload(self, reading: bytes | str) -> None:
+    def _parse(self, content: bytes | str) -> ConfigFile | None:
+        if isinstance(content, str):
+            raise SettingsError(content)
+        return parse_config(self._path, content) if self._path else None
+
+    def _reload(self, content: bytes | str) -> None:
         try:
-            if isinstance(reading, str):
-                raise SettingsError(reading)
-            self._apply(file := parse_config(self._path, reading))
+            self._follow_key_files(file := self._parse(content))
+            self._apply(file)
         except SettingsError as error:
-            log.error("Keeping the running engines: %s", error)
+            log.error("Keeping the running engines and clients: %s", error)
+            with suppress(SettingsError):  # a broken edit must not hold up a key's rotation
+                self._on_clients(read_named_keys(self._settings, self._running))
             return
-        log.info("Reloaded the engines of %s", self._path)
-        for name in sorted((file.values.keys() | self._first.values.keys()) - {"engines"}):
-            if file.values.get(name) != self._first.values.get(name):
-                log.warning("The new value of %s takes effect at the next start", name)
+        log.info("Reloaded %s", self._path or "the key files")
+        if file and self._first:
+            for name in sorted((file.values.keys() | self._first.values.keys()) - self._live):
+                if file.values.get(name) != self._first.values.get(name):
+                    log.warning("The new value of %s takes effect at the next start", name)
 
-    def _apply(self, file: ConfigFile) -> None:
-        check_names(file, {*RouterSettings.model_fields, "engines"} - {"engine", "config"})
+    def _follow_key_files(self, edited: ConfigFile | None) -> None:
+        """Also those of an edit that may fail, since what it lacks may be a file yet to come."""
+        paths = {*key_files(self._settings, self._running), *key_files(self._settings, edited)}
+        known = self._handled.keys
+        keys = {path: known[path] for path in paths & known.keys()}
+        self._handled = _Reading(self._handled.config, keys | _read_keys(paths - known.keys()))
+        self._key_files = paths
+
+    def _apply(self, file: ConfigFile | None) -> None:
+        """Checks everything before it changes anything."""
+        if file:
+            check_names(file, _NAMES | self._settings.config_ignores)
+        addresses = self._engines_of(file) if file and "engines" in self._live else None
+        self._on_clients(read_named_keys(self._settings, file))
+        if addresses is not None:
+            self._has_engines = True
+            self._membership.configure(addresses)
+        self._running = file
+
+    def _engines_of(self, file: ConfigFile) -> Addresses | None:
         if file.values.get("engines") is None:
             if self._has_engines:
                 raise file.fault(
                     ("engines",), "no engines are listed; for none, write `engines: []`"
                 )
-            return
+            return None
         try:
-            addresses = _Engines.model_validate(file.values).engines
+            return _Engines.model_validate(file.values).engines
         except ValidationError as error:
             raise file.explain(error) from None
-        self._has_engines = True
-        self._membership.configure(addresses)
+
+
+def _read_keys(paths: Iterable[Path]) -> dict[Path, str]:
+    keys = {}
+    for path in paths:
+        try:
+            keys[path] = read_key_file(path)
+        except ValueError as error:
+            keys[path] = str(error)
+    return keys

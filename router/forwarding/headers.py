@@ -2,11 +2,12 @@
 
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from ..http.headers import ENGINE, HOP_BY_HOP, KEY_HEADERS, REASON, REQUEST_ID
+from ..http.headers import ENGINE, HOP_BY_HOP, KEY_HEADERS, PRIORITY, REASON, REQUEST_ID
 from .exchange import Exchange
 
 # The router has the whole body by the time that it sends, and addresses the engine itself.
-_NOT_FOR_ENGINES = HOP_BY_HOP | {"host", "expect", "content-length"}
+# A further router would grant the priority on the strength of this one's key.
+_NOT_FOR_ENGINES = HOP_BY_HOP | {"host", "expect", "content-length", PRIORITY.lower()}
 _NOT_FOR_ENGINES_WITH_KEYS = _NOT_FOR_ENGINES.union(KEY_HEADERS)
 # vLLM allows every origin by default. Here that is the router's decision.
 _NOT_FOR_CLIENTS = HOP_BY_HOP | {"access-control-allow-origin", "access-control-allow-credentials"}

@@ -1,4 +1,4 @@
-"""Answers `/v1/models` with the models of the whole fleet."""
+"""Answers `/v1/models` with the models of the whole fleet that the client may use."""
 
 import asyncio
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from aiohttp import web
 from multidict import CIMultiDict
 
+from ..clients.client import ANONYMOUS, Client
 from ..fleet.fleet import Fleet
 from ..fleet.prober import read_listing
 from ..http.errors import Refusal
@@ -16,19 +17,25 @@ from . import headers
 _PATIENCE = 5
 
 
-async def list_models(fleet: Fleet, pool: Pool, given: CIMultiDict[str]) -> web.Response:
-    cards = await _gather_cards(fleet, pool, given)
+async def list_models(
+    fleet: Fleet, pool: Pool, given: CIMultiDict[str], client: Client = ANONYMOUS
+) -> web.Response:
+    cards = await _gather_cards(fleet, pool, given, client)
     return web.json_response({"object": "list", "data": list(cards.values())})
 
 
-async def show_model(fleet: Fleet, pool: Pool, given: CIMultiDict[str], name: str) -> web.Response:
-    cards = await _gather_cards(fleet, pool, given)
+async def show_model(
+    fleet: Fleet, pool: Pool, given: CIMultiDict[str], name: str, client: Client = ANONYMOUS
+) -> web.Response:
+    cards = await _gather_cards(fleet, pool, given, client)
     if card := cards.get(name) or cards.get(f"{name}:latest"):
         return web.json_response(card)
     raise Refusal(404, "model_not_found", f"No engine lists the model {name[:200]!r}.")
 
 
-async def _gather_cards(fleet: Fleet, pool: Pool, given: CIMultiDict[str]) -> dict[str, Any]:
+async def _gather_cards(
+    fleet: Fleet, pool: Pool, given: CIMultiDict[str], client: Client
+) -> dict[str, Any]:
     """Servers that hide their list from the router are asked with the client's own key."""
     cards: dict[str, Any] = {}
     questions = []
@@ -48,4 +55,4 @@ async def _gather_cards(fleet: Fleet, pool: Pool, given: CIMultiDict[str]) -> di
     if not cards and statuses & {401, 403}:
         message = "The engines refuse this key."
         raise Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
-    return cards
+    return {name: card for name, card in cards.items() if client.may_use(name)}

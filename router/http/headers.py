@@ -3,6 +3,7 @@
 from multidict import istr
 
 ENGINE = istr("x-limpet-engine")
+PRIORITY = istr("x-limpet-priority")
 REASON = istr("x-limpet-reason")
 REQUEST_ID = istr("x-request-id")
 SESSION_ID = istr("x-session-id")

@@ -7,6 +7,7 @@ from typing import Self
 from ..clients.body_reader import BodyReader
 from ..clients.budget import Budget
 from ..clients.listener import Listener
+from ..clients.registry import ClientRegistry
 from ..config.settings import MIB, RouterSettings
 from ..config.tls import towards_engines
 from ..fleet.catalog import Catalog
@@ -20,6 +21,7 @@ from ..fleet.supervisor import supervise
 from ..forwarding.dispatcher import Dispatcher
 from ..forwarding.observer import Observer, Observers
 from ..forwarding.proxy import Proxy
+from ..forwarding.quotas import Quotas
 from ..forwarding.response_owners import ResponseOwners
 from ..operations.access_log import AccessLog
 from ..operations.admin import Admin
@@ -42,6 +44,7 @@ class Router:
     def __init__(self, settings: RouterSettings, *, await_all: bool = False) -> None:
         self.fleet = Fleet(settings.max_in_flight)
         self._settings = settings
+        self._clients = ClientRegistry(settings)
         self._is_awaiting_all = await_all
 
     @property
@@ -62,7 +65,9 @@ class Router:
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             handler = await self._assemble(stack)
-            self._listener = Listener(handler.handle, self._settings)
+            self._listener = Listener(
+                handler.handle, self._settings, requires_key=self._clients.requires_key
+            )
             await stack.enter_async_context(self._listener)
             self._stack = stack.pop_all()
         return self
@@ -71,9 +76,10 @@ class Router:
         await self._stack.aclose()
 
     async def _assemble(self, stack: AsyncExitStack) -> RequestHandler:
-        settings, fleet = self._settings, self.fleet
+        settings, fleet, clients = self._settings, self.fleet, self._clients
         pool = stack.enter_context(closing(Pool(towards_engines(settings))))
-        prober = stack.enter_context(closing(Prober(fleet, pool, settings)))
+        prober = Prober(fleet, pool, settings, keeps_clients_keys=lambda: clients.requires_key)
+        stack.callback(prober.close)
         scraper = stack.enter_context(closing(Scraper(fleet, pool, settings.health_interval)))
         caches = FleetCacheStats(fleet)
         scraper.listeners.append(caches.record)
@@ -84,14 +90,15 @@ class Router:
 
         # Engines join only now, when all that observes the fleet is in place.
         membership = stack.enter_context(closing(Membership(fleet, settings)))
-        if settings.config:
-            watch = partial(Reloader(settings.config, membership).watch, settings.health_interval)
+        if settings.config or settings.clients:
+            reloader = Reloader(settings.config, membership, settings, clients.configure)
+            watch = partial(reloader.watch, settings.health_interval)
             stack.callback(supervise("config reload", watch).cancel)
 
-        observer: Observer = metrics
+        quotas = Quotas()
+        observers: list[Observer] = [quotas, metrics]  # quotas first, as it may refuse an attempt
         if settings.access_log:
-            access_log = await stack.enter_async_context(AccessLog(settings.access_log))
-            observer = Observers(metrics, access_log)
+            observers.append(await stack.enter_async_context(AccessLog(settings.access_log)))
         proxy = Proxy(
             budget=budget,
             body_reader=BodyReader(settings),
@@ -103,10 +110,19 @@ class Router:
             dispatcher=dispatcher,
             pool=pool,
             request_timeout=settings.request_timeout,
-            observer=observer,
+            observer=Observers(*observers),
         )
         status = Status(
             settings.policy, fleet, dispatcher, budget, caches, metrics.recent_decisions
         )
         admin = Admin(fleet, membership, pool)
-        return RequestHandler(settings, proxy, admin, status, metrics, lambda: self.ready)
+        return RequestHandler(
+            settings,
+            proxy,
+            admin,
+            status,
+            metrics,
+            lambda: self.ready,
+            clients=clients,
+            quotas=quotas,
+        )

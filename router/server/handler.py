@@ -4,19 +4,22 @@ import logging
 import os
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from ..clients.keys import Keys
+from ..clients.registry import ClientRegistry
 from ..config.settings import RouterSettings
 from ..forwarding import headers
 from ..forwarding.exchange import Exchange
 from ..forwarding.model_list import list_models, show_model
 from ..forwarding.proxy import Proxy
+from ..forwarding.quotas import Quotas
 from ..http import cors
 from ..http.errors import Refusal
-from ..http.headers import REQUEST_ID
+from ..http.headers import PRIORITY, REQUEST_ID
 from ..http.routes import INFERENCE_PATHS, READ_ONLY_PATHS, STORED_RESPONSE
 from ..operations.admin import Admin
 from ..operations.metrics import Metrics
@@ -39,6 +42,9 @@ class RequestHandler:
         status: Status,
         metrics: Metrics,
         is_ready: Callable[[], bool],
+        *,
+        clients: ClientRegistry | None = None,
+        quotas: Quotas | None = None,
     ) -> None:
         self._proxy = proxy
         self._admin = admin
@@ -48,7 +54,9 @@ class RequestHandler:
         self._is_ready = is_ready
         self._paths = INFERENCE_PATHS.union(settings.extra_path)
         self._origins = settings.allowed_origins
-        self._client_keys, self._admin_key = Keys(settings.api_key), Keys([settings.admin_key])
+        self._clients = clients or ClientRegistry(settings)
+        self._quotas = quotas or Quotas()
+        self._admin_key = Keys([settings.admin_key])
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         exchange = Exchange(request, request.headers.get(REQUEST_ID) or os.urandom(16).hex())
@@ -84,9 +92,17 @@ class RequestHandler:
         return bool(exchange.route)
 
     def _admit(self, exchange: Exchange) -> None:
+        """Refuses all that can be refused before the body is read."""
+        self._identify(exchange)
+        exchange.priority = exchange.client.grant_priority(exchange.request.headers.get(PRIORITY))
+        if exchange.client.models is not None:
+            _check_model_outside_body(exchange)
+        self._quotas.admit(exchange)
+
+    def _identify(self, exchange: Exchange) -> None:
         given = exchange.request.headers
-        if self._client_keys:
-            self._client_keys.require(given)
+        if self._clients.requires_key:
+            exchange.client = self._clients.identify(given)
             exchange.has_our_key = True
         elif self._admin_key:
             exchange.has_our_key = self._admin_key.are_in(given)
@@ -108,17 +124,18 @@ class RequestHandler:
                 kind = {"Content-Type": CONTENT_TYPE_LATEST}
                 return web.Response(body=self._metrics.render(), headers=kind)
             case "/v1/models":
-                self._admit(exchange)
+                self._identify(exchange)
                 self._require_ready()
-                return await list_models(proxy.fleet, proxy.pool, headers.for_engine(exchange))
+                given = headers.for_engine(exchange)
+                return await list_models(proxy.fleet, proxy.pool, given, exchange.client)
             case path if path.startswith(_ONE_MODEL) and request.method == "GET":
-                self._admit(exchange)
+                self._identify(exchange)
                 self._require_ready()
-                name = request.path.removeprefix(_ONE_MODEL)
-                return await show_model(proxy.fleet, proxy.pool, headers.for_engine(exchange), name)
+                name, given = request.path.removeprefix(_ONE_MODEL), headers.for_engine(exchange)
+                return await show_model(proxy.fleet, proxy.pool, given, name, exchange.client)
             case "/status.json":
                 if not self._admin_key.are_in(request.headers):
-                    self._client_keys.require(request.headers)
+                    self._clients.identify(request.headers)
                 document = {"ready": self._is_ready()} | self._status.document()
                 return web.json_response(document, headers={"Cache-Control": "no-store"})
             case path if path in PAGE_PATHS and request.method in ("GET", "HEAD"):
@@ -133,6 +150,14 @@ class RequestHandler:
     def _require_ready(self) -> None:
         if not self._is_ready():
             raise Refusal(503, "not_ready", "No engine can serve.", {"Retry-After": "2"})
+
+
+def _check_model_outside_body(exchange: Exchange) -> None:
+    request, client = exchange.request, exchange.client
+    for model in request.query.getall("model", ()):
+        client.require_model(model)
+    if not request.body_exists and (exchange.stored_response or exchange.route == "/version"):
+        exchange.client = replace(client, models=None)  # these have no model to name
 
 
 def _own_fault(request: web.BaseRequest, error: Exception) -> web.Response:

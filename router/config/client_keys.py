@@ -1,0 +1,100 @@
+"""Gathers the named clients, each with its key.
+
+No message quotes a path or a variable's name, since a key may have been written in its place.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel, SecretStr, ValidationError
+
+from .address import check_key
+from .clients import ClientSettings
+from .errors import SettingsError
+from .file import ConfigFile
+from .settings import RouterSettings
+
+_LARGEST_KEY_FILE = 8192  # no header can hold more
+
+NamedKeys = dict[SecretStr, ClientSettings]
+
+
+class _Listed(BaseModel):
+    """The clients of a config file."""
+
+    clients: list[ClientSettings] | None = None
+
+
+def read_named_keys(settings: RouterSettings, file: ConfigFile | None) -> NamedKeys | None:
+    """The clients of both, or None if neither speaks of any. Raises SettingsError."""
+    if not (settings.clients or (file and "clients" in file.values)):
+        return None
+    named: NamedKeys = {}
+    names: set[str] = set()
+    for client, source, index in _entries(settings, file):
+        try:
+            if client.name in names:
+                raise ValueError("this name is given twice")
+            # An unfilled template must not allow every model.
+            if source and client.models is None and "models" in client.model_fields_set:
+                raise ValueError("models: none is listed; to allow all, leave it out")
+            key = _key_of(client, source)
+            if key in named:
+                raise ValueError(f"its key is also that of {named[key].name}")
+            if key in settings.api_key or key == settings.admin_key:
+                raise ValueError("its key must differ from --api-key and --admin-key")
+        except ValueError as error:
+            cause = f"clients: {client.name}: {error}"
+            fault = source.fault(("clients", index), cause) if source else SettingsError(cause)
+            raise fault from None
+        names.add(client.name)
+        named[key] = client
+    return named
+
+
+def key_files(settings: RouterSettings, file: ConfigFile | None) -> list[Path]:
+    entries = _entries(settings, file)
+    return [_path(each.api_key_file, source) for each, source, _ in entries if each.api_key_file]
+
+
+def read_key_file(path: Path) -> str:
+    """Raises ValueError with the reason why it cannot."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_LARGEST_KEY_FILE + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read its api_key_file: {error.strerror}") from None
+    except UnicodeError:
+        raise ValueError("its api_key_file is not UTF-8 text") from None
+    if len(text) > _LARGEST_KEY_FILE:
+        raise ValueError("its api_key_file is too long to be a key")
+    return text.strip()
+
+
+def _entries(
+    settings: RouterSettings, file: ConfigFile | None
+) -> Iterator[tuple[ClientSettings, ConfigFile | None, int]]:
+    """Each client, the file that lists it, and its place in the list."""
+    yield from ((client, None, index) for index, client in enumerate(settings.clients))
+    if file:
+        try:
+            listed = _Listed.model_validate(file.values).clients or []
+        except ValidationError as error:
+            raise file.explain(error) from None
+        yield from ((client, file, index) for index, client in enumerate(listed))
+
+
+def _key_of(client: ClientSettings, source: ConfigFile | None) -> SecretStr:
+    if client.api_key:
+        return client.api_key
+    if client.api_key_file:
+        if not (text := read_key_file(_path(client.api_key_file, source))):
+            raise ValueError("its api_key_file is empty")
+    elif not (text := os.environ.get(client.api_key_env or "", "").strip()):
+        raise ValueError("the variable that its api_key_env names is empty or not set")
+    return check_key(SecretStr(text))
+
+
+def _path(written: str, source: ConfigFile | None) -> Path:
+    return (source.path.parent if source else Path()) / os.path.expanduser(written)
