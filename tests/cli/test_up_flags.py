@@ -134,7 +134,8 @@ def test_variables_and_a_config_file_reach_vllm_unless_a_flag_beats_them(up, tmp
         """--limit-mm-per-prompt '{"audio": 2}' --served-model-name a b --dtype auto"""
     )
     assert (plan.model, len(plan.router.engine)) == ("a", 3)
-    assert plan.router.config is plan.router.data_parallel_size is None
+    assert plan.router.data_parallel_size is None
+    assert "engines" in plan.router.config_ignores
 
 
 @pytest.mark.parametrize("backend", ["builtin", "vllm"])
