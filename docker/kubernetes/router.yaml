@@ -59,6 +59,7 @@ spec:
           resources:
             requests: {cpu: "1", memory: 3Gi}
             limits: {memory: 3Gi}
+          volumeMounts: [{name: spool, mountPath: /tmp}]
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -82,6 +83,8 @@ spec:
           lifecycle:
             preStop:
               sleep: {seconds: 10}
+      # With several models, bodies that crowd the budget wait here: at most 4 times the budget.
+      volumes: [{name: spool, emptyDir: {}}]
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

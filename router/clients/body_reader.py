@@ -2,10 +2,8 @@
 
 import asyncio
 import ctypes
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import cast
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -13,15 +11,17 @@ from aiohttp.http_exceptions import HttpProcessingError
 from ..config.settings import MIB, RouterSettings
 from ..http.codings import BROKEN_CODING, Decoder, decoders_for
 from ..http.errors import Refusal
-from ..http.headers import SESSION_ID
 from ..media.hints import RoutingHints, read_hints
 from ..media.skeleton import Buffer, Skeleton
 from .budget import Reservation
-from .connection import connection_of
+from .connection import READ_AHEAD, connection_of
 
 _LIGHT_STRUCTURE, _LIGHT_BODY = 64 * 1024, 2 * MIB
 _SMALL_BODY = 16 * 1024
 _STEP = 256 * 1024
+# A Content-Length is only a claim. A short body is reserved whole at its first byte, and a longer
+# one at most this many times as far as it has arrived.
+_SHORT_BODY, _TRUST = MIB, 4
 
 # `bytearray(n)` zeroes every byte in one call. That stalls the loop for about 1 ms a MB on a very
 # large body, and adds about 6% to an ordinary image's CPU time.
@@ -38,20 +38,24 @@ class BodyReader:
 
     def __init__(self, settings: RouterSettings) -> None:
         self._limit = int(settings.max_body_mb * MIB)
+        header = settings.session_header
+        self._session_header = None if header.lower() == "none" else header
 
     async def read(self, request: web.BaseRequest, reservation: Reservation) -> Buffer:
         length = request.content_length
         self._check_size(length or 0)
-        await reservation.grow_to(_STEP if length is None and request.body_exists else length or 0)
         if request.content.is_eof() and length is not None:
+            await reservation.grow_to(length)
             return request.content.read_nowait()
+        if length is None and request.body_exists:
+            await reservation.grow_to(_STEP)
         expectation = request.headers.get("expect", "").lower()
         if expectation == "100-continue" and request.version >= HttpVersion11:
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             request.writer.output_size = 0  # the reply proper has not begun
         try:
             if length is not None:
-                return await _read_known(request, length)
+                return await _KnownBody(request, length, reservation).read()
             return await self._read_chunked(request, reservation)
         except (HttpProcessingError, web.RequestPayloadError):
             raise Refusal(400, "broken_body", "The body's chunked encoding is broken.") from None
@@ -65,7 +69,8 @@ class BodyReader:
                 body = await self._decode(body, decoder, reservation)
         # Finding a skeleton is quick, and its size tells whether the rest will be.
         source = Skeleton(body) if len(body) <= _LIGHT_BODY else body
-        arguments = source, given.get("content-type", ""), given.get(SESSION_ID, "")
+        session = given.get(self._session_header, "") if self._session_header else ""
+        arguments = source, given.get("content-type", ""), session
         if isinstance(source, Skeleton) and source.size <= _LIGHT_STRUCTURE:
             hints = read_hints(*arguments)
         else:
@@ -115,30 +120,72 @@ async def read_small(request: web.BaseRequest) -> bytes:
     raise Refusal(413, "body_too_large", f"The body is over the limit of {_SMALL_BODY} bytes.")
 
 
-async def _read_known(request: web.BaseRequest, length: int) -> Buffer:
-    """Copies each piece into place the moment it is read, while it is in the CPU's cache."""
-    content, body, filled = request.content, _uncleared_bytearray(None, length), 0
+class _KnownBody:
+    """Reads a body of known length, with a reservation that follows the bytes that arrive.
 
-    def take() -> None:
-        nonlocal filled
-        while content.exception() is None and (piece := content.read_nowait()):
-            memoryview(body)[filled : filled + len(piece)] = piece
-            filled += len(piece)
+    It copies each piece into place the moment it is read, while it is in the CPU's cache.
+    """
 
-    with _uploading(request, take):
-        content.set_read_chunk_size(MIB)
-        take()
-        await content.wait_eof()
-        take()
-    if filled != length:  # the rest of the buffer holds old memory
-        raise ConnectionResetError("the body was cut short")
-    return cast(bytearray, body)
+    _stopped: asyncio.Future[None]
+
+    def __init__(self, request: web.BaseRequest, length: int, reservation: Reservation) -> None:
+        self._connection, self._content = connection_of(request), request.content
+        self._length = reservation.expected = length
+        self._reservation = reservation
+        self._body, self._filled = bytearray(), 0
+
+    async def read(self) -> Buffer:
+        try:
+            await self._fill()
+            return self._body
+        finally:  # the stall timer's callback keeps this reader until the next collection
+            self._body = bytearray()
+
+    async def _fill(self) -> None:
+        length = self._length
+        if not self._content.total_bytes:
+            await self._fill_reservation()  # an empty one, so this waits for the first byte
+        while self._filled < length:  # the rest of the buffer holds old memory
+            trusted = _TRUST * max(self._content.total_bytes, READ_AHEAD)
+            await self._reservation.grow_to(
+                length if length <= _SHORT_BODY else min(length, trusted)
+            )
+            # Pages that nothing has touched yet take no memory.
+            self._body = self._body or _uncleared_bytearray(None, length)
+            if self._reservation.size == length:  # from here on, aiohttp need hold nothing back
+                self._content.set_read_chunk_size(MIB)
+            await self._fill_reservation()
+
+    async def _fill_reservation(self) -> None:
+        """Returns when the body is whole, or more of it has arrived than there is room for."""
+        self._stopped = asyncio.get_running_loop().create_future()
+        with self._connection.uploading(self._give_up, self._take):
+            self._take()
+            await self._stopped
+
+    def _take(self) -> None:
+        if self._stopped.done():
+            return
+        content, room = self._content, self._reservation.size
+        if error := content.exception():
+            self._stopped.set_exception(error)
+            return
+        while self._filled < room and (piece := content.read_nowait(room - self._filled)):
+            memoryview(self._body)[self._filled : self._filled + len(piece)] = piece
+            self._filled += len(piece)
+        if room < self._length:
+            self._connection.read_at_most(room - self._filled)
+        if self._filled == self._length or content.total_bytes > room:
+            self._stopped.set_result(None)
+
+    def _give_up(self) -> None:
+        self._content.set_exception(_stalled())
+        self._take()
 
 
-def _uploading(
-    request: web.BaseRequest, on_data: Callable[[], None] | None = None
-) -> AbstractContextManager[None]:
-    def give_up() -> None:
-        request.content.set_exception(Refusal(408, "upload_stalled", "The upload stalled."))
+def _uploading(request: web.BaseRequest) -> AbstractContextManager[None]:
+    return connection_of(request).uploading(lambda: request.content.set_exception(_stalled()), None)
 
-    return connection_of(request).uploading(give_up, on_data)
+
+def _stalled() -> Refusal:
+    return Refusal(408, "upload_stalled", "The upload stalled.")

@@ -79,6 +79,10 @@ class ClientConnection(asyncio.BufferedProtocol):
             self._buffer, self._on_data = _NARROW, None
             _cancel(self._upload_timer)
 
+    def read_at_most(self, size: int) -> None:
+        """Narrows an upload's reads, so that they go little past the room that its body has."""
+        self._buffer = _WIDE[: max(size, READ_AHEAD)]
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(

@@ -1,11 +1,13 @@
 """A request's way through the router: read it, find its media, plan, deliver."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from aiohttp import web
 
 from ..clients.body_reader import BodyReader
 from ..clients.budget import Budget, Reservation
+from ..clients.spool import Spool
 from ..fleet.catalog import Catalog
 from ..fleet.engine import Engine
 from ..fleet.fleet import Fleet
@@ -42,21 +44,29 @@ class Proxy:
     observer: Observer
     uuids: UuidOwners = field(default_factory=UuidOwners)
 
+    @cached_property
+    def _spool(self) -> Spool:
+        return Spool(self.budget)
+
     async def forward(self, exchange: Exchange) -> web.StreamResponse:
         request = exchange.request
         outgoing = Outgoing(
             request.method, request.rel_url.raw_path_qs, headers.for_engine(exchange)
         )
 
-        def on_answer(engine: Engine, call: Call) -> None:
-            outgoing.body = b""  # no retry can follow, so free the body while the reply streams
+        def free_body() -> None:
+            outgoing.body = b""
             reservation.shrink_to(0)
+            self._spool.release(reservation)
+
+        def on_answer(engine: Engine, call: Call) -> None:
+            free_body()  # no retry can follow, and the reply may stream for long
             if exchange.route == "/v1/responses":
                 self.owners.learn(call.start, engine)
             if hints.uuids and exchange.engine_status == 200:
                 self.uuids.learn(hints, engine.name)
 
-        with Reservation(self.budget) as reservation:
+        with Reservation(self.budget, exchange.client.name, exchange.priority) as reservation:
             outgoing.body = await self.body_reader.read(request, reservation)
             exchange.hints = hints = await self.body_reader.inspect(
                 request, outgoing.body, reservation
@@ -68,6 +78,8 @@ class Proxy:
             plan = await self._plan(exchange, hints, outgoing)
             ticket = Ticket(plan, hints.model, reservation.size, exchange=exchange)
             try:
+                if self._spool.wants(outgoing.body) and self._may_delay_other_models(hints.model):
+                    outgoing.body = await self._spool.move(outgoing.body, reservation)
                 return await Delivery(
                     fleet=self.fleet,
                     dispatcher=self.dispatcher,
@@ -80,8 +92,13 @@ class Proxy:
                     on_answer=on_answer,
                 ).run()
             finally:
-                outgoing.body = b""  # or a traceback would keep it until the next collection
+                free_body()  # or a traceback would keep it until the next collection
                 exchange.queued_for = ticket.waited
+
+    def _may_delay_other_models(self, model: str | None) -> bool:
+        """Only a body tells its model, so any unread request may be for an engine that is idle."""
+        fleet = self.fleet
+        return fleet.can_serve and len(self.catalog.engines_for(model)) < len(fleet.engines)
 
     async def _plan(self, exchange: Exchange, hints: RoutingHints, outgoing: Outgoing) -> Plan:
         if self.catalog.is_unknown(hints.model):

@@ -7,15 +7,18 @@ from hypothesis import strategies as st
 from hypothesis.stateful import invariant, precondition, rule
 
 from limpet.router.clients.budget import Budget, Reservation
+from limpet.router.placement.priority import Priority
 from tests.router.machines import QUICK, AsyncMachine
 
 LIMIT = 100
-sizes = st.integers(0, 130)
+sizes = st.integers(0, 30) | st.integers(0, 130)
+flows = st.sampled_from([("a", Priority.HIGH), ("a", Priority.LOW), ("b", Priority.LOW)])
 
 
 @dataclass
 class Body:
     reservation: Reservation
+    flow: tuple
     orders: asyncio.Queue = field(default_factory=asyncio.Queue)
     wanted: int | None = None
     task: asyncio.Task | None = None
@@ -28,7 +31,7 @@ class Body:
                     self.reservation.shrink_to(size)
                 self.wanted = size
                 await self.reservation.grow_to(size)
-                assert self.reservation.size == size
+                assert self.reservation.size in (size, max(size, self.reservation.expected))
                 self.wanted = None
 
 
@@ -41,9 +44,10 @@ class BudgetMachine(AsyncMachine):
     def waiting(self):
         return [body for body in self.bodies if body.wanted is not None]
 
-    @rule(size=sizes)
-    def arrive(self, size):
-        self.bodies.append(body := Body(Reservation(self.budget)))
+    @rule(flow=flows, size=sizes, expected=sizes)
+    def arrive(self, flow, size, expected):
+        self.bodies.append(body := Body(Reservation(self.budget, *flow), flow))
+        body.reservation.expected = expected
         body.task = self.start(body.read())
         self.do(lambda: body.orders.put_nowait(size))
 
@@ -73,8 +77,18 @@ class BudgetMachine(AsyncMachine):
     def those_who_wait_have_someone_to_wait_for(self):
         if self.waiting:
             assert any(body.reservation.size for body in self.bodies if body.wanted is None)
-            needs = [body.wanted - body.reservation.size for body in self.waiting]
-            assert self.budget.held + max(needs) > LIMIT
+
+    @invariant()
+    def a_flow_waits_only_for_room_or_for_its_share(self):
+        free = LIMIT - self.budget.held
+        for flow in {body.flow for body in self.waiting}:
+            held = sum(body.reservation.size for body in self.bodies if body.flow == flow)
+            needs = [
+                max(body.wanted, body.reservation.expected) - body.reservation.size
+                for body in self.waiting
+                if body.flow == flow
+            ]
+            assert max(needs) > free or held > 7 * free
 
     def check_at_rest(self):
         assert (self.budget.held, self.budget.waiting) == (0, 0)
