@@ -55,7 +55,8 @@ class Budget:
         await claim.granted
 
     def give_back(self, owner: "Reservation", amount: int) -> None:
-        self._resize(owner, -amount)
+        if amount:
+            self._resize(owner, -amount)
         if (debtor := self._overdrawn_by) and (debtor.size == 0 or self._has_room(debtor.flow, 0)):
             self._overdrawn_by = None
         while self._backlogged and self._settle_next_claim():

@@ -119,3 +119,16 @@ async def test_with_nowhere_to_spool_clients_wait(rig, monkeypatch, tmp_path, ca
     release.set()
     assert {reply.status for reply in await asyncio.gather(*replies)} == {200}
     assert caplog.text.count("Cannot write a temporary file") == 1
+
+
+async def test_a_priority_finds_room_beside_a_flood(rig):
+    await rig.start(1, max_buffered_mb=4, max_in_flight=100)
+    [engine], body = rig.engines, encode(chat(image(1, 75_000)))
+    release = engine.hold()
+    flood = [rig.post_soon(body, headers={"x-limpet-priority": "low"}) for _ in range(60)]
+    await until(lambda: engine.open_requests == 37)  # 7/8 of the budget
+    engine.answer = engine.ok
+    assert (await rig.post(body)).status == 200
+    assert await rig.metric("limpet_buffer_waiting_requests") == 23
+    release.set()
+    assert {reply.status for reply in await asyncio.gather(*flood)} == {200}
