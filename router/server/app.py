@@ -28,6 +28,7 @@ from ..operations.admin import Admin
 from ..operations.cache_stats import FleetCacheStats
 from ..operations.metrics import Metrics
 from ..operations.status import Status
+from ..operations.tracing_setup import tracing_from_environment
 from ..placement.policies import make_policy
 from ..upstream.pool import Pool
 from .handler import RequestHandler
@@ -99,6 +100,8 @@ class Router:
         observers: list[Observer] = [quotas, metrics]  # quotas first, as it may refuse an attempt
         if settings.access_log:
             observers.append(await stack.enter_async_context(AccessLog(settings.access_log)))
+        if tracing := await stack.enter_async_context(tracing_from_environment()):
+            observers.append(tracing)
         proxy = Proxy(
             budget=budget,
             body_reader=BodyReader(settings),
