@@ -15,8 +15,9 @@ from limpet.router.placement.policies import POLICY_NAMES
 from ..reporting import progress_bar
 from ..simulation.clock import SimulatedClock
 from ..simulation.gpu_engine import KV_TOKENS, GpuEngine
+from ..simulation.queueing_router import QueueingRouter
 from ..simulation.rivals import RULES, RivalRouter, least_loaded
-from ..simulation.routers import LimpetRouter, RouterModel
+from ..simulation.routers import RouterModel
 from ..simulation.traffic import Arrival, Burst, Part, Request, Traffic
 from ..simulation.world import Timing, World
 from .gpu_live import Overhead, affordable_speed, play_workload_live
@@ -143,7 +144,7 @@ class _Contest:
             if contender in RIVALS:
                 return RivalRouter(RIVALS[contender], len(names), KV_TOKENS, ties)
             assert contender in POLICY_NAMES, "a peer runs only live"
-            return LimpetRouter(contender, names)
+            return QueueingRouter(contender, names, clock)
 
         world = World(clock, engines, [router() for _ in range(routers)], settings.seed)
         return world.play(traffic), engines

@@ -7,7 +7,7 @@ from limpet.router.placement.policies import PolicyName
 from ..simulation.clock import Clock, SimulatedClock
 from ..simulation.engine import Job
 from ..simulation.image_engine import ImageEngine
-from ..simulation.routers import LimpetRouter
+from ..simulation.queueing_router import QueueingRouter
 from ..simulation.traffic import Burst, Part, Request, Traffic
 from ..simulation.world import World
 from ..stand_in import ImageCache
@@ -34,7 +34,7 @@ def simulate(
     clock, pooled = SimulatedClock(), ImageCache(settings.cache_images * settings.engines)
     names = [f"engine-{number}" for number in range(settings.engines)]
     engines = [_PooledEngine(clock, settings, pooled) for _ in names]
-    models = [LimpetRouter(policy, names) for _ in range(routers)]
+    models = [QueueingRouter(policy, names, clock) for _ in range(routers)]
     bursts = [list(map(_burst_of, session)) for session in sessions]
     traffic = Traffic(sessions=bursts, clients=settings.clients)
     timings = World(clock, engines, models, settings.seed).play(traffic)

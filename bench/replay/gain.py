@@ -10,7 +10,7 @@ from limpet.router.placement.policies import PolicyName
 from ..simulation.clock import SimulatedClock
 from ..simulation.engine import Job
 from ..simulation.gpu_engine import GpuEngine
-from ..simulation.routers import LimpetRouter
+from ..simulation.queueing_router import QueueingRouter
 from ..simulation.traffic import Part, Request, Traffic
 from ..simulation.world import World
 from ..statistics import percentile
@@ -110,7 +110,7 @@ def _play(traffic: Traffic, policy: PolicyName, names: Sequence[str], speed: flo
     clock = SimulatedClock()
     engines = [GpuEngine(clock, speed) for _ in names]
     last_router = max((arrival.router or 0 for arrival in traffic.arrivals), default=0)
-    routers = [LimpetRouter(policy, names) for _ in range(last_router + 1)]
+    routers = [QueueingRouter(policy, names, clock) for _ in range(last_router + 1)]
     timings = World(clock, engines, routers).play(traffic)
 
     requests = [arrival.request for arrival in traffic.arrivals]

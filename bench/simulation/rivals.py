@@ -7,7 +7,7 @@ from random import Random
 
 from limpet.router.placement.gauges import Gauges
 
-from .routers import Placement
+from .routers import Placement, RouterModel
 from .traffic import Part, Request
 
 _LLM_D_AFFINITY = 0.8
@@ -56,7 +56,7 @@ def llm_d(ledger: Ledger, uncached: int, total: int) -> tuple[int, ...]:
 RULES: dict[str, Rule] = {"lmetric": lmetric, "llm-d": llm_d}
 
 
-class RivalRouter:
+class RivalRouter(RouterModel):
     """Applies a rule. Of engines that tie, it takes one at random."""
 
     def __init__(self, rule: Rule, engines: int, kv_tokens: int, rng: Random) -> None:
@@ -83,5 +83,5 @@ class RivalRouter:
 
         return Placement(engine, on_first_token, on_end)
 
-    def on_gauges(self, engine: int, gauges: Gauges) -> None:
+    def on_gauges(self, engine: int, gauges: Gauges | None) -> None:
         """These rules go by the router's own counts."""

@@ -1,11 +1,13 @@
 """Limpet as the simulator runs it: the serving policy, told only what a real router would see."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from limpet.router.placement.gauges import Gauges
 from limpet.router.placement.policies import PolicyName, make_policy
+from limpet.router.placement.policy import Plan
+from limpet.router.placement.window import Window
 
 from .traffic import Request
 
@@ -23,7 +25,15 @@ class RouterModel(Protocol):
 
     def place(self, request: Request) -> Placement: ...
 
-    def on_gauges(self, engine: int, gauges: Gauges) -> None: ...
+    def submit(self, request: Request, send: Callable[[Placement], None]) -> None:
+        """Calls `send` when the request may go, which by default is at once."""
+        send(self.place(request))
+
+    def on_gauges(self, engine: int, gauges: Gauges | None) -> None: ...
+
+    def wants_gauges(self, engine: int) -> bool:
+        """Whether it would scrape that engine before the usual interval is over."""
+        return False
 
 
 @dataclass(eq=False, slots=True)
@@ -35,9 +45,10 @@ class EngineView:
     in_flight: int = 0
     weight: float = 1
     healthy: bool = True
+    window: Window = field(default_factory=Window)
 
 
-class LimpetRouter:
+class LimpetRouter(RouterModel):
     """It sees a first token only in a stream, and token counts only in a reply that is not one."""
 
     def __init__(self, policy: PolicyName, names: Sequence[str]) -> None:
@@ -45,9 +56,14 @@ class LimpetRouter:
         self._engines = [EngineView(number, name) for number, name in enumerate(names)]
 
     def place(self, request: Request) -> Placement:
-        plan = self._policy(request.hints, len(self._engines))
-        choice = plan.choose(self._engines, self._engines)
-        assert choice is not None, "with every engine usable, nothing waits"
+        return self._place(request, self._policy(request.hints, len(self._engines)), self._engines)
+
+    def on_gauges(self, engine: int, gauges: Gauges | None) -> None:
+        self._policy.on_gauges(self._engines[engine], gauges)
+
+    def _place(self, request: Request, plan: Plan, usable: Sequence[EngineView]) -> Placement:
+        choice = plan.choose(self._engines, usable)
+        assert choice is not None, "only a pinned request waits while an engine is usable"
         engine = choice.engine
         engine.in_flight += 1
 
@@ -62,6 +78,3 @@ class LimpetRouter:
             engine.in_flight -= 1
 
         return Placement(engine.number, on_first_token, on_end)
-
-    def on_gauges(self, engine: int, gauges: Gauges) -> None:
-        self._policy.on_gauges(self._engines[engine], gauges)

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from random import Random
 
+from limpet.router.placement.window import READINGS_PER_WAIT, TOLERATED_WAIT
+
 from .clock import SimulatedClock
 from .engine import EngineModel, Job
-from .routers import RouterModel
+from .routers import Placement, RouterModel
 from .traffic import Burst, Request, Traffic
 
 SCRAPE_INTERVAL = 5.0  # a real router's default, so that gauges are as stale as they would be
+_QUICK_INTERVAL = TOLERATED_WAIT / READINGS_PER_WAIT
 
 
 @dataclass(slots=True)
@@ -51,7 +54,9 @@ class World:
             self._clock.call_at(0, partial(self._go_on, (b for each in sessions for b in each)))
         for each in self._routers:
             for engine in range(len(self._engines)):
-                self._scrape(each, engine, self._rng.uniform(0, SCRAPE_INTERVAL))
+                each.on_gauges(engine, self._engines[engine].gauges())
+                due = self._rng.uniform(0, SCRAPE_INTERVAL)
+                self._clock.call_at(due % _QUICK_INTERVAL, partial(self._watch, each, engine, due))
         self._clock.run()
         return self._timings
 
@@ -70,9 +75,12 @@ class World:
 
     def _send(self, request: Request, then: Callable[[], None], router: int | None = None) -> None:
         model = self._rng.choice(self._routers) if router is None else self._routers[router]
-        placement = model.place(request)
-        self._timings.append(timing := Timing(placement.engine, self._clock.now))
+        self._timings.append(timing := Timing(-1, self._clock.now))
+        model.submit(request, partial(self._forward, request, timing, then))
 
+    def _forward(
+        self, request: Request, timing: Timing, then: Callable[[], None], placement: Placement
+    ) -> None:
         def on_first_token() -> None:
             timing.first_token = self._clock.now
             placement.on_first_token()
@@ -83,10 +91,17 @@ class World:
             placement.on_end()
             then()
 
+        timing.engine = placement.engine
         self._engines[placement.engine].submit(Job(request, on_first_token, on_end))
 
-    def _scrape(self, router: RouterModel, engine: int, delay: float) -> None:
-        if self._unfinished and (gauges := self._engines[engine].gauges()):
-            router.on_gauges(engine, gauges)
-            again = partial(self._scrape, router, engine, SCRAPE_INTERVAL)
-            self._clock.call_at(self._clock.now + delay, again)
+    def _watch(self, router: RouterModel, engine: int, due: float) -> None:
+        """Scrapes the engine when that is due, or sooner if the router wants, and comes back."""
+        if not self._unfinished:
+            return
+        now = self._clock.now
+        if now >= due or router.wants_gauges(engine):
+            router.on_gauges(engine, self._engines[engine].gauges())
+            due = now + SCRAPE_INTERVAL
+        self._clock.call_at(
+            min(due, now + _QUICK_INTERVAL), partial(self._watch, router, engine, due)
+        )

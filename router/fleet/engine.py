@@ -6,6 +6,7 @@ from enum import StrEnum
 from math import inf
 from typing import Any
 
+from ..placement.window import Window
 from .location import Location
 
 
@@ -39,7 +40,8 @@ class Engine:
         self.listing: Listing | None = None
         self.trouble = ""  # why it is not up
         self.is_drained = False
-        self.capacity: float = 0
+        self.capacity: float = 0  # a hard limit, from its state and `--max-in-flight`
+        self.window = Window()
         self.in_flight = 0
         self.strikes = 0  # failed requests since its last success
         self.ejections = 0
@@ -61,6 +63,11 @@ class Engine:
     @property
     def healthy(self) -> bool:
         return self.state is State.UP and not self.is_drained
+
+    @property
+    def limit(self) -> float:
+        """How many requests this router gives it now."""
+        return min(self.capacity, round(self.window.limit, 0))
 
     @property
     def has_room(self) -> bool:

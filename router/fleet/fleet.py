@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from math import inf
 
+from ..placement.gauges import Gauges
+from ..placement.window import TOLERATED_WAIT, Window
 from .engine import Engine, Listing, State
 from .location import Location
 
@@ -18,10 +20,13 @@ _STRIKES = 3
 class Fleet:
     """Owns every engine's state, and calls its `observers` after each change."""
 
-    def __init__(self, max_in_flight: int | None) -> None:
+    def __init__(self, max_in_flight: int | None, tolerated_wait: float = TOLERATED_WAIT) -> None:
         self.engines: list[Engine] = []
         self.servers: dict[str, list[Engine]] = {}  # a server's engines are its ranks
         self.observers: list[Callable[[], None]] = []
+        self.on_room: Callable[[Engine], None] = lambda _: None  # its window may have grown
+        self._has_windows = max_in_flight is None
+        self._tolerated_wait = tolerated_wait
         self._leaving: list[Engine] = []
         self._is_changing = self._has_changed = False
         self._capacities = {State.UP: max_in_flight or inf, State.ON_TRIAL: 1}
@@ -71,6 +76,8 @@ class Fleet:
             self._move(engine, engine.state, "it does not list its models")
         elif engine.state in (State.STARTING, State.DOWN, State.LISTING):
             engine.strikes = 0
+            if self._has_windows:
+                engine.window.restart()
             self._move(engine, State.UP)
         elif before is None or before.cards.keys() != listing.cards.keys():
             self._notify()
@@ -84,6 +91,11 @@ class Fleet:
         log.info("%s is %s", engine.name, "drained" if is_drained else "resumed")
         engine.is_drained = is_drained
         self._update_capacity(engine)
+
+    def read_gauges(self, engine: Engine, gauges: Gauges | None) -> None:
+        if self._has_windows:
+            engine.window.read(time.monotonic(), engine.in_flight, gauges)
+            self.on_room(engine)
 
     def credit(self, engine: Engine) -> None:
         engine.last_success, engine.strikes = time.monotonic(), 0
@@ -108,9 +120,13 @@ class Fleet:
                 for engine in known:
                     engine.relocate(location)
                 return known
-        if location.ranks is None:
-            return [Engine(location, None)]
-        return [Engine(location, rank) for rank in range(location.ranks)]
+        ranks = [None] if location.ranks is None else range(location.ranks)
+        engines = [Engine(location, rank) for rank in ranks]
+        for engine in engines:
+            engine.window = Window(self._tolerated_wait)
+            if not self._has_windows:
+                engine.window.limit = inf
+        return engines
 
     def _move(self, engine: Engine, state: State, cause: str = "") -> None:
         if engine.trial_timer and state is not engine.state:

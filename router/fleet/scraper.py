@@ -1,10 +1,12 @@
 """Asks each server for its metrics, again and again."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import cycle
 
+from ..placement.window import READINGS_PER_WAIT, tolerated_wait
 from ..upstream.call import Died, Unreachable, fetch
 from ..upstream.pool import Pool
 from .engine import Engine, State
@@ -28,6 +30,7 @@ class Scraper:
         self.on_silence: Callable[[Engine], None] = lambda _: None  # a scrape gave no reading
         self._pool = pool
         self._interval = _PROBES_PER_SCRAPE * health_interval
+        self._quick_interval = tolerated_wait(health_interval) / READINGS_PER_WAIT
         self._watchers = Supervisor(self._watch)
         fleet.observers.append(lambda: self._follow(fleet))
 
@@ -51,7 +54,15 @@ class Scraper:
                     elif status == 404:
                         path = next(paths)
             self._announce(ranks, Exposition(body))
-            await asyncio.sleep(self._interval)
+            await self._rest(ranks)
+
+    async def _rest(self, ranks: Sequence[Engine]) -> None:
+        """Ends early for an engine that is near its limit, since only a reading can move that."""
+        due = time.monotonic() + self._interval
+        while (left := due - time.monotonic()) > 0:
+            await asyncio.sleep(min(left, self._quick_interval))
+            if not all(engine.window.is_hungry(engine.in_flight) for engine in ranks):
+                return
 
     def _announce(self, ranks: Sequence[Engine], exposition: Exposition) -> None:
         for engine in ranks:

@@ -17,10 +17,11 @@ from ..placement.pinned import Pinned
 from ..upstream.call import Call, Died, Outgoing, Unreachable
 from ..upstream.pool import Pool
 from . import headers
-from .dispatcher import Dispatcher, Ticket
+from .dispatcher import Dispatcher
 from .exchange import Exchange
 from .observer import Observer, RetryCause
 from .relay import WENT_SILENT, relay
+from .ticket import Ticket
 from .true_status import true_status
 
 _BUSY = (429, 503)
@@ -125,6 +126,7 @@ class Delivery:
         if status < 400:
             if exchange.route not in NO_MODEL_PATHS:
                 self.ticket.plan.on_answer()
+                engine.window.on_answer(self.ticket, time.monotonic())
             # The request has proved sound, so the engines that failed it earlier were at fault.
             for suspect, when in self._suspects:
                 cause = "it fails requests that other engines serve"

@@ -1,226 +1,201 @@
 """Hands out slots on engines, and queues the requests that cannot have one yet."""
 
 import asyncio
-import random
 import time
-from bisect import bisect_left, insort
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
-from operator import attrgetter
-from typing import Generic, TypeVar
+from heapq import heapify, heappop, heappush
+from math import inf
 
 from ..fleet.catalog import Catalog
-from ..fleet.engine import Engine, State
+from ..fleet.engine import Engine
 from ..fleet.fleet import Fleet
 from ..http.errors import Refusal
-from ..placement.pinned import Pinned
-from ..placement.policy import Choice, Plan
-from .exchange import Exchange
+from ..placement.admission import RESERVES, admitting
+from ..placement.policy import Choice
+from .lanes import Lane, Lanes
+from .queue_limits import QueueTimeout, Stranded
+from .ticket import Ticket
 
-_FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.1, 5.0
-_BY_AGE = attrgetter("issued")
-
-_Answer = TypeVar("_Answer")
-_Offer = tuple[Engine, State, tuple[str, ...]]  # an engine that takes requests, and its models
-
-
-@dataclass(eq=False, slots=True)
-class Ticket:
-    """One request's claim on the fleet, kept across its attempts."""
-
-    plan: Plan
-    model: str | None
-    size: int  # bytes of the budget
-    issued: float = field(default_factory=time.monotonic)
-    waiting_since: float = field(default_factory=time.monotonic)
-    waited: float = 0.0
-    busy: set[Engine] = field(default_factory=set)  # answered 429 or 503: skipped until a back-off
-    shunned: set[Engine] = field(default_factory=set)  # they failed it: skipped if there are others
-    back_off: float = _FIRST_BACK_OFF
-    choice: Choice[Engine] | None = None
-    is_turned_away: bool = False
-    woken: asyncio.Future[None] | None = None
-    awaited: Engine | None = None  # the engine that it is pinned to, while it waits
-    missed: set[Engine] = field(default_factory=set)  # they lack its uuid: never tried again
-    exchange: Exchange | None = None
+__all__ = ["Dispatcher", "Ticket"]
 
 
 class Dispatcher:
     """Owns the queue, and every engine's count of requests in flight.
 
-    A slot goes to a waiting request the moment it is free, so no newcomer can jump the queue. One
-    pass over the queue costs a step for each request, plus one for each engine.
+    A slot goes to a waiting request the moment it is free, so no newcomer can jump the queue. That
+    costs a step for each lane and each engine, however many requests wait.
     """
 
     def __init__(self, fleet: Fleet, catalog: Catalog, queue_timeout: float, budget: int) -> None:
-        self._fleet = fleet
-        self._catalog = catalog
-        self._room_for_stranded = budget // 2
-        self._queue_timeout = queue_timeout
-        self._queue: list[Ticket] = []
-        self._stranded: set[Ticket] = set()
-        self._stranded_bytes = 0
-        self._offers: set[_Offer] = set()  # as of the fleet's last change
+        self.catalog = catalog
+        self.is_paused = False
+        self._lanes = Lanes(catalog)
+        self._timeout = QueueTimeout(queue_timeout, self._withdraw)
+        self._stranded = Stranded(fleet, catalog, budget // 2)
+        self._in_flight = 0
+        self._settled = asyncio.Event()  # a pause has taken hold, or was called off
         fleet.observers.append(self._on_fleet_change)
+        fleet.on_room = self._serve_engine
+
+    @property
+    def tickets(self) -> Collection[Ticket]:
+        """Those that wait."""
+        return self._lanes.of.keys()
 
     @property
     def waiting(self) -> int:
-        return len(self._queue)
+        return len(self.tickets)
 
     def has_other_engine(self, ticket: Ticket, engine: Engine) -> bool:
-        if self._catalog.is_unknown(ticket.model):
+        if self.catalog.is_unknown(ticket.model):
             return False
-        others, ruled_out = self._catalog.engines_for(ticket.model), {engine, *ticket.missed}
+        others, ruled_out = self.catalog.engines_for(ticket.model), {engine, *ticket.missed}
         return any(other.healthy and other not in ruled_out for other in others)
+
+    async def pause(self) -> bool:
+        """Holds all requests from now on. True once none is in flight; False if resumed first."""
+        if not self.is_paused:
+            self.is_paused, self._settled = True, asyncio.Event()
+            self._review()
+        settled = self._settled
+        if self._in_flight:
+            await settled.wait()
+        return self.is_paused and settled is self._settled
+
+    def resume(self) -> None:
+        self.is_paused = False
+        self._settled.set()
+        self._serve(self._lanes)
+        self._review()
 
     @asynccontextmanager
     async def slot(self, ticket: Ticket) -> AsyncIterator[Choice[Engine]]:
         """The only owner of a load count, so that no way out of a request can leak one."""
         try:
-            while (choice := ticket.choice or self._place(ticket)) is None:
-                await self._wait(ticket)
+            while (choice := ticket.choice) is None:
+                ticket.awaited = None
+                engines = self._lanes.eligible(ticket)
+                if not self._skip_queue(ticket, engines):
+                    await self._wait(ticket, engines)
             yield choice
         finally:
             if ticket.choice is not None:
-                engine, ticket.choice = ticket.choice.engine, None
-                engine.in_flight -= 1
-                ticket.plan.on_release()
-                if self._queue and engine.in_flight + 1 == engine.capacity:
-                    self._serve_queue(freed=engine)
+                self._release(ticket, ticket.choice.engine)
 
-    def _place(self, ticket: Ticket) -> Choice[Engine] | None:
-        engines = self._catalog.engines_for(ticket.model)
-        if ticket.missed:
-            engines = [engine for engine in engines if engine not in ticket.missed]
-        usable = [engine for engine in engines if engine.has_room]
-        if ticket.shunned and any(e.healthy and e not in ticket.shunned for e in engines):
-            usable = [engine for engine in usable if engine not in ticket.shunned]
-        if ticket.busy:
-            usable = [engine for engine in usable if engine not in ticket.busy]
-        if usable and (choice := ticket.plan.choose(engines, usable)):
-            ticket.choice = choice
-            choice.engine.in_flight += 1
-        elif usable and isinstance(ticket.plan, Pinned):
-            ticket.awaited = ticket.plan.target(engines, usable)
-        return ticket.choice
+    def _skip_queue(self, ticket: Ticket, engines: Sequence[Engine]) -> bool:
+        if self.is_paused:
+            return False
+        if not ticket.runs_model:
+            return self._place(ticket, engines, inf)
+        is_first = not self._lanes.has_lane(ticket, engines)
+        return is_first and self._place(ticket, engines, RESERVES[ticket.priority])
 
-    async def _wait(self, ticket: Ticket) -> None:
+    def _place(self, ticket: Ticket, engines: Sequence[Engine], reserve: float) -> bool:
+        usable = admitting(ticket.plan, [each for each in engines if each.has_room], reserve)
+        if not (usable and (choice := ticket.plan.choose(self._lanes.engines_for(ticket), usable))):
+            return False
+        ticket.choice, engine = choice, choice.engine
+        if ticket.runs_model:
+            engine.window.on_send(ticket, time.monotonic(), engine.in_flight, ticket.is_streamed)
+        engine.in_flight += 1
+        self._in_flight += 1
+        return True
+
+    def _release(self, ticket: Ticket, engine: Engine) -> None:
+        ticket.choice = None
+        engine.in_flight -= 1
+        self._in_flight -= 1
+        if ticket.runs_model:
+            engine.window.on_release(ticket)
+        ticket.plan.on_release()
+        ticket.settle()
+        if self.is_paused and not self._in_flight:
+            self._settled.set()
+        self._serve_engine(engine)
+
+    async def _wait(self, ticket: Ticket, engines: Sequence[Engine]) -> None:
         began = time.monotonic()
-        patience = ticket.waiting_since + self._queue_timeout - began
-        if patience <= 0:
-            message = f"No engine could take the request within {self._queue_timeout:g} s."
-            raise Refusal(503, "queue_timeout", message, {"Retry-After": "5"})
-        if ticket.busy:
-            patience = min(patience, ticket.back_off * random.uniform(0.75, 1.25))
-            ticket.back_off = min(2 * ticket.back_off, _LONGEST_BACK_OFF)
+        if not (is_held := self._holds(engines)):
+            self._timeout.check(ticket)
         ticket.woken = asyncio.get_running_loop().create_future()
-        insort(self._queue, ticket, key=_BY_AGE)
+        lane = self._lanes.add(ticket, engines)
         try:
-            if self._fleet.can_serve and not _any_up(self._catalog.engines_for(ticket.model)):
-                self._strand(ticket)
-            await asyncio.wait([ticket.woken], timeout=patience)
+            self._timeout.start(ticket, is_held=is_held)
+            if not is_held:
+                self._turn_away(self._stranded.admit([ticket]))
+            if lane and lane.head is ticket:  # it has passed the others, and may have room
+                self._serve([lane])
+            await ticket.woken
         finally:
             ticket.waited += time.monotonic() - began
-            if not ticket.woken.done():
-                self._dequeue(ticket)
-                ticket.busy.clear()
+            if ticket in self.tickets:
+                self._withdraw(ticket)
         if ticket.is_turned_away:
             message = "This model's engines are down, and too many requests wait for them."
             raise Refusal(503, "model_down", message, {"Retry-After": "5"})
 
-    def _on_fleet_change(self) -> None:
-        self._repin()
-        self._serve_queue()
-        self._restrand()
+    def _holds(self, engines: Sequence[Engine]) -> bool:
+        return self.is_paused or any(engine.capacity == inf for engine in engines)
 
-    def _repin(self) -> None:
-        """Forgets the engine of each pinned request that the change may have moved.
+    def _serve_engine(self, engine: Engine) -> None:
+        if self.tickets:
+            self._serve(lane for lane in self._lanes if engine in lane.members)
 
-        Only an engine that has just begun to serve can displace it, so no other is ranked again.
-        """
-        before, self._offers = self._offers, _list_offers(self._fleet)
-        joined = [engine for engine, *_ in self._offers - before]
-        members = _PerGroup(self._catalog, frozenset)
-        for ticket in self._queue:
-            awaited, plan = ticket.awaited, ticket.plan
-            if awaited and isinstance(plan, Pinned) and not self._catalog.is_unknown(ticket.model):
-                rivals = [each for each in (awaited, *joined) if each in members.of(ticket.model)]
-                if plan.target(rivals, joined) is not awaited:
-                    ticket.awaited = None
-
-    def _serve_queue(self, freed: Engine | None = None) -> None:
-        has_room = _PerGroup(self._catalog, lambda engines: any(e.has_room for e in engines))
-        for ticket in self._queue.copy():
-            if freed and not freed.has_room:
-                break
-            if self._catalog.is_unknown(ticket.model):
-                self._wake(ticket)  # to be refused
-            elif ticket.awaited and not ticket.awaited.has_room:
-                continue
-            elif has_room.of(ticket.model) and self._place(ticket):
+    def _serve(self, lanes: Iterable[Lane]) -> None:
+        if self.is_paused or not (unserved := {lane: None for lane in lanes if lane}):
+            return
+        reserve = max(RESERVES[lane.top_priority] for lane in unserved)
+        turns = [(lane.precedence, order, lane) for order, lane in enumerate(unserved)]
+        heapify(turns)
+        has_served = False
+        while turns:
+            _, order, lane = heappop(turns)
+            ticket = lane.head
+            # A turn that goes to a lower priority is taken from a higher one, and so is its room.
+            own_reserve = reserve if lane.is_overdue else RESERVES[lane.top_priority]
+            if self._place(ticket, lane.engines, own_reserve):
+                ticket.charge(lane.count_turn(ticket))
                 self._wake(ticket)
-                has_room.forget()
+                unserved.pop(lane, None)
+                lane.passed_over, has_served = 0, True
+                if lane:
+                    heappush(turns, (lane.precedence, order, lane))
+        for lane in unserved:
+            lane.passed_over += has_served
 
-    def _restrand(self) -> None:
+    def _on_fleet_change(self) -> None:
+        for ticket in [each for each in self.tickets if self.catalog.is_unknown(each.model)]:
+            self._wake(ticket)  # to be refused
+        self._lanes.regroup()
+        self._serve(self._lanes)
+        self._review()
+
+    def _review(self) -> None:
+        """Starts or stops the timeout of each request, and counts those that are stranded."""
+        for lane in self._lanes:
+            is_held = self._holds(lane.engines)
+            for ticket in lane:
+                if is_held == (ticket.held_since is None):
+                    self._timeout.start(ticket, is_held=is_held)
         self._stranded.clear()
-        self._stranded_bytes = 0
-        if self._fleet.can_serve:
-            is_up = _PerGroup(self._catalog, _any_up)
-            for ticket in [each for each in self._queue if not is_up.of(each.model)]:
-                self._strand(ticket)
+        if not self.is_paused:
+            self._turn_away(self._stranded.admit(self.tickets))
 
-    def _strand(self, ticket: Ticket) -> None:
-        """Counts a request whose engines are down while other models' are up.
-
-        Unbounded, these would fill the byte budget, and no other model's request could be read.
-        """
-        if self._stranded_bytes + ticket.size <= self._room_for_stranded:
-            self._stranded.add(ticket)
-            self._stranded_bytes += ticket.size
-        else:
+    def _turn_away(self, tickets: Iterable[Ticket]) -> None:
+        for ticket in tickets:
             ticket.is_turned_away = True
             self._wake(ticket)
 
+    def _withdraw(self, ticket: Ticket) -> None:
+        lane = self._lanes.of[ticket]
+        ticket.busy.clear()
+        self._wake(ticket)
+        self._serve([lane])  # it may have waited for one engine, while others had room
+
     def _wake(self, ticket: Ticket) -> None:
-        self._dequeue(ticket)
-        if ticket.woken:
+        self._lanes.remove(ticket)
+        self._timeout.stop(ticket)
+        self._stranded.discard(ticket)
+        if ticket.woken and not ticket.woken.done():  # a done one was cancelled: its client left
             ticket.woken.set_result(None)
-
-    def _dequeue(self, ticket: Ticket) -> None:
-        first_of_its_age = bisect_left(self._queue, ticket.issued, key=_BY_AGE)
-        del self._queue[self._queue.index(ticket, first_of_its_age)]
-        ticket.awaited = None
-        if ticket in self._stranded:
-            self._stranded.remove(ticket)
-            self._stranded_bytes -= ticket.size
-
-
-class _PerGroup(Generic[_Answer]):
-    """Asks a question about a model's engines once, however many requests wait for them."""
-
-    def __init__(self, catalog: Catalog, ask: Callable[[Sequence[Engine]], _Answer]) -> None:
-        self._catalog = catalog
-        self._ask = ask
-        self._answers: dict[int, _Answer] = {}
-
-    def of(self, model: str | None) -> _Answer:
-        engines = self._catalog.engines_for(model)  # one list, until the fleet changes
-        if id(engines) not in self._answers:
-            self._answers[id(engines)] = self._ask(engines)
-        return self._answers[id(engines)]
-
-    def forget(self) -> None:
-        self._answers.clear()
-
-
-def _list_offers(fleet: Fleet) -> set[_Offer]:
-    return {
-        (engine, engine.state, tuple(engine.listing.cards if engine.listing else ()))
-        for engine in fleet.engines
-        if engine.capacity
-    }
-
-
-def _any_up(engines: Sequence[Engine]) -> bool:
-    return any(engine.capacity for engine in engines)

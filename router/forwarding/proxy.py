@@ -14,6 +14,7 @@ from ..fleet.fleet import Fleet
 from ..fleet.prober import Prober
 from ..http.headers import REQUEST_ID
 from ..media.hints import RoutingHints
+from ..placement.deferred import Deferred
 from ..placement.pinned import PinnedToEngine
 from ..placement.policy import Plan, Policy
 from ..upstream.call import Call, Outgoing
@@ -111,7 +112,7 @@ class Proxy:
             return PinnedToEngine(owner)
         if hints.bare_uuids:
             return self.uuids.pin(hints)
-        return self.policy(hints, len(engines) or 1)
+        return Deferred(self.policy, hints, len(engines) or 1)
 
 
 def _defer_to_body_id(exchange: Exchange, outgoing: Outgoing, body_id: str) -> None:

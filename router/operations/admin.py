@@ -15,7 +15,9 @@ from ..config.file import shown
 from ..fleet.engine import Engine
 from ..fleet.fleet import Fleet
 from ..fleet.membership import Membership
+from ..forwarding.dispatcher import Dispatcher
 from ..http.errors import Refusal
+from ..placement.policy import Policy
 from ..upstream.pool import Pool
 from .cache_reset import reset_caches
 from .status import describe
@@ -26,10 +28,19 @@ log = logging.getLogger(__name__)
 class Admin:
     """Answers `/admin/…`. Its caller has checked the key."""
 
-    def __init__(self, fleet: Fleet, membership: Membership, pool: Pool) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        membership: Membership,
+        pool: Pool,
+        dispatcher: Dispatcher | None = None,
+        policy: Policy | None = None,
+    ) -> None:
         self._fleet = fleet
         self._membership = membership
         self._pool = pool
+        self._dispatcher = dispatcher
+        self._policy = policy
 
     async def answer(self, request: web.BaseRequest) -> web.Response:
         match request.method, *map(unquote, request.rel_url.raw_path.split("/")[2:]):
@@ -48,6 +59,12 @@ class Admin:
                 return self._list()
             case "POST", "reset-caches":
                 return await self._reset_caches()
+            case "POST", "pause" if self._dispatcher:
+                return await _pause(self._dispatcher)
+            case "POST", "resume" if self._dispatcher:
+                log.info("The admin API resumes the fleet")
+                self._dispatcher.resume()
+                return web.json_response({"paused": False})
         raise Refusal(404, "unknown_path", "The admin API has no such method and path.")
 
     def _list(self, status: int = 200) -> web.Response:
@@ -83,9 +100,20 @@ class Admin:
     async def _reset_caches(self) -> web.Response:
         servers = [ranks[0] for ranks in self._fleet.servers.values()]
         reports = await asyncio.gather(*(reset_caches(self._pool, each) for each in servers))
+        for server, report in zip(servers, reports, strict=True):
+            if self._policy and report["success"]:
+                for engine in self._fleet.servers.get(server.location.name, ()):
+                    self._policy.forget(engine.name)
         is_done = all(report["success"] for report in reports)
         document = {"success": is_done, "engines": reports}
         return web.json_response(document, status=200 if is_done else 502)
+
+
+async def _pause(dispatcher: Dispatcher) -> web.Response:
+    log.info("The admin API pauses the fleet")
+    if not await dispatcher.pause():
+        raise Refusal(409, "resumed", "The fleet was resumed before it was idle.")
+    return web.json_response({"paused": True, "queued_requests": dispatcher.waiting})
 
 
 def _describe_fully(engine: Engine) -> dict[str, Any]:

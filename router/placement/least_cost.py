@@ -21,6 +21,7 @@ _RUNNING_REQUEST, _HOME_BONUS = 0.1, 0.1
 _UNSEEN_PROGRESS = 0.5  # of a prompt whose first token will not be seen, this much counts as queued
 _MOST_QUEUED = 16  # typical prices for one request, whatever its headers claim
 _ANY_ORDER = 6  # an image that hits in any later prompt is worth this much more at its home
+_WORTH_WAITING = 0.25  # of its price, saved by waiting for an engine that is at its limit
 _LEAST_SLACK = 3  # requests over its share that an engine with no gauges may always have
 _SHORTLIST = 12  # the best of these is nearly the best of hundreds, and routers overflow alike
 _IN_FLIGHT = attrgetter("in_flight")
@@ -85,6 +86,16 @@ class LeastCost(Plan):
         reason = self._explain(engine, home, wanted)
         self._account(engine.name, reason, is_first=not engine.in_flight)
         return Choice(engine, reason)
+
+    def is_worth_waiting(self, engines: Sequence[E], usable: Sequence[E]) -> bool:
+        quote = self._quote
+        home = first_ranked(self._affinity.key, engines, 1)[0] if quote.at_home else None
+
+        def cached(engine: E) -> float:
+            return max(quote.held.get(engine.name, 0), quote.at_home if engine is home else 0)
+
+        gain = max(map(cached, engines)) - max(map(cached, usable))
+        return gain > _WORTH_WAITING * sum(quote.prices)
 
     def on_answer(self) -> None:
         if self._engine is not None and (load := self._queued_on):

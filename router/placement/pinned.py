@@ -32,11 +32,10 @@ class PinnedToKey(Pinned):
         return next((e for e in self._rank(engines) if e.healthy or e in usable), None)
 
     def choose(self, engines: Sequence[E], usable: Sequence[E]) -> Choice[E] | None:
-        ranking = self._rank(engines)
-        engine = next(engine for engine in ranking if engine.healthy or engine in usable)
-        if engine not in usable:
+        if (engine := self.target(engines, usable)) is None or engine not in usable:
             return None
-        return Choice(engine, Reason.PINNED if engine is ranking[0] else Reason.FAILOVER)
+        is_first = engine is self._rank(engines)[0]
+        return Choice(engine, Reason.PINNED if is_first else Reason.FAILOVER)
 
     def _rank(self, engines: Sequence[E]) -> list[E]:
         return sorted(rank(self.key, engines), key=lambda engine: engine.name != self.owner)

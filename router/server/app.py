@@ -30,6 +30,7 @@ from ..operations.metrics import Metrics
 from ..operations.status import Status
 from ..operations.tracing_setup import tracing_from_environment
 from ..placement.policies import make_policy
+from ..placement.window import tolerated_wait
 from ..upstream.pool import Pool
 from .handler import RequestHandler
 
@@ -43,7 +44,7 @@ class Router:
     _listener: Listener
 
     def __init__(self, settings: RouterSettings, *, await_all: bool = False) -> None:
-        self.fleet = Fleet(settings.max_in_flight)
+        self.fleet = Fleet(settings.max_in_flight, tolerated_wait(settings.health_interval))
         self._settings = settings
         self._clients = ClientRegistry(settings)
         self._is_awaiting_all = await_all
@@ -118,7 +119,7 @@ class Router:
         status = Status(
             settings.policy, fleet, dispatcher, budget, caches, metrics.recent_decisions
         )
-        admin = Admin(fleet, membership, pool)
+        admin = Admin(fleet, membership, pool, dispatcher, policy)
         return RequestHandler(
             settings,
             proxy,
