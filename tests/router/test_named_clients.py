@@ -5,6 +5,7 @@ import asyncio
 import aiohttp
 import openai
 import pytest
+from aiohttp import web
 
 from limpet.router.clients.token_bucket import TokenBucket
 from limpet.router.operations.metrics import Metrics
@@ -142,10 +143,10 @@ async def test_every_ending_gives_back_its_place(rig, finished, monkeypatch):
         patch.setattr("limpet.router.clients.body_reader.read_hints", lambda *_: 1 / 0)
         assert (await ask(rig, "a")).status == 500
 
-    _, writer = await rig.connect()
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nx-api-key: a-key\r\nContent-Length: 99\r\n\r\n"
-    writer.write(head.encode())
-    await rig.until_metric("limpet_buffered_bytes", 99)
+    reader, writer = await rig.connect()
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nx-api-key: a-key\r\nContent-Length: 99\r\n"
+    writer.write(head.encode() + b"Expect: 100-continue\r\n\r\n")
+    assert b"100 Continue" in await reader.readline()
     writer.close()
     await until(lambda: len(finished) == 4)
 
@@ -195,6 +196,22 @@ async def test_a_failed_request_costs_no_tokens(rig):
     await rig.start(1, clients=[named("a", tokens_per_minute=60)])
     rig.engines[0].fail_with(400)
     assert [(await ask(rig, "a", chat(text="x" * 4000))).status for _ in range(2)] == [400, 400]
+
+
+async def test_the_engines_count_settles_the_quota_and_retry_after_is_true(rig):
+    async def answer(request):
+        return web.json_response({"usage": {"prompt_tokens": 61_900, "completion_tokens": 0}})
+
+    await rig.start(1, clients=[named("a", tokens_per_minute=60_000), named("b")])
+    rig.engines[0].answer = answer
+    assert (await ask(rig, "a")).status == 200
+    reply = await ask(rig, "a")
+    assert await code(reply) == (429, "rate_limit_exceeded")
+    assert (told := int(reply.headers["Retry-After"])) <= 2
+    assert (await ask(rig, "b")).status == (await ask(rig, "a", path="/tokenize")).status == 200
+    await asyncio.sleep(told)
+    assert (await ask(rig, "a")).status == 200
+    assert 55 < int((await ask(rig, "a")).headers["Retry-After"]) <= 62
 
 
 def test_a_bucket_saves_up_one_minute_and_keeps_its_debt_under_a_new_limit():
