@@ -41,6 +41,15 @@ def test_every_question_is_timed_and_the_batch_is_compared_with_the_flood(bench)
     assert f"{header['p90_first_token']:.2f} s" in table
 
 
+def test_named_clients_are_served_and_two_equal_ones_are_counted_apart(bench):
+    _, (config, *equal) = bench(f"{SMALL} --case=config --case=equal-small")
+    assert (len(config["first_tokens"]), config["failures"]) == (15, 0)
+    assert [(each["setup"], each["failures"]) for each in equal] == [("flood", 0), ("named", 0)]
+    for each in equal:
+        assert (each["many"]["sockets"], each["few"]["sockets"]) == (10, 1)
+        assert each["many"]["running"] > 1 >= each["few"]["running"] > 0
+
+
 async def test_a_refused_request_counts_as_a_failure_and_not_as_an_answer():
     setup = Setup("keyless", ["--api-key=b"], batch_headers={"Authorization": "Bearer b"})
     played = await play_questions(setup, 1, SharingSettings(clients=1, seconds=5, speed=30))
