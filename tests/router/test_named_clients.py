@@ -207,7 +207,8 @@ async def test_the_engines_count_settles_the_quota_and_retry_after_is_true(rig):
     assert (await ask(rig, "a")).status == 200
     reply = await ask(rig, "a")
     assert await code(reply) == (429, "rate_limit_exceeded")
-    assert (told := int(reply.headers["Retry-After"])) <= 2
+    told = int(reply.headers["Retry-After"])
+    assert told <= 2
     assert (await ask(rig, "b")).status == (await ask(rig, "a", path="/tokenize")).status == 200
     await asyncio.sleep(told)
     assert (await ask(rig, "a")).status == 200
