@@ -6,10 +6,12 @@ from multidict import CIMultiDict
 
 from ..http.errors import Refusal
 from ..http.sse import EventSplitter
+from ..http.usage import SEARCHED
 from ..upstream.call import BROKEN, Call
 
 WAS_CUT = Refusal(502, "stream_cut", "The engine stopped part-way through its answer.")
 WENT_SILENT = Refusal(504, "engine_timeout", "The engine went silent part-way through its answer.")
+_END_OF_STREAM = 4096  # bytes kept for its usage, which is in one of its last events
 
 
 async def relay(
@@ -38,9 +40,11 @@ async def _copy(
     call: Call, response: web.StreamResponse, events: EventSplitter | None
 ) -> Refusal | None:
     chunk, content = call.start, call.content
-    earlier = latest = b""  # a stream's usage comes just before its last event
+    end, kept = bytearray(), _END_OF_STREAM if events else SEARCHED
     while chunk:
-        earlier, latest = latest, chunk
+        end += chunk
+        if len(end) > 2 * kept:
+            del end[:-kept]
         if ready := events.feed(chunk) if events else chunk:
             call.events += ready.count(b"data:") if events else 0
             await response.write(ready)
@@ -50,7 +54,7 @@ async def _copy(
             return WENT_SILENT
         except BROKEN:
             return WAS_CUT
-    call.end = earlier + latest
+    call.end = bytes(end[-kept:])
     if events:
         rest = events.finish(is_framed="transfer-encoding" in call.headers)
         if rest is None:

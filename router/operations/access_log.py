@@ -103,6 +103,8 @@ def _entry(exchange: Exchange) -> dict[str, Any]:
         "limpet_log": FORMAT,
         "time": round(time.time() - age, 3),
         "id": exchange.id[:_LONGEST_TEXT],
+        "client": exchange.client.name,
+        "priority": exchange.priority,
         "route": exchange.route,
         "model": hints.model and hints.model[:_LONGEST_TEXT],
         "media": list(map(_hex, hints.media)),
@@ -118,6 +120,8 @@ def _entry(exchange: Exchange) -> dict[str, Any]:
         "opening_blocks": [hints.opening_blocks.start, hints.opening_blocks.stop],
         "stream": hints.is_streamed,
         "prompt_tokens": exchange.usage and exchange.usage.prompt,
+        "cached_tokens": exchange.usage and exchange.usage.cached,
+        "output_tokens": exchange.usage and exchange.usage.output,
     }
 
 

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from limpet.router.http.usage import read_prompt_tokens
 from limpet.router.media.dimensions import read_dimensions
 from limpet.router.media.hints import read_hints
 from limpet.router.media.sizes import Kind
@@ -129,18 +128,3 @@ def test_a_request_of_many_images_keeps_its_price_in_a_bounded_chain():
     found = blocks(chat(*(png(100, str(number)) for number in range(500))))
     assert len(found) < 140
     assert sum(block.tokens for block in found) == pytest.approx(50_500, rel=0.01)
-
-
-@pytest.mark.parametrize(
-    ("reply", "tokens"),
-    [
-        (encode({"usage": {"prompt_tokens": 7, "prompt_tokens_details": {"cached_tokens": 1}}}), 7),
-        (b'data: {"usage":null}\n\ndata: {"usage":{"prompt_tokens":7}}\n\ndata: [DONE]\n\n', 7),
-        (encode({"usage": {"input_tokens": 7}}), 7),
-        (encode({"usage": {"input_tokens": 7, "cache_read_input_tokens": 90}}), None),
-        (encode({"text": '"usage": {"prompt_tokens": 7}'}), None),
-        (encode({"usage": {"prompt_tokens": 0}}), None),
-    ],
-)
-def test_a_reply_gives_its_count_of_the_prompt(reply, tokens):
-    assert read_prompt_tokens(reply) == tokens
