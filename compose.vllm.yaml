@@ -8,9 +8,10 @@ x-engine: &engine
   image: vllm/vllm-openai:v0.35.0
   # The image's entry point is `vllm serve`.
   # Without --shutdown-timeout, SIGTERM aborts every running request.
+  # Without --enable-prompt-tokens-details, no client is shown to have cached tokens.
   command: >-
     ${LIMPET_MODEL:-Qwen/Qwen2.5-VL-7B-Instruct} --port=8000 --shutdown-timeout=90
-    --disable-access-log-for-endpoints=/health,/v1/models,/metrics
+    --disable-access-log-for-endpoints=/health,/v1/models,/metrics --enable-prompt-tokens-details
     ${VLLM_FLAGS:---max-model-len 32768}
   environment:
     - HF_TOKEN

@@ -8,8 +8,10 @@ from limpet.router.config.settings import RouterSettings
 from .devices import Share
 from .vllm_devices import cpu_memory_fraction
 from .vllm_flags import (
+    CACHED_TOKENS,
     ENCODER_CACHE,
     MEMORY_FRACTION,
+    NO_CACHED_TOKENS,
     OTHER_MEMORY_SIZES,
     SHUTDOWN_TIMEOUT,
     STEP_TOKENS,
@@ -35,12 +37,14 @@ def default_flags(
         SHUTDOWN_TIMEOUT: str(math.ceil(router.shutdown_grace)),
         UNLOGGED_PATHS: f"{router.health_path},/v1/models,/metrics",
     }
+    if NO_CACHED_TOKENS not in flags.last_given:
+        defaults[CACHED_TOKENS] = ""  # or a reply's usage leaves out the cached tokens
     if not _may_have_larger_steps(flags):
         defaults[ENCODER_CACHE] = str(_ENCODER_CACHE_TOKENS)
     if vllm.runs_on_cpu(variables) and not _has_memory_size(flags, variables):
         defaults[MEMORY_FRACTION] = f"{cpu_memory_fraction(shares, flags.gpus_per_engine):.2g}"
     return [
-        f"{name}={value}"
+        f"{name}={value}" if value else name
         for name, value in defaults.items()
         if name not in flags.last_given and vllm.has_flag(name)
     ]

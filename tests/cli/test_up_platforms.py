@@ -13,6 +13,7 @@ FLAGS_OF_0_32 = {
 }
 FLAGS_OF_0_35 = FLAGS_OF_0_32 | {"vllm/entrypoints/cli_args.py": 'add("--encoder-cache-size")'}
 QUIET = "--disable-access-log-for-endpoints=/health,/v1/models,/metrics"
+DETAILS = {"vllm/entrypoints/cli_args.py": "class Args:\n    enable_prompt_tokens_details: bool"}
 AMDSMI = "def amdsmi_init(): pass\ndef amdsmi_get_processor_handles(): return range(4)\n"
 PLUGIN = {"vllm-0.dist-info/entry_points.txt": "[vllm.platform_plugins]\nnpu = npu:register\n"}
 
@@ -120,6 +121,8 @@ def test_on_any_other_platform_vllm_picks_its_devices(
     ("declared", "given", "added"),
     [
         ({}, "", []),
+        (DETAILS, "", ["--enable-prompt-tokens-details"]),
+        (DETAILS, "--no-enable-prompt-tokens-details", []),
         (FLAGS_OF_0_32, "", ["--shutdown-timeout=8", QUIET]),
         (FLAGS_OF_0_35, "", ["--shutdown-timeout=8", QUIET, "--encoder-cache-size=32768"]),
         (FLAGS_OF_0_35, "--shutdown_timeout=0 --encoder-cache-s 9", [QUIET]),
