@@ -83,6 +83,7 @@ class EngineStatus:
     hit_rate: HitRates
     prompt_tokens: PromptTokens | None = None
     mm_cache: str | None = None
+    limit: int | None = None
 
     @property
     def healthy(self) -> bool:
@@ -91,6 +92,30 @@ class EngineStatus:
     @property
     def has_room(self) -> bool:
         return self.capacity is None or self.in_flight < self.capacity
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    """How full one model's engines are, and the requests of each priority that wait for them."""
+
+    name: str
+    engines_up: int
+    saturation: float
+    waiting: dict[str, int]
+
+
+@dataclass(frozen=True)
+class ClientUsage:
+    """One client's finished requests for one model, since the router started."""
+
+    client: str
+    model: str
+    requests: Annotated[int, Field(gt=0)]
+    wait_seconds: float
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    replies_without_usage: int
 
 
 @dataclass(frozen=True)
@@ -106,9 +131,12 @@ class RouterStatus:
     decisions: dict[str, int]
     reasons: dict[str, str]
     engines: list[EngineStatus]
-    # A router of an earlier release sends neither.
+    # A router of an earlier release sends none of these.
     prompt_tokens: PromptTokens | None = None
     caches: dict[str, CacheStatus] = field(default_factory=dict)
+    paused: bool = False
+    models: list[ModelStatus] = field(default_factory=list)
+    usage: list[ClientUsage] = field(default_factory=list)
 
     @property
     def members(self) -> list[EngineStatus]:

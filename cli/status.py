@@ -18,17 +18,20 @@ _MODELS_SHOWN = 3
 @options_of(Target)
 @click.option("--json", "as_json", is_flag=True, help="Print /status.json as it is.")
 def status(as_json: bool, **flags: Any) -> None:
-    """Show a running router's engines, load, cache savings and decisions."""
+    """Show a running router's engines, load, cache savings, decisions and clients."""
     target = Given(flags).parse(Target)
     router, document = fetch_status(target)
     if as_json:
         click.echo(json.dumps(document, indent=2))
     else:
-        show(_summary(target, router), _engines(router), _caches(router), _decisions(router))
+        parts = (_engines, _model_loads, _caches, _decisions, _usage)
+        show(_summary(target, router), *filter(None, (part(router) for part in parts)))
 
 
 def _summary(target: Target, router: RouterStatus) -> RenderableType:
     verdict = ("ready", "bold green") if router.ready else ("not ready", "bold red")
+    if router.paused:
+        verdict = ("paused" if router.ready else "paused, and not ready", "bold yellow")
     up = sum(engine.healthy for engine in router.members)
     in_flight = sum(engine.in_flight for engine in router.engines)
     return Group(
@@ -51,7 +54,7 @@ def _savings(router: RouterStatus) -> str:
 
 
 def _engines(router: RouterStatus) -> RenderableType:
-    numbers = ("Weight", "In flight", "Not computed", "Image cache")
+    numbers = ("Weight", "In flight", "Limit", "Not computed", "Image cache")
     rows = table("Engine", "State", *numbers, "Models", numbers=numbers)
     for engine in router.engines:
         rows.add_row(
@@ -59,6 +62,7 @@ def _engines(router: RouterStatus) -> RenderableType:
             condition(engine),
             f"{engine.weight:g}",
             f"{engine.in_flight:,}",
+            "-" if engine.limit is None else f"{engine.limit:,}",
             _share(engine.prompt_tokens),
             plain(f"{engine.mm_cache or ''} {_percent(engine.hit_rate.mm)}".strip()),
             _models(engine),
@@ -70,6 +74,38 @@ def _engines(router: RouterStatus) -> RenderableType:
 def _models(engine: EngineStatus) -> Text:
     names, others = engine.models[:_MODELS_SHOWN], engine.models[_MODELS_SHOWN:]
     return plain(", ".join(names) + (f", {len(others)} more" if others else ""))
+
+
+def _model_loads(router: RouterStatus) -> RenderableType | None:
+    if not router.models:
+        return None
+    numbers = ("Engines up", "Saturation")
+    rows = table("Model", *numbers, "Waiting", numbers=numbers)
+    for model in router.models:
+        waiting = ", ".join(f"{n:,} {priority}" for priority, n in model.waiting.items() if n)
+        saturation = _percent(model.saturation)
+        rows.add_row(plain(model.name), f"{model.engines_up:,}", saturation, plain(waiting or "0"))
+    return rows
+
+
+def _usage(router: RouterStatus) -> RenderableType | None:
+    if not router.usage:
+        return None
+    numbers = ("Requests", "Mean wait", "Prompt", "Cached", "Output", "No usage")
+    rows = table("Client", "Model", *numbers, numbers=numbers)
+    for used in router.usage:
+        counts = (used.prompt_tokens, used.cached_tokens, used.output_tokens)
+        rows.add_row(
+            plain(used.client),
+            plain(used.model),
+            f"{used.requests:,}",
+            f"{used.wait_seconds / used.requests:.2f} s",
+            *(f"{count:,}" for count in (*counts, used.replies_without_usage)),
+        )
+    note = "Since the router started."
+    if any(used.replies_without_usage for used in router.usage):
+        note += " Tokens leave out replies with no usage, such as streams without include_usage."
+    return Group(rows, plain(note, "dim"))
 
 
 def _caches(router: RouterStatus) -> RenderableType:

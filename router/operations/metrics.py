@@ -1,4 +1,4 @@
-"""What Prometheus sees. No label takes a value from a client."""
+"""What Prometheus sees. No request can add a value to a label."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -21,9 +21,13 @@ from ..fleet.fleet import Fleet
 from ..forwarding.dispatcher import Dispatcher
 from ..forwarding.exchange import Exchange
 from ..forwarding.observer import Observer, RetryCause
+from ..placement.priority import Priority
 from .cache_counters import CACHES, cached_share, hit_rate
 from .cache_stats import FleetCacheStats
+from .model_load import model_loads
+from .sharing_metrics import client_metrics, model_metrics
 from .sliding_counter import SlidingCounter
+from .usage_ledger import UsageLedger
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
@@ -38,6 +42,7 @@ class Metrics(Observer, Collector):
         self._fleet, self._dispatcher, self._budget = fleet, dispatcher, budget
         self._caches = caches
         self.recent_decisions = SlidingCounter()
+        self.usage = UsageLedger(fleet)
         self._registry = CollectorRegistry()
         self._named: set[str] = set()
         self._decisions = self._counter("decisions", "Choices of an engine.", "reason")
@@ -50,6 +55,8 @@ class Metrics(Observer, Collector):
             "request_duration", "From arrival to the end of the reply.", "engine"
         )
         self._queue_wait = self._histogram("queue_wait", "Time spent waiting for an engine.")
+        wait = self._histogram("priority_wait", "Time spent waiting for an engine.", "priority")
+        self._wait_at = {priority: wait.labels(priority) for priority in Priority}
         self._labelled: list[Counter | Histogram] = [
             *(self._decisions, self.retries, self._requests, self._first_byte, self._duration)
         ]
@@ -75,6 +82,8 @@ class Metrics(Observer, Collector):
         self._counter_for(self._requests, engine, exchange.route, exchange.status).inc()
         self._histogram_for(self._duration, engine).observe(exchange.age)
         self._queue_wait.observe(exchange.queued_for)
+        self._wait_at[exchange.priority].observe(exchange.queued_for)
+        self.usage.record(exchange)
         if exchange.first_byte_after is not None:
             self._histogram_for(self._first_byte, engine).observe(exchange.first_byte_after)
 
@@ -88,10 +97,14 @@ class Metrics(Observer, Collector):
         yield self._by_engine(gauge, "engine_healthy", "1 while it is up.", lambda e: e.healthy)
         yield self._by_engine(gauge, "engine_drained", "1 while drained.", lambda e: e.is_drained)
         yield self._by_engine(gauge, "in_flight_requests", "Its load.", lambda e: e.in_flight)
+        yield self._by_engine(gauge, "in_flight_limit", "The most it gets now.", lambda e: e.limit)
         yield self._by_engine(counter, "ejections", "Times ejected.", lambda e: e.ejections)
         yield gauge("limpet_queued_requests", "Waiting for an engine.", self._dispatcher.waiting)
         yield gauge("limpet_buffered_bytes", "Reserved for request bodies.", budget.held)
         yield gauge("limpet_buffer_waiting_requests", "Waiting to be read.", budget.waiting)
+        yield gauge("limpet_paused", "1 while requests are held.", self._dispatcher.is_paused)
+        yield from model_metrics(model_loads(self._fleet, self._dispatcher, self._caches))
+        yield from client_metrics(self.usage)
         yield from _prompt_metrics(self._caches)
         yield from _cache_metrics(self._caches)
 

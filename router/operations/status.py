@@ -1,7 +1,7 @@
 """The state of the router at a glance, as the status page and `limpet status` show it."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from math import inf
 from typing import Any
 
@@ -12,7 +12,9 @@ from ..forwarding.dispatcher import Dispatcher
 from ..placement.policy import Reason
 from .cache_counters import CACHES, cached_share, hit_rate
 from .cache_stats import FleetCacheStats
+from .model_load import OTHER_MODEL, model_loads
 from .sliding_counter import WINDOW, SlidingCounter
+from .usage_ledger import UsageLedger
 
 _MEANINGS = {
     Reason.HOME: "went to its image's home engine",
@@ -45,11 +47,13 @@ class Status:
     budget: Budget
     caches: FleetCacheStats
     decisions: SlidingCounter
+    usage: UsageLedger | None = None
 
     def document(self) -> dict[str, Any]:
         recent = self.caches.fleet_recent.totals()
         return {
             "policy": self.policy,
+            "paused": self.dispatcher.is_paused,
             "window_seconds": WINDOW,
             "queued_requests": self.dispatcher.waiting,
             "buffered_bytes": self.budget.held,
@@ -59,7 +63,19 @@ class Status:
             "decisions": dict(self.decisions.totals().most_common()),
             "reasons": _MEANINGS,
             "engines": list(map(self._row, [*self.fleet.engines, *self.fleet.leaving])),
+            "models": self._models(),
+            "usage": [
+                {"client": client, "model": model} | asdict(totals)
+                for (client, model), totals in (self.usage.used() if self.usage else {}).items()
+            ],
         }
+
+    def _models(self) -> list[dict[str, Any]]:
+        return [
+            {"name": model} | asdict(load)
+            for model, load in model_loads(self.fleet, self.dispatcher, self.caches).items()
+            if model != OTHER_MODEL or load.engines_up or any(load.waiting.values())
+        ]
 
     def _caches(self, recent: Counter[str]) -> dict[str, Any]:
         """Those that some engine has counters for."""
@@ -75,6 +91,7 @@ class Status:
         recent = stats.recent.totals() if stats else Counter()
         return describe(engine) | {
             "capacity": None if engine.capacity == inf else engine.capacity,
+            "limit": int(engine.limit),
             "kind": stats.latest.kind if stats else None,
             "prompt_tokens": _prompt_tokens(recent) if stats and stats.counts_tokens else None,
             "mm_cache": stats.latest.mm_cache if stats else None,

@@ -8,6 +8,7 @@ from ..clients.body_reader import BodyReader
 from ..clients.budget import Budget
 from ..clients.listener import Listener
 from ..clients.registry import ClientRegistry
+from ..config.client_keys import NamedKeys
 from ..config.settings import MIB, RouterSettings
 from ..config.tls import towards_engines
 from ..fleet.catalog import Catalog
@@ -90,10 +91,14 @@ class Router:
         dispatcher = Dispatcher(fleet, catalog, settings.queue_timeout, budget.limit)
         metrics = Metrics(fleet, dispatcher, budget, caches)
 
+        def on_clients(named: NamedKeys | None) -> None:
+            clients.configure(named)
+            metrics.usage.set_clients(entry.name for entry in (named or {}).values())
+
         # Engines join only now, when all that observes the fleet is in place.
         membership = stack.enter_context(closing(Membership(fleet, settings)))
         if settings.config or settings.clients:
-            reloader = Reloader(settings.config, membership, settings, clients.configure)
+            reloader = Reloader(settings.config, membership, settings, on_clients)
             watch = partial(reloader.watch, settings.health_interval)
             stack.callback(supervise("config reload", watch).cancel)
 
@@ -117,7 +122,13 @@ class Router:
             observer=Observers(*observers),
         )
         status = Status(
-            settings.policy, fleet, dispatcher, budget, caches, metrics.recent_decisions
+            settings.policy,
+            fleet,
+            dispatcher,
+            budget,
+            caches,
+            metrics.recent_decisions,
+            metrics.usage,
         )
         admin = Admin(fleet, membership, pool, dispatcher, policy)
         return RequestHandler(

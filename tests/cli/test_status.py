@@ -13,13 +13,14 @@ from tests.cli.inquiring import complaint, output, rows
 from tests.cli.process import free_port, run
 from tests.router.conftest import rig as rig
 from tests.router.rig import ADMIN_KEY
+from tests.router.test_accounts import CLIENTS, OCR, PEOPLE, report_usage
 from tests.router.test_hit_rates import built_in, until_first_read, vllm_tokens
 
 
 async def test_it_shows_engines_rates_and_decisions(rig):
     rig.engines = [await rig.new_engine(name, metrics=vllm_tokens(0, 0)) for name in "ab"]
     rig.engines.append(await rig.new_engine("c", metrics=built_in(0, 1)))
-    router = await rig.new_router(admin_key=ADMIN_KEY)
+    router = await rig.new_router(admin_key=ADMIN_KEY, max_in_flight=2)
     await until_first_read(rig, 3)
     for body in (chat(image(1)), chat(image(2)), chat(image(3)), chat()):
         await rig.post(body)
@@ -36,9 +37,9 @@ async def test_it_shows_engines_rates_and_decisions(rig):
         "1 of 3 engines up, 0 in flight, 0 queued, 0.0 MiB held",
     ]
     assert lines[5:8] == [
-        "a up 1 0 25.0% processor 75.0% m",
-        "b down 1 0 - processor - m",
-        "c drained 1 0 - encoder - m",
+        "a up 1 0 2 25.0% processor 75.0% m",
+        "b down 1 0 0 - processor - m",
+        "c drained 1 0 0 - encoder - m",
     ]
     assert lines[8].startswith("b: ")
     assert "503" in lines[8]
@@ -48,25 +49,44 @@ async def test_it_shows_engines_rates_and_decisions(rig):
     assert document == await (await rig.client.get("/status.json")).json()
 
 
+async def test_it_shows_who_used_what_and_who_waits(rig):
+    await rig.start(1, admin_key=ADMIN_KEY, clients=CLIENTS)
+    await rig.post(chat(), headers=OCR)
+    report_usage(rig.engines[0])
+    await rig.post(chat(), headers=OCR)
+    await rig.admin("POST", "pause")
+    held = rig.post_soon(chat(), headers=PEOPLE)
+    await rig.until_metric("limpet_queued_requests", 1)
+
+    lines = rows(await output("status", rig.router.url, "--api-key", ADMIN_KEY))
+    assert lines[0] == f"{rig.router.url} is paused (sticky policy)"
+    assert "m 1 0.0% 1 high" in lines
+    assert lines[-2] == "ocr m 2 0.00 s 90 64 7 1"
+    assert "leave out replies with no usage" in lines[-1]
+    await rig.admin("POST", "resume")
+    await held
+
+
 async def test_a_router_of_the_first_release_can_be_read(rig):
     await rig.start(1)
     document = await (await rig.client.get("/status.json")).json()
     [engine] = document["engines"]
     del document["prompt_tokens"], document["caches"]
+    del document["paused"], document["models"], document["usage"], engine["limit"]
     del engine["prompt_tokens"], engine["kind"], engine["mm_cache"]
 
     async def answer(request):
         return web.json_response(document)
 
     old = await rig.new_engine("old", answer=answer)
-    assert "e0 up 1 0 - - m" in rows(await output("status", f"127.0.0.1:{old.port}"))
+    assert "e0 up 1 0 - - - m" in rows(await output("status", f"127.0.0.1:{old.port}"))
 
 
 async def test_names_are_shown_as_text(rig):
     model = "\x1b[2J\x9b\n\u202e:smile:[/]é"
     rig.engines = [await rig.new_engine("[red]a[/red]", models=[model])]
-    router = await rig.new_router()
-    expected = r"[red]a[/red] up 1 0 - - \x1b[2J\x9b\n\u202e:smile:[/]é"
+    router = await rig.new_router(max_in_flight=1)
+    expected = r"[red]a[/red] up 1 0 1 - - \x1b[2J\x9b\n\u202e:smile:[/]é"
     assert expected in rows(await output("status", router.url))
     assert all(map(str.isprintable, rows(await output("status", router.url, "--json"))))
     assert "[red]a[/red] now" in await output("where", router.url, "data:,AAAA")

@@ -109,6 +109,15 @@ def test_the_routers_reach_the_engines(router):
     assert rule["ports"] == [{"port": address.url.port}]
 
 
+def test_the_autoscaler_scales_the_engines_by_their_own_model():
+    spec = yaml.safe_load((FOLDER / "keda" / "scaled-object.yaml").read_text())["spec"]
+    target = spec["scaleTargetRef"]
+    assert RESOURCES["{kind}/{name}".format(**target)]["spec"]["template"] is PODS["engine"]
+    for trigger in spec["triggers"]:
+        assert f'model="{VLLM["args"][0]}"' in trigger["metadata"]["query"]
+        assert {type(value) for value in trigger["metadata"].values()} == {str}
+
+
 def test_routers_stay_in_service_while_every_engine_is_down():
     assert ROUTER["readinessProbe"]["httpGet"]["path"] == "/health"
     assert ROUTER["livenessProbe"]["httpGet"]["path"] == "/health"

@@ -8,10 +8,12 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.bodies import chat, image
 from tests.docker.prometheus import scraping
 from tests.router.rig import ADMIN_KEY, Rig
+from tests.router.test_accounts import report_usage
 from tests.router.test_hit_rates import built_in, vllm_tokens
 from tests.waiting import until
 
@@ -20,6 +22,11 @@ QUERIES = {
     (panel["title"], target["legendFormat"]): target["expr"].replace("$__rate_interval", "5m")
     for panel in json.loads(DASHBOARD.read_text())["panels"]
     for target in panel.get("targets", ())
+}
+SCALER = yaml.safe_load((DASHBOARD.parents[2] / "kubernetes/keda/scaled-object.yaml").read_text())
+TRIGGERS = {
+    trigger["name"]: trigger["metadata"]["query"].replace("Qwen/Qwen2.5-VL-7B-Instruct", "m")
+    for trigger in SCALER["spec"]["triggers"]
 }
 
 pytestmark = pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus")
@@ -70,6 +77,7 @@ async def count_hits_across_a_restart(rig, prometheus):
 
 async def send_good_and_bad_requests(rig):
     for engine in rig.engines:
+        report_usage(engine)
         assert (await rig.post(chat(next(rig.images_at_home_on(engine))))).status == 200
     a = rig.engines[0]
     for status, outcome in [(400, 400), (503, 200)]:
@@ -128,6 +136,12 @@ async def test_the_dashboard_and_the_alerts_tell_the_truth(fleet):
     assert await panel("Engines up") == {0: 3}
     assert await panel("Server errors") == {0: 0}
     assert await firing(prometheus) == {}
+    prompt, cached = [
+        await panel(f"{kind} tokens by client", "{{client}}, {{model}}", "model")
+        for kind in ("Prompt", "Cached")
+    ]
+    assert cached["m"] / prompt["m"] == about(64 / 90)
+    assert [await prometheus.query(query) for query in TRIGGERS.values()] == [{0: 0}, {0: 0}]
 
     # Load and queues add up over the routers.
     releases = [engine.hold() for engine in first.engines]
@@ -138,8 +152,20 @@ async def test_the_dashboard_and_the_alerts_tell_the_truth(fleet):
     assert "requests wait in router 127.0.0.1" in await until_firing(
         prometheus, "LimpetQueueGrowing"
     )
+    # The autoscaler counts each engine once and each queue, and sees nothing during a pause.
+    assert await prometheus.query(TRIGGERS["full-engines"]) == {0: 3}
+    assert await prometheus.query(TRIGGERS["waiting-requests"]) == {0: 103}
+    with_unread = TRIGGERS["waiting-requests"].replace(
+        "limpet_buffer_waiting_requests", "limpet_buffer_waiting_requests + 50"
+    )
+    assert await prometheus.query(with_unread) == pytest.approx({0: 203})  # 50 more on each router
+    pausing = asyncio.create_task(second.admin("POST", "pause"))
+    await prometheus.until("limpet_paused == 1")
+    assert [await prometheus.query(query) for query in TRIGGERS.values()] == [{}, {}]
     for release in releases:
         release.set()
+    await pausing
+    await second.admin("POST", "resume")
     await asyncio.gather(*held)
 
     await first.admin("POST", "engines/c/drain")

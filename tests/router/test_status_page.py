@@ -9,6 +9,8 @@ from aiohttp.test_utils import TestServer
 from limpet.router.placement.policy import Reason
 from tests.bodies import chat, image
 from tests.browser import BROWSER, DRIVER, open_browser
+from tests.router.rig import ADMIN_KEY
+from tests.router.test_accounts import report_usage
 from tests.router.test_hit_rates import until_first_read, vllm_tokens
 from tests.waiting import until
 
@@ -106,6 +108,24 @@ async def test_names_stay_text_and_figures_stay_live(rig, page):
     assert page.browser.get_log("browser") == []  # such as a breach of its security policy
     release.set()
     await asyncio.gather(*requests)
+
+
+async def test_it_shows_who_used_what_and_who_waits(rig, page):
+    rig.engines = [await rig.new_engine("a", models=[MODEL])]
+    rig.router = await rig.new_router(admin_key=ADMIN_KEY, max_in_flight=2)
+    await rig.post(chat(model=MODEL))
+    report_usage(rig.engines[0])
+    await rig.post(chat(model=MODEL))
+    await rig.admin("POST", "pause")
+    held = rig.post_soon(chat(model=MODEL), headers={"x-limpet-priority": "low"})
+    await page.open(rig.router.url)
+    await page.shows("#verdict, .model, .waiting, .limit", "Paused", MODEL, "1 low", "of 2")
+    assert await page.visible("#usage td > *") == [
+        *("anonymous", MODEL, "1 reply reported no usage"),
+        *("2", "0.00 s", "90", "64", "7"),
+    ]
+    await rig.admin("POST", "resume")
+    await held
 
 
 async def test_it_asks_for_the_key_once(rig, page):

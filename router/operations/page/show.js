@@ -22,7 +22,8 @@ export function show(status) {
   const members = engines.filter((engine) => engine.state !== "leaving");
   const up = members.filter((engine) => engine.tone === "good").length;
 
-  if (!status.ready) showVerdict("Not ready", "bad");
+  if (status.paused) showVerdict("Paused", "warn");
+  else if (!status.ready) showVerdict("Not ready", "bad");
   else if (members.some((engine) => engine.tone === "bad")) showVerdict("Degraded", "warn");
   else showVerdict("Serving", "good");
   write($("#scope"), `${status.policy} policy · last ${status.window_seconds / 60} minutes`);
@@ -31,6 +32,8 @@ export function show(status) {
   showHealth(up, members);
   showLoad(status);
   showDecisions(status);
+  showUsage(status.usage);
+  showModels(status.models);
   showEngines();
   $("main").hidden = false;
 }
@@ -105,6 +108,33 @@ function showDecisions({ decisions, reasons }) {
   });
 }
 
+function showUsage(usage) {
+  $("#usage").hidden = !usage.length;
+  showList($("#usage tbody"), $("#account"), usage, (row, used) => {
+    const silent = used.replies_without_usage;
+    const replies = `${count(silent)} ${silent === 1 ? "reply" : "replies"}`;
+    write($("b", row), used.client);
+    write($(".quiet", row), used.model);
+    write($(".pressing", row), silent ? `${replies} reported no usage` : "");
+    const wait = `${(used.wait_seconds / used.requests).toFixed(2)} s`;
+    const tokens = [used.prompt_tokens, used.cached_tokens, used.output_tokens].map(count);
+    const figures = [count(used.requests), wait, ...tokens];
+    row.querySelectorAll("div").forEach((cell, at) => write(cell, figures[at]));
+  });
+}
+
+function showModels(models) {
+  $("#model-loads").hidden = !models.length;
+  showList($("#model-loads tbody"), $("#model"), models, (row, model) => {
+    const queues = Object.entries(model.waiting).filter(([, number]) => number);
+    const waiting = queues.map(([priority, number]) => `${count(number)} ${priority}`);
+    write($(".model", row), model.name);
+    write($(".up", row), count(model.engines_up));
+    showGauge($(".saturation", row), percent(model.saturation), model.saturation);
+    write($(".waiting", row), waiting.join(", ") || "0");
+  });
+}
+
 function showEngines() {
   const wanted = $("#filter").value.trim().toLowerCase();
   const matches = ({ name, condition, models }) =>
@@ -113,7 +143,7 @@ function showEngines() {
   const fullLoad = Math.max(4, ...engines.map((engine) => engine.in_flight));
 
   $("#filter").hidden = engines.length <= FEW_ENGINES && !wanted;
-  $("table").classList.toggle("dense", engines.length > FEW_ENGINES);
+  $("#fleet").classList.toggle("dense", engines.length > FEW_ENGINES);
   write($("#no-engines"), shown.length ? "" : wanted ? "None match." : "There are none.");
   showList($("#engines"), $("#engine"), shown, (row, engine) => {
     const alsoDrained = engine.drained && engine.condition !== "drained" ? ", drained" : "";
@@ -121,7 +151,8 @@ function showEngines() {
     write($(".models", row), details(engine));
     showBadge($(".badge", row), engine.condition + alsoDrained, engine.tone);
     write($(".trouble", row), engine.trouble ?? "");
-    const fullness = engine.in_flight / (engine.capacity || fullLoad);
+    const fullness = engine.in_flight / (engine.limit || fullLoad);
+    write($(".limit", row), engine.limit ? `of ${count(engine.limit)}` : "");
     showGauge($(".load", row), count(engine.in_flight), fullness);
     const share = engine.prompt_tokens?.cached_share ?? null;
     showGauge($(".prompt", row), percent(share), share);
