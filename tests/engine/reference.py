@@ -47,10 +47,10 @@ class Clip:
 class Reference:
     """A conversation is a list of (role, parts), and a part is a text, a picture or a clip."""
 
-    def __init__(self, folder, device="cpu", **image_options):
+    def __init__(self, folder, device="cpu", dtype="float32", **image_options):
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
         self.network = transformers.AutoModelForImageTextToText.from_pretrained(
-            folder, dtype="float32"
+            folder, dtype=dtype
         ).to(device)
         for name, value in image_options.items():
             setattr(self.processor.image_processor, name, value)
@@ -76,6 +76,21 @@ class Reference:
         )
         tokens = output[0, len(prompt) :].tolist()
         return Answer(prompt, tokens, self.processor.decode(tokens, skip_special_tokens=True))
+
+    def logprobs(self, conversation, token_ids):
+        """Those of the given answer's tokens, whether or not this model would have chosen them."""
+        inputs = self._inputs(conversation).to(self.network.device, self.network.dtype)
+        start = inputs["input_ids"].shape[1]
+        output = self.network.generate(
+            **inputs,
+            do_sample=False,
+            max_new_tokens=len(token_ids),
+            use_cache=True,
+            prefix_allowed_tokens_fn=lambda _, so_far: [token_ids[len(so_far) - start]],
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return torch.cat(output.logits).log_softmax(1)[range(len(token_ids)), token_ids].cpu()
 
     def _inputs(self, conversation):
         def content(part):

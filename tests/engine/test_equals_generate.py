@@ -34,15 +34,17 @@ CONVERSATIONS = {
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-async def ask(engine, conversation, max_tokens=TOKENS):
-    """The answer, and how many of the prompt's tokens were cached."""
+async def reply_to(engine, conversation, **options):
     messages = [
         user(*(part.part() if isinstance(part, Clip) else part for part in parts)) | {"role": role}
         for role, parts in conversation
     ]
-    reply = await engine.chat(
-        *messages, max_tokens=max_tokens, extra_body={"return_token_ids": True}
-    )
+    return await engine.chat(*messages, extra_body={"return_token_ids": True}, **options)
+
+
+async def ask(engine, conversation, max_tokens=TOKENS):
+    """The answer, and how many of the prompt's tokens were cached."""
+    reply = await reply_to(engine, conversation, max_tokens=max_tokens)
     choice, usage = reply.choices[0], reply.usage
     answer = Answer(reply.prompt_token_ids, choice.token_ids, choice.message.content)
     assert usage.prompt_tokens == len(answer.prompt_token_ids)
@@ -108,7 +110,7 @@ def serve(start, tiny_folders, family, device):
     # On a CPU, the engine would turn tiling off.
     tiling = {"do_image_splitting": True} if family in TILING_FAMILIES else {}
     usual = {"model": str(tiny_folders(family)), "mm_processor_kwargs": tiling}
-    return lambda **options: start(device=device, dtype="float32", **usual | options)
+    return lambda **options: start(device=device, **usual | {"dtype": "float32"} | options)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -156,6 +158,27 @@ class TestEveryFamily:
         assert all(len(answer.prompt_token_ids) > 300 for answer in answers.values())
         await check_cold_then_warm(await serve(), conversations, answers)
         await check_all_at_once(await serve(prefix_cache_gb=0), conversations, answers)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+async def test_half_precision_is_as_close_to_float32_as_generate_is(
+    serve, references, tiny_folders, family, device, dtype
+):
+    """Rounding changes which token wins, so this compares the logprobs of the engine's tokens."""
+    if device == "cpu" and (family, dtype) != ("Qwen2_5_VL", "bfloat16"):
+        pytest.skip("one case is enough on a CPU, where float32 is the default")
+    engine, rounded = await serve(dtype=dtype), Reference(tiny_folders(family), device, dtype)
+    conversations = CONVERSATIONS.values()
+    replies = await asyncio.gather(*(reply_to(engine, c, logprobs=True) for c in conversations))
+    our_error = their_error = 0
+    for conversation, reply in zip(conversations, replies, strict=True):
+        choice = reply.choices[0]
+        ours = torch.tensor([token.logprob for token in choice.logprobs.content])
+        exact = references(family).logprobs(conversation, choice.token_ids)
+        our_error += (ours - exact).abs().sum()
+        their_error += (rounded.logprobs(conversation, choice.token_ids) - exact).abs().sum()
+    assert our_error < 2 * their_error
 
 
 def long_conversation(first_letters, image_count):
