@@ -7,20 +7,35 @@ from io import BytesIO
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from click.testing import CliRunner
 from PIL import Image
 
 from limpet.bench.chat_client import chat_client
 from limpet.bench.contenders import BenchError
+from limpet.bench.engine import random_model
 from limpet.bench.engine.measures import Trial
 from limpet.bench.engine.servers import link_model
 from limpet.bench.pages import page_png
 from tests.cli.process import run
-from tests.engine.tiny_model import save_tiny_model
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    """The random model, shrunk."""
+    narrow = {"intermediate_size": 16, "hidden_size": 128}
+    decoder = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    encoder = {"depth": 1, "num_heads": 1, "hidden_size": 16, "out_hidden_size": 128}
+    monkeypatch.setattr(
+        random_model, "DECODER", random_model.DECODER | narrow | decoder | {"vocab_size": 5000}
+    )
+    monkeypatch.setattr(random_model, "ENCODER", random_model.ENCODER | narrow | encoder)
+    CliRunner().invoke(random_model.main, [str(tmp_path / "model")], catch_exceptions=False)
+    return tmp_path / "model"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-def test_every_figure_is_measured(tmp_path):
-    model, file = save_tiny_model(tmp_path / "model"), tmp_path / "results.json"
+def test_every_figure_is_measured(model, tmp_path):
+    file = tmp_path / "results.json"
     quickly = ("--model", model, "--rounds", 1, "--peer", "none", "--json-file", file)
     result = run("bench", "engine", *quickly)
     assert result.returncode == 0, result.stderr
@@ -28,6 +43,12 @@ def test_every_figure_is_measured(tmp_path):
     assert len(figures) == 7
     assert all(figure > 0 for figure in figures.values())
     assert result.stdout.count("ratio:") == 3
+
+
+def test_the_random_model_overwrites_nothing(tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    assert "is not empty" in CliRunner().invoke(random_model.main, [str(tmp_path)]).output
+    assert (tmp_path / "config.json").read_text() == "mine"
 
 
 def test_the_other_benchmarks_need_no_extra():

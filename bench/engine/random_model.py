@@ -1,0 +1,88 @@
+"""Writes a model of Qwen2.5-VL-7B's size with random weights, to benchmark without a download.
+
+It answers nonsense, but a token or an image costs what it costs the real model.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+# From the config.json of Qwen/Qwen2.5-VL-7B-Instruct, where it differs from transformers' defaults.
+DECODER: dict[str, Any] = {
+    "vocab_size": 152_064,
+    "hidden_size": 3584,
+    "intermediate_size": 18_944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 128_000,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+}
+ENCODER: dict[str, Any] = {"hidden_size": 1280, "out_hidden_size": 3584, "tokens_per_second": 2}
+_PIXELS = {"shortest_edge": 4 * 28 * 28, "longest_edge": 16_384 * 28 * 28}
+
+_START, _END = "<|im_start|>", "<|im_end|>"
+_MEDIA_TOKENS = {
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
+_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}"
+    "{% else %}{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}"
+    "{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}"
+    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+@click.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+def main(folder: Path) -> None:
+    """Write a model of Qwen2.5-VL-7B's size with random weights, 17 GB, to a new FOLDER."""
+    if any(folder.glob("*")):
+        raise click.ClickException(f"{folder} is not empty")
+    library: Any = transformers  # Few of its constructors have types.
+    tokenizer = library.PreTrainedTokenizerFast(
+        tokenizer_object=_tokenizer(DECODER["vocab_size"]), eos_token=_END, pad_token=_END
+    )
+    library.Qwen2_5_VLProcessor(
+        library.Qwen2VLImageProcessor(size=_PIXELS),
+        tokenizer,
+        library.Qwen2VLVideoProcessor(),
+        chat_template=_TEMPLATE,
+    ).save_pretrained(folder)
+
+    config = library.Qwen2_5_VLConfig(
+        text_config=DECODER | {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id},
+        vision_config=ENCODER,
+        **{name: tokenizer.convert_tokens_to_ids(token) for name, token in _MEDIA_TOKENS.items()},
+    )
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        network = library.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    network.save_pretrained(folder, max_shard_size="4GB")
+
+
+def _tokenizer(size: int) -> Tokenizer:
+    """Reads a token for each byte. The other ids are words, so that a stream shows each at once."""
+    special = [_START, _END, *_MEDIA_TOKENS.values()]
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = [f"word{number}" for number in range(size - len(letters) - len(special))]
+    tokenizer = Tokenizer(models.BPE({text: i for i, text in enumerate(letters + words)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    return tokenizer
+
+
+if __name__ == "__main__":
+    main()
