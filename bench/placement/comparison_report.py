@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from ..reporting import print_table, write_json
+from ..reporting import cell, print_table, write_json
 from .comparison import Result
 from .settings import PlacementSettings
 
@@ -45,10 +45,10 @@ def _row(result: Result) -> list[str]:
     score = result.score
     return [
         *(result.workload, str(result.routers), result.contender),
-        _cell("{:.3f} s", score.p90_wait),
-        _cell("{:.1f}", score.requests_per_second),
+        cell("{:.3f} s", score.p90_wait),
+        cell("{:.1f}", score.requests_per_second),
         f"{score.cached_share:.1%}",
-        _cell("{:.2f}x", result.lead),
+        cell("{:.2f}x", result.lead),
     ]
 
 
@@ -56,15 +56,11 @@ def _live_cells(result: Result) -> list[str]:
     if (overhead := result.overhead) is None:
         return ["-", "simulated", "-", "-"]
     return [
-        _cell("{:.2f}x", result.lead_at_equal_delay),
+        cell("{:.2f}x", result.lead_at_equal_delay),
         f"{overhead.clock_speed:g}x",
         f"{overhead.delay * 1000:.1f} ms",
         f"{overhead.p99_loop_lag * 1000:.1f} ms",
     ]
-
-
-def _cell(template: str, figure: float | None) -> str:
-    return "-" if figure is None else template.format(figure)
 
 
 def _record(result: Result) -> dict[str, object]:

@@ -42,6 +42,7 @@ class World:
         self._rng = Random(seed)
         self._timings: list[Timing] = []
         self._unfinished = 0
+        self._watched: set[tuple[RouterModel, int]] = set()
 
     def play(self, traffic: Traffic) -> list[Timing]:
         """Returns the requests' times, in the order that they were sent."""
@@ -54,9 +55,7 @@ class World:
             self._clock.call_at(0, partial(self._go_on, (b for each in sessions for b in each)))
         for each in self._routers:
             for engine in range(len(self._engines)):
-                each.on_gauges(engine, self._engines[engine].gauges())
-                due = self._rng.uniform(0, SCRAPE_INTERVAL)
-                self._clock.call_at(due % _QUICK_INTERVAL, partial(self._watch, each, engine, due))
+                self._scrape(each, engine, self._rng.uniform(0, SCRAPE_INTERVAL))
         self._clock.run()
         return self._timings
 
@@ -76,10 +75,15 @@ class World:
     def _send(self, request: Request, then: Callable[[], None], router: int | None = None) -> None:
         model = self._rng.choice(self._routers) if router is None else self._routers[router]
         self._timings.append(timing := Timing(-1, self._clock.now))
-        model.submit(request, partial(self._forward, request, timing, then))
+        model.submit(request, partial(self._forward, model, request, timing, then))
 
     def _forward(
-        self, request: Request, timing: Timing, then: Callable[[], None], placement: Placement
+        self,
+        router: RouterModel,
+        request: Request,
+        timing: Timing,
+        then: Callable[[], None],
+        placement: Placement,
     ) -> None:
         def on_first_token() -> None:
             timing.first_token = self._clock.now
@@ -93,15 +97,24 @@ class World:
 
         timing.engine = placement.engine
         self._engines[placement.engine].submit(Job(request, on_first_token, on_end))
+        self._watch(router, placement.engine)
 
-    def _watch(self, router: RouterModel, engine: int, due: float) -> None:
-        """Scrapes the engine when that is due, or sooner if the router wants, and comes back."""
-        if not self._unfinished:
-            return
-        now = self._clock.now
-        if now >= due or router.wants_gauges(engine):
-            router.on_gauges(engine, self._engines[engine].gauges())
-            due = now + SCRAPE_INTERVAL
-        self._clock.call_at(
-            min(due, now + _QUICK_INTERVAL), partial(self._watch, router, engine, due)
-        )
+    def _scrape(self, router: RouterModel, engine: int, delay: float) -> None:
+        if self._unfinished and (gauges := self._engines[engine].gauges()):
+            router.on_gauges(engine, gauges)
+            self._watch(router, engine)
+            again = partial(self._scrape, router, engine, SCRAPE_INTERVAL)
+            self._clock.call_at(self._clock.now + delay, again)
+
+    def _watch(self, router: RouterModel, engine: int) -> None:
+        """Scrapes an engine again soon, for as long as the router wants that."""
+
+        def scrape() -> None:
+            self._watched.remove((router, engine))
+            if self._unfinished and router.wants_gauges(engine):
+                router.on_gauges(engine, self._engines[engine].gauges())
+                self._watch(router, engine)
+
+        if (router, engine) not in self._watched and router.wants_gauges(engine):
+            self._watched.add((router, engine))
+            self._clock.call_at(self._clock.now + _QUICK_INTERVAL, scrape)

@@ -42,6 +42,7 @@ spec:
             - --port=8000
             - --max-model-len=32768
             - --shutdown-timeout=300  # by default, SIGTERM aborts every running request
+            - --enable-prompt-tokens-details
             - --disable-access-log-for-endpoints=/health,/v1/models,/metrics
           env:
             - name: VLLM_API_KEY

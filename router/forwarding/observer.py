@@ -10,6 +10,9 @@ RetryCause = Literal["unreachable", "died", "busy", "error", "cache_miss"]
 class Observer:
     """Hears of each step of a request. Its methods run on the request's path: none may block."""
 
+    def on_hints(self, exchange: Exchange) -> None:
+        """Its body is read, and it is about to queue. Raising a Refusal turns it away."""
+
     def on_attempt(self, exchange: Exchange) -> None:
         """The request is about to go to `exchange.engine`, for `exchange.reason`."""
 
@@ -25,6 +28,10 @@ class Observers(Observer):
 
     def __init__(self, *observers: Observer) -> None:
         self._observers = observers
+
+    def on_hints(self, exchange: Exchange) -> None:
+        for observer in self._observers:
+            observer.on_hints(exchange)
 
     def on_attempt(self, exchange: Exchange) -> None:
         for observer in self._observers:

@@ -73,6 +73,7 @@ class Proxy:
                 request, outgoing.body, reservation
             )
             exchange.client.require_model(hints.model)
+            self.observer.on_hints(exchange)
             outgoing.at_most_once = hints.is_background and exchange.route == "/v1/responses"
             if hints.request_id and REQUEST_ID not in request.headers:
                 _defer_to_body_id(exchange, outgoing, hints.request_id)

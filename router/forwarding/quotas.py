@@ -25,11 +25,7 @@ class _Account:
 
 
 class Quotas(Observer):
-    """Counts a request from `admit` to `on_finish`. Accounts go by name, so they outlast a reload.
-
-    It must be the first observer: its `on_attempt` may refuse the request, and then there is no
-    attempt for the others to hear of.
-    """
+    """Counts a request from `admit` to `on_finish`. Accounts go by name, and outlast a reload."""
 
     def __init__(self) -> None:
         self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
@@ -47,15 +43,12 @@ class Quotas(Observer):
             raise Refusal(429, "concurrency_limit_exceeded", message, {"Retry-After": "1"})
         account.advances[id(exchange)] = 0
 
-    def on_attempt(self, exchange: Exchange) -> None:
+    def on_hints(self, exchange: Exchange) -> None:
         """Checks again, since a whole burst is admitted before any of it has a known size."""
         if not (exchange.client.tokens_per_minute and exchange.hints and _runs_a_model(exchange)):
             return
         account, now = self._accounts[exchange.client.name], time.monotonic()
-        if account.advances[id(exchange)]:  # a retry
-            return
         if wait := account.bucket.wait(now):
-            exchange.engine = exchange.reason = ""
             raise _out_of_tokens(wait)
         account.advances[id(exchange)] = advance = exchange.hints.tokens + _ANSWER_GUESS
         account.bucket.spend(advance, now)

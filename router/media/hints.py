@@ -6,7 +6,7 @@ from typing import Any
 from .blocks import Block, chain_of_media, read_blocks
 from .conversation import read_opening
 from .digest import digest_file, digest_text
-from .multipart import Field, split_form
+from .multipart import MAX_FIELDS, Field, split_form
 from .parts import Media, MediaFinder
 from .sizes import size_of_file
 from .skeleton import Buffer, Skeleton, Span
@@ -60,8 +60,10 @@ def read_hints(
 
 
 def _read_form(fields: list[Field], session: int | None) -> RoutingHints:
-    named = next((field.content for field in fields if field.name == b"model"), b"")
-    model = str(named[:_LONGEST_NAME], errors="replace") or None
+    names = {bytes(field.content[:_LONGEST_NAME]) for field in fields if field.name == b"model"}
+    # Servers differ in which of several they take, and one may lie past the fields that were read.
+    is_certain = len(names) == 1 and len(fields) < MAX_FIELDS
+    model = (names.pop().decode(errors="replace") or None) if is_certain else None
     files = [field.content for field in fields if field.is_file]
     media = [Media(digest_file(file), size=size_of_file(len(file))) for file in files]
     return RoutingHints(

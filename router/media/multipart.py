@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .skeleton import Buffer
 
-_MAX_FIELDS = 256
+MAX_FIELDS = 256
 _MAX_FIELD_HEADERS = 8192
 _BOUNDARY = re.compile(r'boundary=(?:"([^"]+)"|([^;\s]+))', re.IGNORECASE)
 _NAME = re.compile(rb'[;\s]name="?([^";\r\n]*)', re.IGNORECASE)
@@ -27,7 +27,7 @@ def split_form(body: Buffer, content_type: str) -> Iterator[Field]:
         return
     delimiter = b"\r\n--" + (boundary[1] or boundary[2]).encode(errors="surrogateescape")
     position = body.find(delimiter[2:], 0)
-    for _ in range(_MAX_FIELDS if position >= 0 else 0):
+    for _ in range(MAX_FIELDS if position >= 0 else 0):
         blank_line = body.find(b"\r\n\r\n", position, position + _MAX_FIELD_HEADERS)
         if blank_line < 0 or (end := body.find(delimiter, blank_line)) < 0:
             return

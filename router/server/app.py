@@ -103,7 +103,7 @@ class Router:
             stack.callback(supervise("config reload", watch).cancel)
 
         quotas = Quotas()
-        observers: list[Observer] = [quotas, metrics]  # quotas first, as it may refuse an attempt
+        observers: list[Observer] = [quotas, metrics]
         if settings.access_log:
             observers.append(await stack.enter_async_context(AccessLog(settings.access_log)))
         if tracing := await stack.enter_async_context(tracing_from_environment()):

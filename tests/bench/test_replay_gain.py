@@ -159,7 +159,7 @@ def varied_bodies():
 
 async def test_a_logged_request_is_placed_as_the_live_router_placed_it(rig, tmp_path):
     """No request ends before the last is placed, so the load is the same in both."""
-    await rig.start(4, access_log=(log := tmp_path / "log"))
+    await rig.start(4, max_in_flight=100, access_log=(log := tmp_path / "log"))
     holds, posts = [engine.hold() for engine in rig.engines], []
     for number, body in enumerate(varied_bodies()):
         posts.append(asyncio.create_task(rig.post(body, headers={"x-request-id": str(number)})))

@@ -23,7 +23,7 @@ PODS = {
     "engine": RESOURCES["StatefulSet/limpet-engine"]["spec"]["template"],
 }
 [ROUTER], [VLLM] = PODS["router"]["spec"]["containers"], PODS["engine"]["spec"]["containers"]
-VLLM_FLAGS = dict(each.split("=", 1) for each in VLLM["args"][1:])
+VLLM_FLAGS = dict(each.partition("=")[::2] for each in VLLM["args"][1:])
 
 
 def variables(container):

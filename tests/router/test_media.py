@@ -232,6 +232,20 @@ def test_an_upload_keeps_its_key_under_any_boundary():
     assert upload("abc", "") == upload("x y", '"') == (key_of(sound),)
 
 
+@pytest.mark.parametrize(
+    ("fields", "model"),
+    [
+        (["model=a", "model=a"], "a"),
+        (["model=a", "model=b"], None),
+        (["model=a", *["other=1"] * 300, "model=b"], None),
+    ],
+)
+def test_a_form_names_a_model_only_if_every_server_would_read_the_same(fields, model):
+    part = '--x\r\nContent-Disposition: form-data; name="{}"\r\n\r\n{}\r\n'
+    body = "".join(part.format(*field.split("=")) for field in fields) + "--x--\r\n"
+    assert read_hints(body.encode(), "multipart/form-data; boundary=x").model == model
+
+
 FIELDS = ["type", "image_url", "url", "uuid", "source", "messages", "content", "role", "input"]
 FIELDS += ["images", "image", "features", "mm_hashes", "request_id"]
 JSON = st.recursive(
