@@ -1,6 +1,7 @@
 """What a router knows of one engine."""
 
 import asyncio
+import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
@@ -39,6 +40,7 @@ class Engine:
         self.state = State.STARTING
         self.listing: Listing | None = None
         self.trouble = ""  # why it is not up
+        self.since = time.monotonic()  # when it last stopped being up, or else joined
         self.is_drained = False
         self.capacity: float = 0  # a hard limit, from its state and `--max-in-flight`
         self.window = Window()

@@ -137,7 +137,10 @@ class Fleet:
             engine.trouble = cause
         elif not cause and state is not State.LISTING:
             log.info("%s is %s", engine.name, state)
-            engine.trouble = ""
+            if state is not State.ON_TRIAL:
+                engine.trouble = ""
+        if engine.state is State.UP and state is not State.UP:
+            engine.since = time.monotonic()
         engine.state = state
         self._update_capacity(engine)
 
