@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple, Protocol
 
 from limpet.router.placement.gauges import Gauges
@@ -45,6 +46,7 @@ class EngineView:
     in_flight: int = 0
     weight: float = 1
     healthy: bool = True
+    capacity: float = inf
     window: Window = field(default_factory=Window)
 
 

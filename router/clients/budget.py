@@ -127,6 +127,8 @@ class Reservation:
             await self._budget.take(self, size - self.size)
 
     def shrink_to(self, size: int) -> None:
+        if size == self.size and not self.flow.claims:  # no bytes, and no cancelled claim
+            return
         self._budget.give_back(self, self.size - size)
 
 

@@ -92,7 +92,7 @@ class Dispatcher:
         return is_first and self._place(ticket, engines, RESERVES[ticket.priority])
 
     def _place(self, ticket: Ticket, engines: Sequence[Engine], reserve: float) -> bool:
-        usable = admitting(ticket.plan, [each for each in engines if each.has_room], reserve)
+        usable = admitting(ticket.plan, engines, reserve)
         if not (usable and (choice := ticket.plan.choose(self._lanes.engines_for(ticket), usable))):
             return False
         ticket.choice, engine = choice, choice.engine

@@ -5,7 +5,7 @@ they share that prefix. Blocks grow with their distance from the start, so a cha
 """
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
@@ -50,6 +50,9 @@ class _Mark(IntEnum):
     ANSWER = auto()
 
 
+_QUESTION, _ANSWER = _Mark
+
+
 def read_blocks(
     document: dict[str, Any], skeleton: Skeleton, finder: MediaFinder, media: Sequence[Media]
 ) -> tuple[tuple[Block, ...], range]:
@@ -62,23 +65,23 @@ def read_blocks(
         if (value := document[name]) is not None:
             whole = skeleton.text(value) if isinstance(value, str) else value
             chain.partition(f"{name}={whole.decode() if isinstance(whole, Span) else whole!r}")
-    content = [document[name] for name in filter(document.__contains__, _CONTENT)]
-    pieces = list(_flatten(content, finder if media else None))
+    content = list(map(document.__getitem__, filter(document.__contains__, _CONTENT)))
+    pieces = _flatten(content, finder if media else None)
     if media:  # in a field of its own, such as `image_data`, it has no known place in the text
-        placed = {piece.key for piece in pieces if isinstance(piece, Media)}
+        placed = {piece.key for piece in pieces if type(piece) is Media}
         pieces[:0] = [item for item in media if item.key not in placed]
     first: dict[_Mark, int] = {}
     for piece in pieces:
-        if isinstance(piece, str):
+        if type(piece) is str:
             chain.add_string(skeleton.text(piece))
-        elif isinstance(piece, Media):
+        elif type(piece) is _Mark:
+            first.setdefault(piece, len(chain.blocks))
+        elif type(piece) is Media:
             chain.add_media(piece)
-        elif isinstance(piece, bytes):
+        elif type(piece) is bytes:
             chain.add_text(piece)
-        else:
-            first.setdefault(piece, len(chain))
-    opening = range(first.get(_Mark.QUESTION, 0), first.get(_Mark.ANSWER, len(chain)))
-    return chain.finish(), range(opening.start, min(opening.stop, _MOST_BLOCKS))
+    stop = min(first.get(_ANSWER, len(chain.blocks)), _MOST_BLOCKS)
+    return chain.finish(), range(first.get(_QUESTION, 0), stop)
 
 
 def chain_of_media(media: Sequence[Media], model: str | None) -> tuple[Block, ...]:
@@ -90,30 +93,31 @@ def chain_of_media(media: Sequence[Media], model: str | None) -> tuple[Block, ..
     return chain.finish()
 
 
-def _flatten(
-    content: list[Any], finder: MediaFinder | None
-) -> Iterator[str | bytes | Media | _Mark]:
+def _flatten(content: list[Any], finder: MediaFinder | None) -> list[str | bytes | Media | _Mark]:
     """The prompt's texts and media in order, and where each turn starts."""
+    pieces: list[str | bytes | Media | _Mark] = []
     pending = content[::-1]
     while pending:
         node = pending.pop()
-        if isinstance(node, str):
-            yield node
-        elif isinstance(node, dict) and node.get("type") == "text":
+        if type(node) is str:
+            pieces.append(node)
+        elif type(node) is list:
+            if node and isinstance(node[0], int):
+                pieces.append(_pack_token_ids(node))
+            else:
+                pending += reversed(node)
+        elif type(node) is dict and node.get("type") == "text":
             pending.append(node.get("text"))
-        elif isinstance(node, dict):
+        elif type(node) is dict:
             if is_answer(node):
-                yield _Mark.ANSWER
+                pieces.append(_ANSWER)
             elif node.get("role") == "user":
-                yield _Mark.QUESTION
+                pieces.append(_QUESTION)
             if finder and (media := finder.in_part(node)):
-                yield from media
+                pieces += media
             else:  # sorted, since clients order an object's fields as they please
                 pending += map(node.__getitem__, sorted(node.keys() - _NOT_IN_THE_PROMPT))
-        elif isinstance(node, list) and node and isinstance(node[0], int):
-            yield _pack_token_ids(node)
-        elif isinstance(node, list):
-            pending += reversed(node)
+    return pieces
 
 
 def _pack_token_ids(ids: list[Any]) -> bytes:
@@ -128,21 +132,18 @@ class _Chain:
     """Builds the blocks. Where one ends depends only on what comes before it."""
 
     def __init__(self) -> None:
-        self._blocks: list[Block] = []
+        self.blocks: list[Block] = []
         self._hasher = xxh3_64()
         self._text = self._text_in_blocks = 0  # bytes
         self._next_cut = _FIRST_BLOCK
-
-    def __len__(self) -> int:
-        return len(self._blocks)
 
     def partition(self, name: str) -> None:
         self._hasher.update(name.encode(errors="surrogatepass") + b"\0")
 
     def add_text(self, text: bytes) -> None:
-        rest = memoryview(text)
+        rest: bytes | memoryview = text
         while self._text + len(rest) >= self._next_cut:
-            room = self._next_cut - self._text
+            rest, room = memoryview(rest), self._next_cut - self._text
             self._hasher.update(rest[:room])
             rest, self._text = rest[room:], self._next_cut
             self._end_text()
@@ -151,9 +152,12 @@ class _Chain:
         self._text += len(rest)
 
     def add_string(self, text: Text) -> None:
-        plain = text.decode(_LONGEST_TEXT) if isinstance(text, Span) else text
+        if isinstance(text, str):
+            self.add_text(text.encode(errors="surrogatepass"))
+            return
+        plain = text.decode(_LONGEST_TEXT)
         self.add_text(plain.encode(errors="surrogatepass"))
-        if isinstance(text, Span) and len(plain) == _LONGEST_TEXT:
+        if len(plain) == _LONGEST_TEXT:
             unread = text.end - text.start - _LONGEST_TEXT
             self._text += unread
             self._next_cut += unread
@@ -161,12 +165,14 @@ class _Chain:
     def add_media(self, media: Media) -> None:
         self._end_text()
         self._hasher.update(media.key.to_bytes(8))
-        self._blocks.append(Block(self._hasher.intdigest(), *media.size, media.key))
+        self.blocks.append(Block(self._hasher.intdigest(), *media.size, media.key))
 
     def finish(self) -> tuple[Block, ...]:
         self._end_text()
-        blocks, rest = self._blocks[:_MOST_BLOCKS], self._blocks[_MOST_BLOCKS:]
-        for kind in Kind if rest else ():  # what is left counts for its size alone
+        if len(self.blocks) <= _MOST_BLOCKS:
+            return tuple(self.blocks)
+        blocks, rest = self.blocks[:_MOST_BLOCKS], self.blocks[_MOST_BLOCKS:]
+        for kind in Kind:  # what is left counts for its size alone
             if same := [block for block in rest if block.kind is kind]:
                 key = self._hasher.intdigest() ^ kind
                 blocks.append(Block(key, kind, sum(block.tokens for block in same)))
@@ -174,5 +180,5 @@ class _Chain:
 
     def _end_text(self) -> None:
         if tokens := (self._text - self._text_in_blocks) // BYTES_PER_TEXT_TOKEN:
-            self._blocks.append(Block(self._hasher.intdigest(), Kind.TEXT, tokens))
+            self.blocks.append(Block(self._hasher.intdigest(), Kind.TEXT, tokens))
             self._text_in_blocks = self._text

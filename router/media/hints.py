@@ -14,7 +14,7 @@ from .skeleton import Buffer, Skeleton, Span
 _LONGEST_NAME = 1024
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # a frozen one takes five times as long to make
 class RoutingHints:
     """What a request says about where it belongs. It holds keys, never content."""
 
@@ -80,37 +80,35 @@ def _read_document(
     finder = MediaFinder(skeleton)
     media = finder.find_in_request(document)
     opening = read_opening(document, skeleton)
-    cache_key = _string(document, "prompt_cache_key")
     blocks, opening_blocks = read_blocks(document, skeleton, finder, media)
-    named = [item for item in media if item.has_uuid]
-    bare = tuple(item.key for item in named if not item.has_payload)
-    return RoutingHints(
-        media=tuple(dict.fromkeys(item.key for item in media)),
-        model=_name(document, "model", skeleton),
-        uuid=bare[0] if bare else None,
+    hints = RoutingHints(
+        model=_name(document.get("model"), skeleton),
         session=session,
-        cache_key=digest_text("session", skeleton.text(cache_key)) if cache_key else None,
         is_follow_up=opening.is_answered,
         opening_text=opening.text,
-        opening_media=frozenset(
-            item.key for item in (finder.find(opening.turns) if opening.is_answered else ())
-        ),
-        previous_response=_string(document, "previous_response_id"),
         is_background=bool(document.get("background")),
-        uuids=tuple(item.key for item in named),
-        bare_uuids=bare,
-        request_id=_name(document, "request_id", skeleton),
+        request_id=_name(document.get("request_id"), skeleton),
         blocks=blocks,
         opening_blocks=opening_blocks,
         is_streamed=bool(document.get("stream")),
     )
+    if type(cache_key := document.get("prompt_cache_key")) is str and cache_key:
+        hints.cache_key = digest_text("session", skeleton.text(cache_key))
+    if type(previous := document.get("previous_response_id")) is str:
+        hints.previous_response = previous
+    if media:
+        hints.media = tuple(dict.fromkeys(item.key for item in media))
+        named = [item for item in media if item.has_uuid]
+        hints.uuids = tuple(item.key for item in named)
+        hints.bare_uuids = tuple(item.key for item in named if not item.has_payload)
+        hints.uuid = hints.bare_uuids[0] if hints.bare_uuids else None
+        if opening.is_answered:
+            hints.opening_media = frozenset(item.key for item in finder.find(opening.turns))
+    return hints
 
 
-def _name(document: dict[str, Any], field: str, skeleton: Skeleton) -> str | None:
-    text = skeleton.text(_string(document, field) or "")
+def _name(value: Any, skeleton: Skeleton) -> str | None:
+    if type(value) is not str:
+        return None
+    text = skeleton.text(value)
     return (text.decode(_LONGEST_NAME) if isinstance(text, Span) else text) or None
-
-
-def _string(document: dict[str, Any], name: str) -> str | None:
-    value = document.get(name)
-    return value if isinstance(value, str) else None

@@ -22,6 +22,8 @@ _SOURCES = ("url", "data", "file_data")
 _ANTHROPIC_SOURCES = ("base64", "url", "file")
 _MEDIA_TYPES = _MEDIA_FIELDS | {"input_image", "input_file", "computer_screenshot", "image"}
 _SIGNS_OF_MEDIA = _MEDIA_FIELDS | {"source", "uuid", "file_id"}
+_PLACES_OF_MEDIA = frozenset({"images", "input", "features"})  # only at the top of a request
+_CONTAINERS = (list, dict)
 
 # Schemas, examples and tool arguments can look like parts, but no engine loads media from them.
 _NOT_CONTENT = frozenset(
@@ -50,15 +52,16 @@ class MediaFinder:
 
     def find_in_request(self, document: dict[str, Any]) -> list[Media]:
         """Also those in fields whose names, such as `image`, mean media only in one place."""
+        found = self.find(document)
+        if _PLACES_OF_MEDIA.isdisjoint(document):
+            return found
         holders: list[Any] = []
         if isinstance(images := document.get("images"), list):  # Cohere's embeddings
             holders.append(images)
         if isinstance(items := document.get("input"), list):  # SGLang's embeddings
             untyped = (item for item in items if isinstance(item, dict) and "type" not in item)
             holders += (item.get(name) for item in untyped for name in ("image", "video"))
-        found = self.find(document)
-        if holders:
-            found += self._media_in(holders)
+        found += self._media_in(holders)
         match document.get("features"):
             case {"mm_hashes": dict(by_modality)}:  # vLLM's token API
                 lists = (each for each in by_modality.values() if isinstance(each, list))
@@ -72,17 +75,15 @@ class MediaFinder:
         pending = [root]
         while pending:
             node = pending.pop()
-            if isinstance(node, list):
+            if type(node) is list:
                 pending += reversed(node)
-            elif isinstance(node, dict) and _kind(node) not in ("text", "tool_use"):
-                if media := self.in_part(node):
+            elif type(node) is dict and node.get("type") not in ("text", "tool_use"):
+                if not _SIGNS_OF_MEDIA.isdisjoint(node) and (media := self.in_part(node)):
                     found += media
-                else:
-                    pending += [
-                        value
-                        for name, value in reversed(node.items())
-                        if isinstance(value, (list, dict)) and name not in _NOT_CONTENT
-                    ]
+                    continue
+                for name, value in reversed(node.items()):
+                    if type(value) in _CONTAINERS and name not in _NOT_CONTENT:
+                        pending.append(value)
         return found
 
     def in_part(self, part: dict[str, Any]) -> list[Media]:

@@ -74,7 +74,8 @@ class Skeleton:
         self._spans: dict[str, Span] = {}
         self.body = body
         self.size = len(body)
-        self._lift_long_strings()
+        if self.size > LONG_STRING:
+            self._lift_long_strings()
 
     def parse(self) -> Any:
         """Returns the document. Raises ValueError if it is not JSON.
@@ -82,13 +83,7 @@ class Skeleton:
         Of one too intricate to read, it returns the top-level fields that routing needs and that
         are not: a prompt of a million token ids must not hide the `model` beside it.
         """
-        pieces: list[Buffer] = []
-        position = 0
-        for placeholder, span in self._spans.items():
-            pieces += self.body[position : span.start], placeholder.encode()
-            position = span.end
-        pieces.append(self.body[position:])
-        source = b"".join(pieces)
+        source = self._with_placeholders() if self._spans else bytes(self.body)
         try:
             if _is_small(source):
                 return json.loads(source)
@@ -99,6 +94,15 @@ class Skeleton:
     def text(self, parsed: str) -> Text:
         """What a string of the parsed document stands for."""
         return self._spans.get(parsed, parsed)
+
+    def _with_placeholders(self) -> bytes:
+        pieces: list[Buffer] = []
+        position = 0
+        for placeholder, span in self._spans.items():
+            pieces += self.body[position : span.start], placeholder.encode()
+            position = span.end
+        pieces.append(self.body[position:])
+        return b"".join(pieces)
 
     def _lift_long_strings(self) -> None:
         body, length = self.body, len(self.body)

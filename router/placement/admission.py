@@ -18,6 +18,9 @@ class Windowed(Candidate, Protocol):
     @property
     def window(self) -> Window: ...
 
+    @property
+    def capacity(self) -> float: ...
+
 
 W = TypeVar("W", bound=Windowed)
 
@@ -28,7 +31,8 @@ def admitting(plan: Plan, engines: Sequence[W], reserve: float) -> Sequence[W]:
     In a saturated fleet the next free slot is on a random engine. To take it would lose the caches
     just when they matter most, so a request waits for its own engine while no other is hungry.
     """
-    usable = [engine for engine in engines if engine.in_flight < engine.window.limit + reserve]
-    if len(usable) == len(engines) or any(e.window.is_hungry(e.in_flight) for e in usable):
+    usable = [e for e in engines if e.capacity > e.in_flight < e.window.limit + reserve]
+    if len(usable) in (0, len(engines)) or any(e.window.is_hungry(e.in_flight) for e in usable):
         return usable
-    return () if not usable or plan.is_worth_waiting(engines, usable) else usable
+    serving = [engine for engine in engines if engine.in_flight < engine.capacity]
+    return () if plan.is_worth_waiting(serving, usable) else usable

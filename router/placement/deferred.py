@@ -1,7 +1,6 @@
 """A plan that is made only when its request is about to leave the queue."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 from ..media.hints import RoutingHints
 from .policy import Choice, E, Plan, Policy
@@ -12,22 +11,26 @@ class Deferred(Plan):
 
     def __init__(self, policy: Policy, hints: RoutingHints, fleet_size: int) -> None:
         self._policy, self._hints, self._fleet_size = policy, hints, fleet_size
-
-    @cached_property
-    def _plan(self) -> Plan:
-        return self._policy(self._hints, self._fleet_size)
+        self._plan: Plan | None = None
 
     def choose(self, engines: Sequence[E], usable: Sequence[E]) -> Choice[E] | None:
-        return self._plan.choose(engines, usable)
+        return (self._plan or self._make()).choose(engines, usable)
 
     def is_worth_waiting(self, engines: Sequence[E], usable: Sequence[E]) -> bool:
-        return self._plan.is_worth_waiting(engines, usable)
+        return (self._plan or self._make()).is_worth_waiting(engines, usable)
 
     def on_answer(self) -> None:
-        self._plan.on_answer()
+        if self._plan:
+            self._plan.on_answer()
 
     def on_usage(self, prompt_tokens: int) -> None:
-        self._plan.on_usage(prompt_tokens)
+        if self._plan:
+            self._plan.on_usage(prompt_tokens)
 
     def on_release(self) -> None:
-        self._plan.on_release()
+        if self._plan:
+            self._plan.on_release()
+
+    def _make(self) -> Plan:
+        self._plan = self._policy(self._hints, self._fleet_size)
+        return self._plan

@@ -24,7 +24,7 @@ _ANY_ORDER = 6  # an image that hits in any later prompt is worth this much more
 _WORTH_WAITING = 0.25  # of its price, saved by waiting for an engine that is at its limit
 _LEAST_SLACK = 3  # requests over its share that an engine with no gauges may always have
 _SHORTLIST = 12  # the best of these is nearly the best of hundreds, and routers overflow alike
-_IN_FLIGHT = attrgetter("in_flight")
+_NAME, _IN_FLIGHT, _WEIGHT = map(attrgetter, ("name", "in_flight", "weight"))
 
 
 @dataclass(slots=True)
@@ -73,11 +73,12 @@ class LeastCost(Plan):
         key, follow = self._affinity.key, self._affinity.follow
 
         candidates = first_ranked(key, usable, max(_SHORTLIST, quote.replicas))
-        home = candidates[0] if len(usable) == len(engines) else first_ranked(key, engines, 1)[0]
+        home = candidates[0]
+        if len(usable) < len(engines):
+            names = set(map(_NAME, usable))
+            home = first_ranked(key, [home, *(e for e in engines if e.name not in names)], 1)[0]
         if len(candidates) < len(usable):
-            # With the quietest engine among them, one hot key can still fill a large fleet.
-            others = {*quote.held, min(usable, key=_IN_FLIGHT).name} - _names(candidates)
-            candidates += [engine for engine in usable if engine.name in others]
+            candidates += self._beyond_shortlist(candidates, usable)
         wanted = candidates[0]
         if follow and self._loads.hits_out_of_order(follow):
             wanted = next((engine for engine in candidates if engine.name == follow), wanted)
@@ -109,11 +110,20 @@ class LeastCost(Plan):
     def on_release(self) -> None:
         if self._engine is not None and (load := self._queued_on):
             load.queued_tokens = max(0, load.queued_tokens - self._queued)
-            self._prefixes.remove(self._engine, self._new_blocks)
+            if self._new_blocks:
+                self._prefixes.remove(self._engine, self._new_blocks)
             self._queued_on = None
 
+    def _beyond_shortlist(self, shortlist: Sequence[E], usable: Sequence[E]) -> list[E]:
+        """Those that hold the prompt, and the quietest, so that a hot key can fill any fleet."""
+        holders = self._quote.held.keys() - map(_NAME, shortlist)
+        others = [engine for engine in usable if engine.name in holders] if holders else []
+        if all(map(_IN_FLIGHT, shortlist)):
+            others.append(min(usable, key=_IN_FLIGHT))
+        return others
+
     def _are_idle(self, engines: Sequence[E]) -> bool:
-        if any(engine.in_flight for engine in engines):
+        if any(map(_IN_FLIGHT, engines)):
             return False
         loads = (self._loads[engine.name] for engine in engines)
         return all(load.others_running + load.others_waiting < 1 for load in loads)
@@ -122,11 +132,15 @@ class LeastCost(Plan):
         quote, loads, typical = self._quote, self._loads, self._traffic.typical_price
         held, at_stake = quote.held, quote.at_stake
         on_replicas = max(held.values()) if quote.replicas > 1 else 0
-        mean = sum(e.in_flight for e in candidates) / sum(e.weight for e in candidates)
+        mean = sum(map(_IN_FLIGHT, candidates)) / sum(map(_WEIGHT, candidates))
         cheapest, least = wanted, inf
         for place, engine in enumerate(candidates):
             load, running = loads[engine.name], engine.in_flight
-            if not load.is_read and _is_piling_up(running, mean * engine.weight):
+            if (
+                not load.is_read
+                and running > _LEAST_SLACK
+                and _is_piling_up(running, mean * engine.weight)
+            ):
                 continue  # with no gauges, its count of requests is all that can show trouble
             cached = held.get(engine.name, 0)
             if place < quote.replicas:
@@ -160,12 +174,15 @@ class LeastCost(Plan):
         return Reason.SPREAD if is_new and not self._quote.at_home else Reason.SPILLED
 
     def _account(self, engine: str, reason: Reason, *, is_first: bool) -> None:
-        self.on_release()
+        if self._queued_on:
+            self.on_release()
         quote, load = self._quote, self._loads[engine]
         blocks = quote.blocks
         if blocks and blocks[-1].media is None and blocks[-1].tokens < LONG_TEXT:
             blocks = blocks[:-1]  # a last short question is not worth the memory
-        first_new = len(blocks) - self._prefixes.add(engine, blocks, quote.prices, quote.now)
+        first_new = len(blocks)
+        if blocks:
+            first_new -= self._prefixes.add(engine, blocks, quote.prices, quote.now)
         uncached = min(sum(quote.prices[first_new:]), sum(quote.prices) - quote.held.get(engine, 0))
         typical = self._traffic.typical_price
         self._queued = min(uncached, _MOST_QUEUED * typical)
@@ -184,7 +201,3 @@ class LeastCost(Plan):
 def _is_piling_up(requests: int, share: float) -> bool:
     """Random arrivals vary a load by about its square root. Only more is a real overload."""
     return requests > share + _LEAST_SLACK and requests > share + 2 * sqrt(share)
-
-
-def _names(engines: Sequence[E]) -> set[str]:
-    return {engine.name for engine in engines}

@@ -6,7 +6,6 @@ removing an engine moves no other engine's keys. The scores must never change be
 
 from collections.abc import Iterable, Sequence
 from math import log
-from operator import attrgetter
 from typing import Protocol, TypeVar
 
 from xxhash import xxh3_64_intdigest
@@ -24,7 +23,7 @@ class Ranked(Protocol):
 
 E = TypeVar("E", bound=Ranked)
 
-_NAME, _WEIGHT = attrgetter("name"), attrgetter("weight")
+_MARGIN = 2
 
 
 def rank(key: int, engines: Iterable[E]) -> list[E]:
@@ -39,9 +38,14 @@ def rank(key: int, engines: Iterable[E]) -> list[E]:
 
 
 def first_ranked(key: int, engines: Sequence[E], count: int) -> list[E]:
-    """The start of `rank`. With equal weights the draws alone decide, and no Python loop runs."""
-    if len(set(map(_WEIGHT, engines))) > 1:
+    """The start of `rank`. With equal weights the draws alone decide, which is far quicker."""
+    if len({engine.weight for engine in engines}) > 1:
         return rank(key, engines)[:count]
-    texts = map(key.to_bytes(8).__add__, map(str.encode, map(_NAME, engines)))
-    draws = list(map(xxh3_64_intdigest, texts))
-    return [engines[draws.index(draw)] for draw in sorted(draws, reverse=True)[:count]]
+    prefix = key.to_bytes(8)
+    draws = [xxh3_64_intdigest(prefix + engine.name.encode()) for engine in engines]
+    places: Sequence[int] = range(len(engines))
+    if len(engines) > _MARGIN * count:  # draws are uniform, so most are too low to be worth sorting
+        bar = 2**64 - 2**64 * _MARGIN * count // len(engines)
+        high = [place for place, draw in enumerate(draws) if draw > bar]
+        places = high if len(high) >= count else places
+    return [engines[place] for place in sorted(places, key=draws.__getitem__, reverse=True)[:count]]

@@ -52,8 +52,10 @@ class Sticky(Policy):
         traffic = self._traffic.get(hints.model) or self._new_traffic(hints.model)
         prices = traffic.prices.of(blocks)
         at_stake = sum(prices[common:])
-        held = self._find_held(blocks[common:], prices[common:], known[common:], affinity)
-        reused = max(held.values(), default=0)
+        held: dict[str, float] = {}
+        if common < len(known) or affinity.images:
+            held = self._find_held(blocks[common:], prices[common:], known[common:], affinity)
+        reused = max(held.values()) if held else 0
         traffic.count(sum(prices), min(1, reused / at_stake) if at_stake else 1)
 
         at_home = self._assume_at_home(affinity, traffic, at_stake, reused)

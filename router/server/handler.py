@@ -1,10 +1,10 @@
 """Checks each request's key, and sends its path to the right handler."""
 
 import logging
-import os
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from random import getrandbits
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -59,7 +59,7 @@ class RequestHandler:
         self._admin_key = Keys([settings.admin_key])
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        exchange = Exchange(request, request.headers.get(REQUEST_ID) or os.urandom(16).hex())
+        exchange = Exchange(request, request.headers.get(REQUEST_ID) or f"{getrandbits(128):032x}")
         if self._origins:
             exchange.permissions = cors.permissions(request, self._origins)
         try:
