@@ -68,6 +68,18 @@ class CacheStatus:
     meaning: str
 
 
+@dataclass(frozen=True)
+class Requests:
+    """How recent requests ended, and how many attempts were given up for another."""
+
+    served: int
+    failed: int
+    refused: int
+    abandoned: int
+    retried: int
+    failed_share: float | None
+
+
 @dataclass(frozen=True, eq=False)
 class EngineStatus:
     """One engine in `/status.json`. It can be ranked like the router's own record of it."""
@@ -84,6 +96,8 @@ class EngineStatus:
     prompt_tokens: PromptTokens | None = None
     mm_cache: str | None = None
     limit: int | None = None
+    outage: str | None = None
+    requests: Requests | None = None
 
     @property
     def healthy(self) -> bool:
@@ -137,6 +151,9 @@ class RouterStatus:
     paused: bool = False
     models: list[ModelStatus] = field(default_factory=list)
     usage: list[ClientUsage] = field(default_factory=list)
+    verdict: str | None = None
+    causes: list[str] = field(default_factory=list)
+    requests: Requests | None = None
 
     @property
     def members(self) -> list[EngineStatus]:

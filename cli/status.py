@@ -8,17 +8,18 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from .options import Given, options_of
-from .router_status import EngineStatus, PromptTokens, RouterStatus, Target, fetch_status
+from .router_status import EngineStatus, PromptTokens, Requests, RouterStatus, Target, fetch_status
 from .terminal import condition, plain, show, table
 
 _MODELS_SHOWN = 3
+_COLOURS = {"serving": "green", "ready": "green", "failing": "red", "not ready": "red"}
 
 
 @click.command()
 @options_of(Target)
 @click.option("--json", "as_json", is_flag=True, help="Print /status.json as it is.")
 def status(as_json: bool, **flags: Any) -> None:
-    """Show a running router's engines, load, cache savings, decisions and clients."""
+    """Show a running router's condition, engines, load, cache savings, decisions and clients."""
     target = Given(flags).parse(Target)
     router, document = fetch_status(target)
     if as_json:
@@ -29,19 +30,28 @@ def status(as_json: bool, **flags: Any) -> None:
 
 
 def _summary(target: Target, router: RouterStatus) -> RenderableType:
-    verdict = ("ready", "bold green") if router.ready else ("not ready", "bold red")
-    if router.paused:
-        verdict = ("paused" if router.ready else "paused, and not ready", "bold yellow")
+    word = router.verdict or ("ready" if router.ready else "not ready")
+    verdict = plain(word, f"bold {_COLOURS.get(word, 'yellow')}")
     up = sum(engine.healthy for engine in router.members)
     in_flight = sum(engine.in_flight for engine in router.engines)
     return Group(
         Text.assemble(plain(target.name), " is ", verdict, plain(f" ({router.policy} policy)")),
+        *(plain(cause, "yellow") for cause in router.causes),
+        *([plain(_outcomes(router.requests, router))] if router.requests else []),
         plain(_savings(router)),
         plain(
             f"{up} of {len(router.members)} engines up, {in_flight:,} in flight, "
             f"{router.queued_requests:,} queued, {router.buffered_bytes / 2**20:.1f} MiB held"
         ),
     )
+
+
+def _outcomes(requests: Requests, router: RouterStatus) -> str:
+    share = f" ({_percent(requests.failed_share)})" if requests.failed else ""
+    counts = [f"{requests.served:,} served", f"{requests.failed:,} failed{share}"]
+    others = {"refused (4xx)": requests.refused, "abandoned": requests.abandoned}
+    counts += [f"{count:,} {outcome}" for outcome, count in others.items() if count]
+    return f"Requests in the last {router.window_seconds / 60:g} minutes: {', '.join(counts)}"
 
 
 def _savings(router: RouterStatus) -> str:
@@ -54,21 +64,28 @@ def _savings(router: RouterStatus) -> str:
 
 
 def _engines(router: RouterStatus) -> RenderableType:
-    numbers = ("Weight", "In flight", "Limit", "Not computed", "Image cache")
+    outcomes = ("Served", "Failed", "Retried") if router.requests else ()
+    numbers = ("Weight", *outcomes, "In flight", "Limit", "Not computed", "Image cache")
     rows = table("Engine", "State", *numbers, "Models", numbers=numbers)
     for engine in router.engines:
         rows.add_row(
             plain(engine.name),
             condition(engine),
             f"{engine.weight:g}",
+            *(_outcome_cells(engine.requests) if engine.requests else ()),
             f"{engine.in_flight:,}",
             "-" if engine.limit is None else f"{engine.limit:,}",
             _share(engine.prompt_tokens),
             plain(f"{engine.mm_cache or ''} {_percent(engine.hit_rate.mm)}".strip()),
             _models(engine),
         )
-    troubles = (plain(f"{e.name}: {e.trouble}", "yellow") for e in router.engines if e.trouble)
-    return Group(rows, *troubles)
+    troubles = ((engine.name, engine.outage or engine.trouble) for engine in router.engines)
+    return Group(rows, *(plain(f"{name}: {why}", "yellow") for name, why in troubles if why))
+
+
+def _outcome_cells(requests: Requests) -> tuple[RenderableType, ...]:
+    failed = plain(_percent(requests.failed_share), "red" if requests.failed else "")
+    return f"{requests.served:,}", failed, f"{requests.retried:,}"
 
 
 def _models(engine: EngineStatus) -> Text:
@@ -120,7 +137,7 @@ def _caches(router: RouterStatus) -> RenderableType:
 def _decisions(router: RouterStatus) -> RenderableType:
     if not (total := sum(router.decisions.values())):
         return "No recent requests."
-    rows = table("Reason", "Requests", "Share", "Meaning", numbers=("Requests", "Share"))
+    rows = table("Reason", "Attempts", "Share", "Meaning", numbers=("Attempts", "Share"))
     for reason, count in router.decisions.items():
         meaning = plain(router.reasons.get(reason, ""), "dim")
         rows.add_row(plain(reason), f"{count:,}", _percent(count / total), meaning)

@@ -19,8 +19,8 @@ class SlidingCounter:
             self._buckets.append((now, Counter()))
         self._buckets[-1][1][name] += amount
 
-    def totals(self) -> Counter[str]:
-        since, totals = time.monotonic() - WINDOW, Counter[str]()
+    def totals(self, seconds: float = WINDOW) -> Counter[str]:
+        since, totals = time.monotonic() - seconds, Counter[str]()
         for began, counts in self._buckets:
             if began > since:
                 totals.update(counts)

@@ -1,20 +1,23 @@
 """The state of the router at a glance, as the status page and `limpet status` show it."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from math import inf
 from typing import Any
 
 from ..clients.budget import Budget
-from ..fleet.engine import Engine
+from ..fleet.engine import Engine, State
 from ..fleet.fleet import Fleet
 from ..forwarding.dispatcher import Dispatcher
 from ..placement.policy import Reason
 from .cache_counters import CACHES, cached_share, hit_rate
 from .cache_stats import FleetCacheStats
 from .model_load import OTHER_MODEL, model_loads
+from .outcomes import Outcomes, Tally
 from .sliding_counter import WINDOW, SlidingCounter
 from .usage_ledger import UsageLedger
+from .verdict import describe_outage, judge, seconds_out
 
 _MEANINGS = {
     Reason.HOME: "went to its image's home engine",
@@ -48,13 +51,27 @@ class Status:
     caches: FleetCacheStats
     decisions: SlidingCounter
     usage: UsageLedger | None = None
+    outcomes: Outcomes = field(default_factory=Outcomes)
+    is_ready: Callable[[], bool] = lambda: True
+    is_stopping: Callable[[], bool] = lambda: False
 
     def document(self) -> dict[str, Any]:
-        recent = self.caches.fleet_recent.totals()
+        recent, tallies = self.caches.fleet_recent.totals(), self.outcomes.by_engine()
+        engines = [*self.fleet.engines, *self.fleet.leaving]
+        verdict, causes = judge(
+            self.fleet.engines,
+            self.outcomes.latest(),
+            is_ready=self.is_ready(),
+            is_paused=self.dispatcher.is_paused,
+            is_stopping=self.is_stopping(),
+        )
         return {
+            "verdict": verdict,
+            "causes": causes,
             "policy": self.policy,
             "paused": self.dispatcher.is_paused,
             "window_seconds": WINDOW,
+            "requests": self.outcomes.of_fleet().document(),
             "queued_requests": self.dispatcher.waiting,
             "buffered_bytes": self.budget.held,
             "prompt_tokens": _prompt_tokens(recent),
@@ -62,7 +79,7 @@ class Status:
             "hit_rate": _hit_rates(recent),
             "decisions": dict(self.decisions.totals().most_common()),
             "reasons": _MEANINGS,
-            "engines": list(map(self._row, [*self.fleet.engines, *self.fleet.leaving])),
+            "engines": [self._row(engine, tallies[engine.name]) for engine in engines],
             "models": self._models(),
             "usage": [
                 {"client": client, "model": model} | asdict(totals)
@@ -86,10 +103,14 @@ class Status:
             if cache in present
         }
 
-    def _row(self, engine: Engine) -> dict[str, Any]:
+    def _row(self, engine: Engine, tally: Tally) -> dict[str, Any]:
         stats = self.caches.stats.get(engine)
         recent = stats.recent.totals() if stats else Counter()
+        is_out = engine.state not in (State.UP, State.LEAVING)
         return describe(engine) | {
+            "outage": describe_outage(engine) if is_out else None,
+            "outage_seconds": int(seconds_out(engine)) if is_out else None,
+            "requests": tally.document(),
             "capacity": None if engine.capacity == inf else engine.capacity,
             "limit": int(engine.limit),
             "kind": stats.latest.kind if stats else None,

@@ -1,6 +1,7 @@
 """`limpet status`"""
 
 import json
+import re
 
 import pytest
 import trustme
@@ -30,22 +31,40 @@ async def test_it_shows_engines_rates_and_decisions(rig):
     await rig.until_metric("limpet_cache_hits_total", 3)
 
     lines = rows(await output("status", router.url))
-    assert lines[:3] == [
-        f"{router.url} is ready (sticky policy)",
+    assert lines[0] == f"{router.url} is degraded (sticky policy)"
+    assert re.fullmatch(r"b is down, not up for \d+ s: .*503\.", lines[1])
+    assert lines[2:5] == [
+        "Requests in the last 5 minutes: 4 served, 0 failed",
         "Prompt tokens not computed in the last 5 minutes: 25.0% of 1,200 "
         "(counted by 2 of 3 engines)",
         "1 of 3 engines up, 0 in flight, 0 queued, 0.0 MiB held",
     ]
-    assert lines[5:8] == [
-        "a up 1 0 2 25.0% processor 75.0% m",
-        "b down 1 0 0 - processor - m",
-        "c drained 1 0 0 - encoder - m",
+    a, b, c = (f"{len(e.received)} {'0.0%' if e.received else '-'} 0" for e in rig.engines)
+    assert lines[7:10] == [
+        f"a up 1 {a} 0 2 25.0% processor 75.0% m",
+        f"b down 1 {b} 0 0 - processor - m",
+        f"c drained 1 {c} 0 0 - encoder - m",
     ]
-    assert lines[8].startswith("b: ")
-    assert "503" in lines[8]
+    assert re.fullmatch(r"b: not up for \d+ s: .*503", lines[10])
     assert "processor 75.0% a hit skips preprocessing on the CPU, and nothing on the GPU" in lines
     assert "home 3 75.0% went to its image's home engine" in lines
-    document = json.loads(await output("status", router.url, "--json"))
+
+
+async def test_it_shows_failures_as_the_document_has_them(rig):
+    await rig.start(2)
+    for engine in rig.engines:
+        engine.fail_with(500)
+    for _ in range(3):
+        await rig.post(chat())
+    await rig.post(chat(), headers={"x-limpet-priority": "unheard-of"})
+
+    url = rig.router.url
+    assert rows(await output("status", url))[:3] == [
+        f"{url} is failing (sticky policy)",
+        "3 of the last 3 requests failed.",
+        "Requests in the last 5 minutes: 0 served, 3 failed (100.0%), 1 refused (4xx)",
+    ]
+    document = json.loads(await output("status", url, "--json"))
     assert document == await (await rig.client.get("/status.json")).json()
 
 
@@ -74,19 +93,23 @@ async def test_a_router_of_the_first_release_can_be_read(rig):
     del document["prompt_tokens"], document["caches"]
     del document["paused"], document["models"], document["usage"], engine["limit"]
     del engine["prompt_tokens"], engine["kind"], engine["mm_cache"]
+    del document["verdict"], document["causes"], document["requests"]
+    del engine["requests"], engine["outage"], engine["outage_seconds"]
 
     async def answer(request):
         return web.json_response(document)
 
     old = await rig.new_engine("old", answer=answer)
-    assert "e0 up 1 0 - - - m" in rows(await output("status", f"127.0.0.1:{old.port}"))
+    lines = rows(await output("status", f"127.0.0.1:{old.port}"))
+    assert "is ready" in lines[0]
+    assert "e0 up 1 0 - - - m" in lines
 
 
 async def test_names_are_shown_as_text(rig):
     model = "\x1b[2J\x9b\n\u202e:smile:[/]é"
     rig.engines = [await rig.new_engine("[red]a[/red]", models=[model])]
     router = await rig.new_router(max_in_flight=1)
-    expected = r"[red]a[/red] up 1 0 1 - - \x1b[2J\x9b\n\u202e:smile:[/]é"
+    expected = r"[red]a[/red] up 1 0 - 0 0 1 - - \x1b[2J\x9b\n\u202e:smile:[/]é"
     assert expected in rows(await output("status", router.url))
     assert all(map(str.isprintable, rows(await output("status", router.url, "--json"))))
     assert "[red]a[/red] now" in await output("where", router.url, "data:,AAAA")
@@ -96,15 +119,15 @@ async def test_keys(rig):
     url = (await rig.start(1, api_key=["one", "two"])).router.url
     assert "wants a key" in await complaint("status", url)
     assert await complaint("status", url, "--api-key", "three") == f"{url} refused the key."
-    assert "is ready" in await output("status", url, "--api-key", "two")
-    assert "is ready" in await output("status", url, LIMPET_API_KEY="one two")
+    assert "is serving" in await output("status", url, "--api-key", "two")
+    assert "is serving" in await output("status", url, LIMPET_API_KEY="one two")
 
 
 async def test_spellings_of_the_routers_url(rig):
     url = (await rig.start(1)).router.url
     with_password = url.replace("//", "//user:secret@")
     for spelling in (url[7:], f"{url}/v1/", f"{url}/status", f"{url}/status.json", with_password):
-        assert (await output("status", spelling)).startswith(f"{url} is ready")
+        assert (await output("status", spelling)).startswith(f"{url} is serving")
     for spelling in ("ftp://127.0.0.1", "http://", "127.0.0.1:port", f"{url}?a"):
         assert (await complaint("status", spelling)).startswith("--router: give a URL")
     assert "does not speak TLS" in await complaint("status", url.replace("http", "https"))

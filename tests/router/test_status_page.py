@@ -16,6 +16,7 @@ from tests.waiting import until
 
 ENGINE = "<img src=x onerror=alert(1)>"
 MODEL = "</small><script>alert(2)</script>&amp;"
+OUTAGE = "not up for 10 min: Connection refused"
 
 
 class Page:
@@ -141,6 +142,87 @@ async def test_it_asks_for_the_key_once(rig, page):
     assert await page.run("return localStorage.length + document.cookie.length") == 0
     await page.open(rig.router.url)
     await page.shows("#login, .name", "e0")
+
+
+async def test_the_badge_follows_failed_requests(rig, page):
+    await rig.start(2)
+    for engine in rig.engines:
+        engine.fail_with(500)
+    for _ in range(4):
+        await rig.post(chat())
+    await page.open(rig.router.url)
+    await page.shows("#verdict, #causes", "Failing", "4 of the last 4 requests failed.")
+    assert await page.visible("#requests :is(b, p)") == ["100.0%", "4 of 4 requests"]
+    assert "100.0%" in await page.visible(".failed")
+
+
+async def test_a_retried_request_counts_once(rig, page):
+    await rig.start(2)
+    busy, _ = rig.engines
+    busy.fail_with(429)
+    await rig.post(chat(next(rig.images_at_home_on(busy))))
+    await page.open(rig.router.url)
+    await page.shows("#requests p, #placed", "0 of 1 request", "2 attempts, 1 retried")
+    assert await page.visible(".served, .retried:not(:empty)") == ["0", "1 retried", "1"]
+
+
+async def test_it_shows_an_engine_that_never_came_and_then_a_stop(rig, page):
+    rig.engines = [good := await rig.new_engine("good"), dead := await rig.new_engine("dead")]
+    dead.kill()
+    router = await rig.new_router(healthy=1)
+    await until(lambda: router.fleet.engines[1].trouble)
+    router.fleet.engines[1].since -= 600
+    await page.open(router.url)
+    await page.shows("#verdict, .trouble:not(:empty)", "Degraded", OUTAGE)
+    assert await page.visible("#causes") == [f"dead is starting, {OUTAGE}."]
+
+    release = good.hold()
+    held = rig.post_soon(chat())
+    await until(lambda: good.open_requests)
+    draining = asyncio.create_task(router.drain())
+    await page.shows("#verdict", "Stopping")
+    release.set()
+    await asyncio.gather(held, draining)
+
+
+async def test_a_key_that_is_too_long_leads_back_to_the_form(rig, page):
+    await rig.start(1, api_key=["secret"])
+    await page.open(rig.router.url)
+    await page.shows("#verdict", "Locked")
+    for length in (8185, 9000):  # the router turns down the first, and the page the second
+        await page.run("document.querySelector('#key').value = 'k'.repeat(arguments[0])", length)
+        await page.type("#key", "\n")
+        await page.shows("#verdict, #alarm, #login button", "Locked", "Show the status")
+    assert await page.visible("#refused") == ["That key is too long."]
+    await page.type("#key", "secret\n")
+    await page.shows("#login, .name", "e0")
+
+
+async def test_it_needs_no_site_storage(rig, page):
+    await rig.start(1, api_key=["secret"])
+    block = "Object.defineProperty(window, 'sessionStorage', {get() { throw new DOMException() }})"
+    send = page.browser.execute_cdp_cmd
+    script = send("Page.addScriptToEvaluateOnNewDocument", {"source": block})
+    rig.callback(send, "Page.removeScriptToEvaluateOnNewDocument", script)
+    await page.open(rig.router.url)
+    await page.shows("#verdict", "Locked")
+    await page.type("#key", "secret\n")
+    await page.shows("#verdict, .name", "Serving", "e0")
+
+
+async def test_a_tab_that_was_hidden_is_stale_until_the_router_answers(rig, page):
+    await rig.start(1)
+    await page.open(rig.router.url)
+    await page.shows("#verdict", "Serving")
+    # These calls block the event loop, and so freeze the router.
+    browser = page.browser
+    tab = browser.current_window_handle
+    browser.switch_to.new_window("tab")
+    browser.close()
+    browser.switch_to.window(tab)
+    assert browser.find_element("css selector", "#verdict").text == "Stale"
+    assert "These figures are from" in browser.find_element("css selector", "#causes").text
+    await page.shows("#verdict, #causes, main.stale", "Serving")
 
 
 async def test_behind_a_prefix_it_says_when_the_router_is_gone(rig, page):

@@ -4,6 +4,7 @@ const FEW_ENGINES = 12;
 const MODELS_SHOWN = 3;
 const LOADS_KEPT = 60;
 const STATE_TONES = { up: "good", down: "bad", ejected: "bad", drained: "idle", leaving: "idle" };
+const VERDICT_TONES = { serving: "good", failing: "bad", "not ready": "bad" };
 const TONE_ORDER = ["bad", "warn", "idle", "good"];
 
 const byName = new Intl.Collator("en", { numeric: true }).compare;
@@ -22,12 +23,11 @@ export function show(status) {
   const members = engines.filter((engine) => engine.state !== "leaving");
   const up = members.filter((engine) => engine.tone === "good").length;
 
-  if (status.paused) showVerdict("Paused", "warn");
-  else if (!status.ready) showVerdict("Not ready", "bad");
-  else if (members.some((engine) => engine.tone === "bad")) showVerdict("Degraded", "warn");
-  else showVerdict("Serving", "good");
+  const verdict = status.verdict[0].toUpperCase() + status.verdict.slice(1);
+  showVerdict(verdict, VERDICT_TONES[status.verdict] ?? "warn", status.causes.join(" "));
   write($("#scope"), `${status.policy} policy · last ${status.window_seconds / 60} minutes`);
   showPromptTokens(status.prompt_tokens, members);
+  showRequests(status.requests);
   showCaches(status.caches);
   showHealth(up, members);
   showLoad(status);
@@ -38,8 +38,10 @@ export function show(status) {
   $("main").hidden = false;
 }
 
-export function showVerdict(text, tone) {
+export function showVerdict(text, tone, causes = "") {
   showBadge($("#verdict"), text, tone);
+  showBadge($("#causes"), causes, tone === "good" ? "idle" : tone);
+  $("#causes").hidden = !causes;
   document.title = `${text} · Limpet`;
 }
 
@@ -55,6 +57,15 @@ function showPromptTokens({ total, cached, cached_share: share }, members) {
   if (reporting < members.length) note += ` · counted by ${reporting} of ${members.length} engines`;
   showGauge($("#prompt"), percent(share), share);
   write($("#prompt p"), note);
+}
+
+function showRequests({ served, failed, refused, abandoned, failed_share: share }) {
+  const notes = [`${count(failed)} of ${counted(served + failed, "request")}`];
+  if (refused) notes.push(`${count(refused)} more refused (4xx)`);
+  if (abandoned) notes.push(`${count(abandoned)} more abandoned`);
+  showGauge($("#requests"), percent(share), share);
+  $("#requests b").classList.toggle("failing", failed > 0);
+  write($("#requests p"), notes.join(" · "));
 }
 
 function showCaches(caches) {
@@ -75,7 +86,7 @@ function showHealth(up, members) {
   }
   const note = [...others].map(([condition, number]) => `${number} ${condition}`).join(", ");
   showGauge($("#health"), `${up}/${members.length}`, up / members.length);
-  write($("#health p"), note || (up ? "all healthy" : "none given"));
+  write($("#health p"), note || (up ? "all pass their health checks" : "none given"));
 }
 
 function showLoad(status) {
@@ -91,10 +102,11 @@ function showLoad(status) {
   $("#load p").classList.toggle("pressing", status.queued_requests > 0);
 }
 
-function showDecisions({ decisions, reasons }) {
+function showDecisions({ decisions, reasons, requests }) {
   const entries = Object.entries(decisions);
   const total = sum(Object.values(decisions));
-  write($("#placed"), `${total ? count(total) : "no"} ${total === 1 ? "request" : "requests"}`);
+  const retried = requests.retried ? `, ${count(requests.retried)} retried` : "";
+  write($("#placed"), counted(total, "attempt") + retried);
   showList($("#mix"), $("#share"), entries, (share, [reason, number]) => {
     share.dataset.reason = reason;
     share.style.flexGrow = number;
@@ -150,7 +162,12 @@ function showEngines() {
     write($(".name", row), engine.name);
     write($(".models", row), details(engine));
     showBadge($(".badge", row), engine.condition + alsoDrained, engine.tone);
-    write($(".trouble", row), engine.trouble ?? "");
+    write($(".trouble", row), engine.outage ?? engine.trouble ?? "");
+    const { served, failed, retried, failed_share: failedShare } = engine.requests;
+    write($(".served", row), count(served));
+    write($(".failed", row), percent(failedShare));
+    $(".failed", row).classList.toggle("failing", failed > 0);
+    write($(".retried", row), retried ? `${count(retried)} retried` : "");
     const fullness = engine.in_flight / (engine.limit || fullLoad);
     write($(".limit", row), engine.limit ? `of ${count(engine.limit)}` : "");
     showGauge($(".load", row), count(engine.in_flight), fullness);
@@ -188,6 +205,7 @@ function showBadge(badge, text, tone) {
 
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 const count = (number) => number.toLocaleString("en");
+const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const percent = (rate) => (rate === null ? "–" : `${(100 * rate).toFixed(1)}%`);
 
 $("#filter").addEventListener("input", showEngines);
