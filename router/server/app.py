@@ -28,6 +28,7 @@ from ..operations.access_log import AccessLog
 from ..operations.admin import Admin
 from ..operations.cache_stats import FleetCacheStats
 from ..operations.metrics import Metrics
+from ..operations.outcomes import Outcomes
 from ..operations.status import Status
 from ..operations.tracing_setup import tracing_from_environment
 from ..placement.policies import make_policy
@@ -102,8 +103,8 @@ class Router:
             watch = partial(reloader.watch, settings.health_interval)
             stack.callback(supervise("config reload", watch).cancel)
 
-        quotas = Quotas()
-        observers: list[Observer] = [quotas, metrics]
+        quotas, outcomes = Quotas(), Outcomes()
+        observers: list[Observer] = [quotas, metrics, outcomes]
         if settings.access_log:
             observers.append(await stack.enter_async_context(AccessLog(settings.access_log)))
         if tracing := await stack.enter_async_context(tracing_from_environment()):
@@ -129,6 +130,9 @@ class Router:
             caches,
             metrics.recent_decisions,
             metrics.usage,
+            outcomes,
+            is_ready=lambda: self.ready,
+            is_stopping=lambda: self._listener.is_draining,
         )
         admin = Admin(fleet, membership, pool, dispatcher, policy)
         return RequestHandler(
