@@ -1,63 +1,111 @@
 """Passes an engine's reply on to the client. A reply that is cut never looks complete."""
 
-import aiohttp
-from aiohttp import web
+import asyncio
+import socket
+import struct
+
+from aiohttp import HttpVersion11, web
 from multidict import CIMultiDict
 
 from ..http.errors import Refusal
 from ..http.sse import EventSplitter
 from ..http.usage import SEARCHED
-from ..upstream.call import BROKEN, Call
+from ..upstream.call import BROKEN, Call, Died
 
 WAS_CUT = Refusal(502, "stream_cut", "The engine stopped part-way through its answer.")
 WENT_SILENT = Refusal(504, "engine_timeout", "The engine went silent part-way through its answer.")
 _END_OF_STREAM = 4096  # bytes kept for its usage, which is in one of its last events
+_MOST_UNSENT = 64 * 1024  # past this, the engine is not read until the client has caught up
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # for SO_LINGER: on, for no time
 
 
 async def relay(
     request: web.BaseRequest, call: Call, headers: CIMultiDict[str]
 ) -> tuple[web.StreamResponse, Refusal | None]:
     """Returns the response, and what went wrong with it on the engine's side."""
-    if "content-length" in headers and call.content.at_eof():
+    has_length = "content-length" in headers
+    if has_length and call.content.at_eof():
         call.end = call.start
         return web.Response(status=call.status, headers=headers, body=call.start), None
 
     is_events = headers.get("content-type", "").startswith("text/event-stream") and not (
-        "content-length" in headers or "content-encoding" in headers
+        has_length or "content-encoding" in headers
     )
     events = EventSplitter() if is_events else None
     response = web.StreamResponse(status=call.status, headers=headers)
+    if ends_with_connection := not has_length and request.version < HttpVersion11:
+        response.force_close()
     await response.prepare(request)
-    fault = await _copy(call, response, events)
+    if (transport := request.transport) is None:
+        raise ConnectionResetError("the client has left")
+    body = _BodyWriter(transport, events, is_chunked="transfer-encoding" in response.headers)
+    try:
+        fault = await _copy(call, body, request)
+    finally:  # also for a client that hangs up as soon as it has read `[DONE]`
+        call.end, call.events = body.end, body.event_count
+
+    if events and not fault:
+        rest = events.finish(is_framed="transfer-encoding" in call.headers)
+        if rest is None:
+            fault = WAS_CUT
+        elif rest:
+            await response.write(rest)
     if fault and events:
         await response.write(events.error_event(fault))
-    if fault and request.transport:
-        request.transport.close()  # without the last chunk, for clients that read no events
+    if fault and ends_with_connection and not events:
+        _reset(transport)
+    elif fault:
+        transport.close()  # without the last chunk, for clients that read no events
     return response, fault
 
 
-async def _copy(
-    call: Call, response: web.StreamResponse, events: EventSplitter | None
-) -> Refusal | None:
-    chunk, content = call.start, call.content
-    end, kept = bytearray(), _END_OF_STREAM if events else SEARCHED
-    while chunk:
-        end += chunk
-        if len(end) > 2 * kept:
-            del end[:-kept]
-        if ready := events.feed(chunk) if events else chunk:
-            call.events += ready.count(b"data:") if events else 0
-            await response.write(ready)
-        try:
-            chunk = await content.readany()
-        except aiohttp.SocketTimeoutError:
-            return WENT_SILENT
-        except BROKEN:
-            return WAS_CUT
-    call.end = bytes(end[-kept:])
-    if events:
-        rest = events.finish(is_framed="transfer-encoding" in call.headers)
-        if rest is None:
-            return WAS_CUT
-        await response.write(rest)
+class _BodyWriter:
+    """Writes a prepared response's body to the client's socket, and keeps the end of it.
+
+    `StreamResponse.write` is a coroutine, so it would take a task's turn for every token.
+    """
+
+    def __init__(
+        self, transport: asyncio.Transport, events: EventSplitter | None, *, is_chunked: bool
+    ) -> None:
+        self.event_count = 0
+        self._transport = transport
+        self._events = events
+        self._is_chunked = is_chunked
+        self._end, self._kept = bytearray(), _END_OF_STREAM if events else SEARCHED
+
+    @property
+    def end(self) -> bytes:
+        return bytes(self._end[-self._kept :])
+
+    def write(self, piece: bytes) -> bool:
+        """Holds back an event that is not whole. Returns whether the client has fallen behind."""
+        end, transport = self._end, self._transport
+        end += piece
+        if len(end) > 2 * self._kept:
+            del end[: -self._kept]
+        if self._events:
+            piece = self._events.feed(piece)
+            self.event_count += piece.count(b"data:")
+        if transport.is_closing():
+            raise ConnectionResetError("the client has left")
+        if piece:  # an empty chunk would end the body
+            transport.write(b"%x\r\n%b\r\n" % (len(piece), piece) if self._is_chunked else piece)
+        return transport.get_write_buffer_size() > _MOST_UNSENT
+
+
+async def _copy(call: Call, body: _BodyWriter, request: web.BaseRequest) -> Refusal | None:
+    body.write(call.start)
+    try:
+        await call.content.pipe(body.write, request.writer.drain)
+    except BROKEN as error:
+        return WAS_CUT if isinstance(error, Died) else WENT_SILENT
     return None
+
+
+def _reset(transport: asyncio.Transport) -> None:
+    """To an HTTP/1.0 client, an orderly close would mean that the reply is whole."""
+    if not transport.is_closing():
+        client = transport.get_extra_info("socket")
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        transport.abort()

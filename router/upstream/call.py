@@ -1,36 +1,24 @@
 """Sends a request to one engine, and tells apart the ways in which that can fail."""
 
 import asyncio
-import os
-import ssl
+import re
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-import aiohttp
-from aiohttp.client_proto import ResponseHandler
-from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from ..media.skeleton import Buffer
+from .connection import Body, EngineConnection
+from .errors import BROKEN, Died, Shortage, Unreachable, describe
 from .pool import Endpoint, Pool
+from .reply import Reply
 
-BROKEN = (aiohttp.ClientError, HttpProcessingError, ConnectionError)
+__all__ = ["BROKEN", "Call", "Died", "Outgoing", "Unreachable", "Upstream", "describe", "fetch"]
 
 _STALE_WITHIN = 1.0
-_WITH_THE_HEADERS, _WRITE_STEP = 16 * 1024, 2**20
-_READ_AHEAD = 64 * 1024
 _HELD_BACK = 2**20
 _LONGEST_FETCH = 16 * 2**20
-
-
-class Unreachable(Exception):
-    """No connection was made, so the engine never saw the request."""
-
-
-class Died(Exception):
-    """The engine had the request, and hung up before any of the reply could be relayed."""
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class Upstream(Protocol):
@@ -48,17 +36,8 @@ class Outgoing:
     method: str
     target: str
     headers: CIMultiDict[str]
-    body: Buffer = b""
+    body: Body = b""
     at_most_once: bool = False
-
-
-def describe(error: BaseException) -> str:
-    """An error's own text may hold a URL with its password, or part of a reply."""
-    if isinstance(error, ssl.SSLError):
-        return f"TLS failed ({getattr(error, 'verify_message', None) or type(error).__name__})"
-    if isinstance(error, OSError) and error.errno and error.errno > 0:
-        return os.strerror(error.errno)
-    return "its host name is not valid" if isinstance(error, UnicodeError) else type(error).__name__
 
 
 class Call:
@@ -69,117 +48,89 @@ class Call:
 
     status: int
     headers: CIMultiDictProxy[str]
-    content: aiohttp.StreamReader
+    content: Reply
     start: bytes
     end: bytes = b""  # the reply's last pieces, where its reader cares to keep them
     events: int = 0  # how many that reader has relayed, if the reply is a stream
+    _is_for_a_client = True
 
     def __init__(self, pool: Pool, engine: Upstream, outgoing: Outgoing, timeout: float) -> None:
         self._pool = pool
         self._engine = engine
+        self._endpoint = engine.endpoint
         self._outgoing = outgoing
         self._timeout = timeout
-        self._connection: ResponseHandler | None = None
-        self._upload: asyncio.Task[None] | None = None
-        self._is_sent = self._is_answered = False
+        self._connection: EngineConnection | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        connection, is_done = self._connection, self._is_sent and self._is_answered
-        if connection is not None and is_done and not connection.should_close:
-            self._pool.keep(self._engine.endpoint, connection)
-        else:
-            self._abort()
+        connection, self._connection = self._connection, None
+        if connection and connection.is_reusable:
+            self._pool.keep(self._endpoint, connection)
+        elif connection:
+            connection.abort()
 
     async def begin(self) -> None:
         """Raises Unreachable, Died, or aiohttp's SocketTimeoutError."""
-        try:
-            head = await self._reach()
-            self.status, self.headers = head.code, head.headers
-            # Until its first byte is relayed, a request can still move to another engine.
-            is_short = int(head.headers.get("content-length", _HELD_BACK)) < _HELD_BACK
-            self.start = await (self.content.read() if is_short else self.content.readany())
-        except aiohttp.SocketTimeoutError:
-            raise
-        except BROKEN as error:
-            raise Died(describe(error)) from None
-        self._is_answered = True
+        await self._reach()
+        reply = self.content
+        self.status, self.headers = reply.status, reply.headers
+        # Until its first byte is relayed, a request can still move to another engine.
+        is_short = int(reply.headers.get("content-length", _HELD_BACK)) < _HELD_BACK
+        self.start = await (reply.read() if is_short and not reply.has_ended else reply.readany())
 
     async def extend(self) -> bytes:
         """Adds the reply's next bytes to `start`, and returns them. Raises as `begin` does."""
-        try:
-            more = await self.content.readany()
-        except aiohttp.SocketTimeoutError:
-            raise
-        except BROKEN as error:
-            raise Died(describe(error)) from None
+        more = await self.content.readany()
         self.start += more
         return more
 
-    async def _reach(self) -> RawResponseMessage:
-        endpoint, began = self._engine.endpoint, time.monotonic()
-        pooled = None if self._outgoing.at_most_once else self._pool.reuse(endpoint)
-        if pooled is not None:
-            try:
-                return await self._ask(pooled)
-            except BROKEN as error:
-                if isinstance(error, TimeoutError) or time.monotonic() - began > _STALE_WITHIN:
-                    raise
-                self._abort()  # it looks like an idle connection that closed as it was reused
-        try:
-            fresh = await self._pool.connect(endpoint)
-        except (OSError, UnicodeError) as error:  # the second, for a host name such as `a..b`
-            # An engine that dropped this request and then refuses connections died serving it.
-            raise (Unreachable if pooled is None else Died)(describe(error)) from None
-        return await self._ask(fresh)
-
-    async def _ask(self, connection: ResponseHandler) -> RawResponseMessage:
-        self._connection, self._is_sent = connection, False
-        outgoing, engine = self._outgoing, self._engine
-        connection.set_response_params(
-            skip_payload=outgoing.method == "HEAD",
-            read_until_eof=True,
-            auto_decompress=False,
-            read_timeout=self._timeout,
-            read_bufsize=_READ_AHEAD,
-        )
-        headers = outgoing.headers.copy()
-        headers.update(engine.headers)
-        if outgoing.body or outgoing.method != "GET":
-            headers["Content-Length"] = str(len(outgoing.body))
-        writer = StreamWriter(connection, asyncio.get_running_loop())
-        await writer.write_headers(
-            f"{outgoing.method} {engine.base_path}{outgoing.target} HTTP/1.1", headers
-        )
-        connection.start_timeout()
-        if len(outgoing.body) <= _WITH_THE_HEADERS:
-            await writer.write_eof(bytes(outgoing.body))
-            self._is_sent = True
-        else:  # in a task, since an engine may answer before it has read the whole body
-            self._upload = asyncio.create_task(self._send_body(connection, writer))
+    async def _reach(self) -> None:
+        """Returns once the reply's head is in."""
+        head, was_dropped = _head(self._outgoing, self._engine), False
         while True:
-            head, self.content = await connection.read()
-            if head.code >= 200:
-                return head
+            may_reuse = not (self._outgoing.at_most_once or was_dropped)
+            if may_reuse and (pooled := self._pool.reuse(self._endpoint)):
+                sent = time.monotonic()
+                try:
+                    return await self._send(pooled, head).read_head()
+                except Died:
+                    if time.monotonic() - sent > _STALE_WITHIN:
+                        raise
+                    was_dropped = True  # as if an idle connection closed just as it was reused
+            try:
+                fresh = await self._pool.connect(self._endpoint)
+            except Shortage:
+                await self._wait_for_room()
+            except (OSError, UnicodeError) as error:  # the second, for a host name such as `a..b`
+                # An engine that dropped this request and then refuses connections died serving it.
+                raise (Died if was_dropped else Unreachable)(describe(error)) from None
+            else:
+                return await self._send(fresh, head).read_head()
 
-    async def _send_body(self, connection: ResponseHandler, writer: StreamWriter) -> None:
-        body = memoryview(self._outgoing.body)
-        with suppress(*BROKEN):  # the reader meets the same fault, and reports it
-            await writer.write(body[:_WITH_THE_HEADERS])  # aiohttp copies the first piece
-            for start in range(_WITH_THE_HEADERS, len(body), _WRITE_STEP):
-                await writer.write(body[start : start + _WRITE_STEP])
-                connection.start_timeout()
-                if start + _WRITE_STEP < len(body):
-                    await asyncio.sleep(0)  # or a fast reader would keep other requests waiting
-            self._is_sent = not connection.writing_paused
+    def _send(self, connection: EngineConnection, head: bytes) -> Reply:
+        self._connection = connection
+        self.content = connection.send(
+            head, self._outgoing.body, self._timeout, is_counted=self._is_for_a_client
+        )
+        return self.content
 
-    def _abort(self) -> None:
-        if self._upload:
-            self._upload.cancel()
-        if self._connection is not None:
-            self._connection.abort()  # a plain close would wait to send the rest of the body
+    async def _wait_for_room(self) -> None:
+        await self._pool.wait_for_room()
+
+
+class _OwnCall(Call):
+    """A call with a deadline, which starts anew after each wait that is not the engine's fault."""
+
+    deadline: asyncio.Timeout
+    _is_for_a_client = False
+
+    async def _wait_for_room(self) -> None:
+        self.deadline.reschedule(None)
+        await super()._wait_for_room()
+        self.deadline.reschedule(asyncio.get_running_loop().time() + self._timeout)
 
 
 async def fetch(
@@ -191,13 +142,23 @@ async def fetch(
     method: str = "GET",
 ) -> tuple[int, bytes]:
     """The router's own request, with no body. Raises Unreachable, Died or TimeoutError."""
-    async with asyncio.timeout(patience):
-        with Call(pool, engine, Outgoing(method, path, headers or CIMultiDict()), patience) as call:
+    with _OwnCall(pool, engine, Outgoing(method, path, headers or CIMultiDict()), patience) as call:
+        async with asyncio.timeout(patience) as call.deadline:
             await call.begin()
             body = bytearray(call.start)
-            try:
-                while len(body) < _LONGEST_FETCH and (chunk := await call.content.readany()):
-                    body += chunk
-            except BROKEN as error:
-                raise Died(describe(error)) from None
+            while len(body) < _LONGEST_FETCH and (piece := await call.content.readany()):
+                body += piece
             return call.status, bytes(body)
+
+
+def _head(outgoing: Outgoing, engine: Upstream) -> bytes:
+    headers = outgoing.headers.copy()
+    headers.update(engine.headers)
+    if outgoing.body or outgoing.method != "GET":
+        headers["Content-Length"] = str(len(outgoing.body))
+    request_line = f"{outgoing.method} {engine.base_path}{outgoing.target} HTTP/1.1"
+    lines = [request_line, *map(": ".join, headers.items()), "", ""]
+    text = "".join(lines)
+    if not text.isprintable() and _CONTROL_CHARACTER.search(text):  # the first test is quicker
+        raise ValueError("a control character in a request's head could start a header of its own")
+    return "\r\n".join(lines).encode(errors="surrogateescape")  # as aiohttp decoded the client's

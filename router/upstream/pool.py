@@ -1,20 +1,27 @@
-"""Connections to engines, on aiohttp's protocol and parser.
-
-Its `ClientSession` would cost a third of a text request's CPU time, and hides what a retry must
-know: whether a connection was reused, and whether anything was sent on it.
-"""
+"""Connections to engines."""
 
 import asyncio
+import errno
+import logging
 import socket
 import ssl
-from collections import defaultdict
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
-from aiohttp.client_proto import ResponseHandler
+from .connection import EngineConnection
+from .errors import Shortage, describe
 
-_IDLE_FOR = 4  # vLLM closes an idle connection after 5 s
 _CONNECT_TIMEOUT = 10
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_RETRY_AFTER = 0.25  # since the pool does not hear of what others free, such as a client's socket
+_WARN_EVERY = 60
+_ENDPOINTS_REMEMBERED = 4096
+
+log = logging.getLogger(__name__)
 
 
 class Endpoint(NamedTuple):
@@ -25,59 +32,129 @@ class Endpoint(NamedTuple):
     tls_name: str | None
 
 
+@dataclass(slots=True)
+class _Connections:
+    """Those to one endpoint. The idle ones are in the order of their last use."""
+
+    open: set[EngineConnection] = field(default_factory=set)
+    idle: dict[EngineConnection, None] = field(default_factory=dict)
+    received_by_closed: int = 0
+
+
 class Pool:
-    """Keeps idle connections by endpoint, and closes each before its engine would."""
+    """Opens connections, and keeps the idle ones by endpoint until they close."""
 
     def __init__(self, tls: ssl.SSLContext) -> None:
         self._tls = tls
         self._loop = asyncio.get_running_loop()
-        self._idle: defaultdict[Endpoint, dict[ResponseHandler, asyncio.TimerHandle]] = defaultdict(
-            dict
-        )
+        self._reached: dict[Endpoint, _Connections] = {}
+        self._waiters: OrderedDict[asyncio.Future[None], None] = OrderedDict()
+        self._next_warning = 0.0
 
-    def reuse(self, endpoint: Endpoint) -> ResponseHandler | None:
+    def bytes_received(self, endpoint: Endpoint) -> int:
+        """A running total of the bodies of replies to clients. A `fetch` adds nothing to it."""
+        if (known := self._reached.get(endpoint)) is None:
+            return 0
+        return known.received_by_closed + sum(each.received for each in known.open)
+
+    def reuse(self, endpoint: Endpoint) -> EngineConnection | None:
         """The connection that was used last, so that spare ones expire."""
-        while idle := self._idle.get(endpoint):
-            connection, expiry = idle.popitem()
-            expiry.cancel()
-            if connection.is_connected() and not connection.should_close:
+        known = self._reached.get(endpoint)
+        while known and known.idle:
+            connection, _ = known.idle.popitem()
+            if connection.is_reusable:
                 return connection
             connection.abort()
-        self._idle.pop(endpoint, None)
         return None
 
-    async def connect(self, endpoint: Endpoint) -> ResponseHandler:
-        """Raises OSError, which includes a timeout, or UnicodeError for a malformed host name."""
-        async with asyncio.timeout(_CONNECT_TIMEOUT):
-            transport, connection = await self._loop.create_connection(
-                lambda: ResponseHandler(self._loop),
-                endpoint.host,
-                endpoint.port,
-                ssl=self._tls if endpoint.tls_name else None,
-                server_hostname=endpoint.tls_name,
-            )
-        # A machine that loses power closes nothing, so ask the kernel to notice.
-        watched = transport.get_extra_info("socket")
-        watched.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in _KEEPALIVE.items():
-            if hasattr(socket, name):
-                watched.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    async def connect(self, endpoint: Endpoint) -> EngineConnection:
+        """Raises OSError, which includes a timeout, or UnicodeError for a malformed host name.
+
+        The OSError is a Shortage if the fault is this host's.
+        """
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                transport, connection = await self._loop.create_connection(
+                    partial(EngineConnection, partial(self._on_close, endpoint)),
+                    endpoint.host,
+                    endpoint.port,
+                    ssl=self._tls if endpoint.tls_name else None,
+                    server_hostname=endpoint.tls_name,
+                )
+        except OSError as error:
+            if shortage := self._shortage_behind(error, endpoint):
+                self._make_room(shortage)
+                raise Shortage(shortage.errno, describe(shortage)) from None
+            raise
+        if endpoint not in self._reached:
+            self._forget_old_endpoints()
+            self._reached[endpoint] = _Connections()
+        if not transport.is_closing():
+            self._reached[endpoint].open.add(connection)
+            _keep_alive(transport.get_extra_info("socket"))
         return connection
 
-    def keep(self, endpoint: Endpoint, connection: ResponseHandler) -> None:
-        self._idle[endpoint][connection] = self._loop.call_later(
-            _IDLE_FOR, self._expire, endpoint, connection
-        )
+    def keep(self, endpoint: Endpoint, connection: EngineConnection) -> None:
+        connection.rest()
+        self._reached[endpoint].idle[connection] = None
+        if self._waiters:
+            self._wake_one()
+
+    async def wait_for_room(self) -> None:
+        """After a Shortage, returns when another try is worth making."""
+        turn = self._loop.create_future()
+        self._waiters[turn] = None
+        try:
+            await asyncio.wait([turn], timeout=_RETRY_AFTER)
+        finally:
+            self._waiters.pop(turn, None)
 
     def close(self) -> None:
-        for idle in self._idle.values():
-            for connection, expiry in idle.items():
-                expiry.cancel()
-                connection.abort()
-        self._idle.clear()
+        """Closes the idle connections. Each of the others belongs to a call."""
+        for known in self._reached.values():
+            while known.idle:
+                known.idle.popitem()[0].abort()
 
-    def _expire(self, endpoint: Endpoint, connection: ResponseHandler) -> None:
-        connection.close()
-        del self._idle[endpoint][connection]
-        if not self._idle[endpoint]:
-            del self._idle[endpoint]
+    def _shortage_behind(self, error: OSError, endpoint: Endpoint) -> OSError | None:
+        if error.errno in _SHORTAGES:
+            return error
+        if error.errno == errno.EADDRNOTAVAIL:
+            # It means that the ports have run out, but also that this host cannot use such an
+            # address at all, as with IPv6 turned off. Only the first can follow a success.
+            return error if endpoint in self._reached else None
+        if isinstance(error, socket.gaierror):  # a resolver that can open no file finds no name
+            try:
+                socket.socket().close()
+            except OSError as shortage:
+                return shortage
+        return None
+
+    def _make_room(self, shortage: OSError) -> None:
+        self.close()
+        if (now := time.monotonic()) >= self._next_warning:
+            self._next_warning = now + _WARN_EVERY
+            log.warning("Requests wait, since this host cannot connect: %s", describe(shortage))
+
+    def _on_close(self, endpoint: Endpoint, connection: EngineConnection) -> None:
+        if known := self._reached.get(endpoint):
+            known.open.discard(connection)
+            known.idle.pop(connection, None)
+            known.received_by_closed += connection.received
+        if self._waiters:
+            self._wake_one()
+
+    def _wake_one(self) -> None:
+        turn, _ = self._waiters.popitem(last=False)
+        turn.set_result(None)
+
+    def _forget_old_endpoints(self) -> None:
+        if len(self._reached) >= _ENDPOINTS_REMEMBERED:
+            self._reached = {each: known for each, known in self._reached.items() if known.open}
+
+
+def _keep_alive(watched: socket.socket) -> None:
+    """A machine that loses power closes nothing, so ask the kernel to notice."""
+    watched.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            watched.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

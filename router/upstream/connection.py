@@ -1,0 +1,218 @@
+"""HTTP/1.1 on one socket to an engine."""
+
+import asyncio
+from collections.abc import Callable
+from mmap import mmap
+from time import monotonic
+from typing import cast
+
+import aiohttp
+from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
+from multidict import CIMultiDict, CIMultiDictProxy
+
+from .errors import Died, describe
+from .reply import Reply
+
+Body = bytes | bytearray | mmap
+
+_IDLE_FOR = 4  # vLLM closes an idle connection after 5 s
+_JOINED_TO_HEAD, _WRITE_STEP = 16 * 1024, 2**20
+_LONGEST_HEAD = 256 * 1024  # or trailer, or any other run of bytes that are not the body's
+
+
+class _PastTheEnd(Exception):
+    """Stops the parser at bytes that follow a whole reply."""
+
+
+class EngineConnection(asyncio.Protocol):
+    """Carries one request at a time. It closes itself when idle, or when the engine is silent.
+
+    Its one timer is not moved by a request or a byte. When it fires, it looks at the clock.
+    """
+
+    _transport: asyncio.Transport
+    _parser: HttpResponseParser
+
+    def __init__(self, on_close: Callable[["EngineConnection"], None]) -> None:
+        self.received = 0  # bytes of the bodies of counted replies
+        self._on_close = on_close
+        self._loop = asyncio.get_running_loop()
+
+        self._reply: Reply | None = None  # until it ends
+        self._is_counted = self._wants_head_only = False
+        self._headers: CIMultiDict[str] = CIMultiDict()
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append  # for the parser, and cheaper than a method
+        self._since_body = 0
+        self._is_whole = False
+        self._may_be_reused = True
+
+        self._unsent: memoryview | None = None
+        self._is_writing_paused = self._is_reading_paused = False
+
+        self._patience: float = _IDLE_FOR
+        self._active_at = self._timer_due = monotonic()
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def is_reusable(self) -> bool:
+        return (
+            self._may_be_reused
+            and not (self._reply or self._unsent or self._is_reading_paused)
+            and not (self._transport.is_closing() or self._transport.get_write_buffer_size())
+        )
+
+    def send(self, head: bytes, body: Body, patience: float, *, is_counted: bool) -> Reply:
+        """The reply may begin before the body is all sent. `patience` is for each silence."""
+        reply = self._reply = Reply(self)
+        if self._transport.is_closing():
+            self._fail(Died("it closed the connection"))
+            return reply
+        self._is_counted, self._wants_head_only = is_counted, head.startswith(b"HEAD ")
+        self._is_whole, self._since_body = False, 0
+        self._patience, self._active_at = patience, monotonic()
+        if self._active_at + patience < self._timer_due:
+            self._set_timer(patience)
+        if len(body) <= _JOINED_TO_HEAD:
+            self._transport.write(head + body)
+        else:
+            view = memoryview(body)
+            self._transport.writelines((head, view[:_WRITE_STEP]))
+            self._send_later(view[_WRITE_STEP:])
+        return reply
+
+    def rest(self) -> None:
+        """Begins the wait for another request."""
+        self._patience, self._active_at = _IDLE_FOR, monotonic()
+
+    def abort(self) -> None:
+        """A plain close would wait to send the rest of the body."""
+        self._fail(Died("the router closed the connection"))
+
+    def resume_reading(self) -> None:
+        self._is_reading_paused, self._active_at = False, monotonic()
+        self._transport.resume_reading()
+
+    # The event loop calls these.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._parser = HttpResponseParser(self)
+        self._parser.set_dangerous_leniencies(  # harmless here, since every reply is framed anew
+            lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+        )
+        self._set_timer(_IDLE_FOR)
+
+    def data_received(self, data: bytes) -> None:
+        if (reply := self._reply) is None:
+            self.abort()
+            return
+        self._active_at = monotonic()
+        try:
+            self._parser.feed_data(data)
+            is_malformed = False
+        except (HttpParserError, HttpParserUpgrade):
+            is_malformed, self._may_be_reused = True, False
+
+        is_full = False
+        if self._pieces and reply.status:
+            piece = b"".join(self._pieces)
+            self._pieces.clear()
+            self._since_body = 0
+            if self._is_counted:
+                self.received += len(piece)
+            try:
+                is_full = (reply.sink or reply.hold)(piece)
+            except Exception as error:  # the reader's own, which must not pass for the engine's
+                self._fail(error)
+                return
+        else:
+            self._since_body += len(data)
+
+        if self._is_whole:
+            self._reply = None
+            reply.on_end()
+        elif is_malformed:
+            self._fail(Died("its reply is not valid HTTP"))
+        elif self._since_body > _LONGEST_HEAD:
+            self._fail(Died("its reply's headers are too long"))
+        elif is_full:
+            self._is_reading_paused = True
+            self._transport.pause_reading()
+            reply.on_pause()
+
+    def pause_writing(self) -> None:
+        self._is_writing_paused = True
+
+    def resume_writing(self) -> None:
+        self._is_writing_paused, self._active_at = False, monotonic()
+        self._send_later(self._unsent)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        reply, self._reply, self._unsent = self._reply, None, None
+        if reply and reply.status and not exc and _ends_with_connection(reply.headers):
+            reply.on_end()
+        elif reply:
+            reply.on_end(Died(describe(exc) if exc else "it closed the connection"))
+        if self._timer:
+            self._timer.cancel()
+            del self._parser  # which refers back to this object
+        self._on_close(self)
+
+    # The parser calls these.
+
+    def on_message_begin(self) -> None:
+        if self._is_whole:
+            raise _PastTheEnd
+        self._headers = CIMultiDict()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._reply and not self._reply.status:  # or else it is a trailer
+            self._headers.add(name.decode(), value.rstrip().decode(errors="surrogateescape"))
+
+    def on_headers_complete(self) -> None:
+        if self._reply and (status := self._parser.get_status_code()) >= 200:
+            self._may_be_reused = self._parser.should_keep_alive()
+            self._reply.on_head(status, CIMultiDictProxy(self._headers))
+            if self._wants_head_only:  # the parser cannot be told to expect no body
+                self._is_whole = True
+                raise _PastTheEnd
+
+    def on_message_complete(self) -> None:
+        self._is_whole = bool(self._reply and self._reply.status)  # a 1xx is not the reply
+
+    def _send_later(self, rest: memoryview | None) -> None:
+        """One step for each turn of the loop, or a fast reader would keep others waiting."""
+        self._unsent = rest or None
+        if rest and not self._is_writing_paused:
+            self._loop.call_soon(self._send_step)
+
+    def _send_step(self) -> None:
+        if (rest := self._unsent) and not (self._is_writing_paused or self._transport.is_closing()):
+            self._active_at = monotonic()
+            self._transport.write(rest[:_WRITE_STEP])
+            self._send_later(rest[_WRITE_STEP:])
+
+    def _set_timer(self, delay: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer_due = monotonic() + delay
+        self._timer = self._loop.call_later(delay, self._check_silence)
+
+    def _check_silence(self) -> None:
+        silence = 0 if self._is_reading_paused else monotonic() - self._active_at
+        if silence < self._patience:
+            self._set_timer(min(self._patience - silence, _IDLE_FOR))
+        else:
+            self._fail(aiohttp.SocketTimeoutError("the engine went silent"))
+
+    def _fail(self, error: Exception) -> None:
+        reply, self._reply, self._unsent = self._reply, None, None
+        if reply:
+            reply.on_end(error)
+        self._transport.abort()
+
+
+def _ends_with_connection(headers: CIMultiDictProxy[str]) -> bool:
+    codings = ",".join(headers.getall("transfer-encoding", ()))
+    return "content-length" not in headers and "chunked" not in codings.lower()
