@@ -35,6 +35,7 @@ class ClientConnection(asyncio.BufferedProtocol):
     """
 
     def __init__(self, http: asyncio.Protocol, patience: float) -> None:
+        self.closed = asyncio.Event()
         self._http = http
         self._patience = patience
         self._buffer = _NARROW
@@ -45,6 +46,11 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._head_timer: asyncio.TimerHandle | None = None
         self._upload_timer: asyncio.TimerHandle | None = None
         self._download_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def is_in_head(self) -> bool:
+        """Whether part of a request has come that no handler has yet."""
+        return self._head_began is not None and self._received > 0
 
     def begin_request(self) -> None:
         """A request's headers are complete, so the bytes that follow are its body."""
@@ -116,6 +122,7 @@ class ClientConnection(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         _cancel(self._head_timer)
         _cancel(self._download_timer)
+        self.closed.set()
         self._http.connection_lost(exc)
 
     def _time_head(self) -> None:
