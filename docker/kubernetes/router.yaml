@@ -68,6 +68,7 @@ spec:
           startupProbe:
             httpGet: {path: /ready, port: http}
             periodSeconds: 2
+            timeoutSeconds: 5
             failureThreshold: 900
           # Not /ready: with every engine down, that would take every router out of the Service,
           # and requests that could have waited in one would be refused.

@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
+import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from ipaddress import ip_address
 from typing import Any, Self
 
@@ -12,12 +15,14 @@ from yarl import URL
 
 from ..config.settings import RouterSettings
 from ..config.tls import towards_clients
+from .acceptor import Acceptor
 from .connection import READ_AHEAD, ClientConnection, connection_of
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
-_BACKLOG = 8192
 _IDLE_FOR = 620  # longer than the load balancers in front, so that they close first
+_QUIET_FOR = 1.0  # after which a kept-alive client is unlikely to be sending its next request
+_LOOK_EVERY = 0.02
 
 
 def _is_not_a_bad_request(record: logging.LogRecord) -> bool:
@@ -35,18 +40,27 @@ class Listener:
     url: str
 
     def __init__(
-        self, handler: Handler, settings: RouterSettings, *, requires_key: bool = False
+        self,
+        handler: Handler,
+        settings: RouterSettings,
+        *,
+        requires_key: bool = False,
+        count_engines: Callable[[], int] = lambda: 0,
     ) -> None:
         self.is_draining = False
         self._handler = handler
         self._settings = settings
         self._requires_key = requires_key or bool(settings.api_key)
+        self._count_engines = count_engines
+        self._connections: set[ClientConnection] = set()
         self._requests: set[asyncio.Task[Any]] = set()
 
     async def __aenter__(self) -> Self:
-        settings, tls = self._settings, towards_clients(self._settings)
+        settings, self._tls = self._settings, towards_clients(self._settings)
+        self._acceptor = Acceptor(self._serve, self._count_engines)
         self._http = web.Server(
             self._handle,
+            request_factory=partial(self._request_class(), loop=asyncio.get_running_loop()),
             handler_cancellation=True,
             auto_decompress=False,
             read_bufsize=READ_AHEAD // 2,
@@ -57,64 +71,103 @@ class Listener:
             access_log=None,
             logger=log,
         )
-        self._socket = await asyncio.get_running_loop().create_server(
-            lambda: ClientConnection(self._http(), settings.client_timeout),
-            settings.host,
-            settings.port,
-            backlog=_BACKLOG,
-            ssl=tls,
-            ssl_handshake_timeout=settings.client_timeout if tls else None,
-        )
-        bound = [each.getsockname() for each in self._socket.sockets]
-        scheme = "https" if tls else "http"
+        bound = await self._acceptor.listen(settings.host, settings.port)
+        scheme = "https" if self._tls else "http"
         self.url = str(URL.build(scheme=scheme, host=settings.host, port=bound[0][1]))
-        if not (self._requires_key or all(ip_address(host).is_loopback for host, *_ in bound)):
+        if not (self._requires_key or all(ip_address(host).is_loopback for host, _ in bound)):
             log.warning("%s has no --api-key, so anyone who can reach it can use it", self.url)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._socket.close()
-        for connection in self._http.connections:
-            if connection.transport:
-                connection.transport.abort()
+        self._acceptor.close()
+        await asyncio.sleep(0)  # so that each socket just accepted has a transport to close it
+        for client in self._acceptor.clients:
+            client.cancel()
+        await _finish(self._acceptor.clients)
+        self._disconnect()
         await asyncio.sleep(0)
-        await self._finish_requests()
+        await _finish(self._requests)
 
     async def drain(self) -> None:
         """Goes on serving while the work in hand lasts, as a load balancer takes time to notice."""
         self.is_draining = True
         try:
             async with asyncio.timeout(self._settings.shutdown_grace):
-                await self._finish_requests()
-                self._socket.close()
-                while self._requests:
-                    await self._finish_requests()
-                await self._flush()
+                await _finish(self._requests)
+                while not self._acceptor.close_if_none_wait():  # noqa: ASYNC110
+                    await asyncio.sleep(_LOOK_EVERY)
+                await self._until_quiet()
+                self._disconnect()  # at once, before another request can begin
         except TimeoutError:
             log.warning("The grace period ended with %d requests open", len(self._requests))
 
-    async def _finish_requests(self) -> None:
-        if self._requests:
-            await asyncio.wait(self._requests)
+    async def _until_quiet(self) -> None:
+        """A client that was promised keep-alive gets time to send one more request."""
+        now = asyncio.get_running_loop().time
+        last_busy, seen = now(), self._http.requests_count
+        while (self._acceptor.clients or self._requests) and now() < last_busy + _QUIET_FOR:
+            await asyncio.sleep(_LOOK_EVERY)
+            if self._is_busy() or seen != self._http.requests_count:
+                last_busy, seen = now(), self._http.requests_count
 
-    async def _flush(self) -> None:
-        while any(connection.writing_paused for connection in self._http.connections):  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
+    def _is_busy(self) -> bool:
+        return (
+            bool(self._requests)
+            or any(connection.is_in_head for connection in self._connections)
+            or any(connection.writing_paused for connection in self._http.connections)
+        )
+
+    def _disconnect(self) -> None:
+        for connection in self._http.connections:
+            if connection.transport:
+                connection.transport.abort()
+
+    def _request_class(self) -> type[web.BaseRequest]:
+        listener = self
+
+        class Request(web.BaseRequest):
+            """Decides on keep-alive as its reply's headers are written, so the client is told.
+
+            A connection that is closed unannounced breaks the request that is on its way. Keeping
+            none in a crowd means that idle ones never have to be closed to make room.
+            """
+
+            @property
+            def keep_alive(self) -> bool:
+                must_close = listener.is_draining or listener._acceptor.is_crowded
+                return not must_close and super().keep_alive
+
+        return Request
+
+    async def _serve(self, client: socket.socket) -> None:
+        patience = self._settings.client_timeout
+        self._connections.add(connection := ClientConnection(self._http(), patience))
+        try:
+            with suppress(OSError):  # the TLS handshake failed
+                await asyncio.get_running_loop().connect_accepted_socket(
+                    lambda: connection,
+                    client,
+                    ssl=self._tls,
+                    ssl_handshake_timeout=patience if self._tls else None,
+                )
+                await connection.closed.wait()
+        finally:
+            self._connections.discard(connection)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        if (
-            task := asyncio.current_task()
-        ):  # aiohttp's task for this request, which also writes the reply
-            self._requests.add(task)
-            task.add_done_callback(self._requests.discard)
-        if request.transport is None:
+        task = asyncio.current_task()  # aiohttp's for this request, which also writes the reply
+        if task is None or request.transport is None:
             return web.Response()  # never sent: the client has left
         connection = connection_of(request)
         connection.begin_request()
+        self._requests.add(task)
         try:
-            response = await self._handler(request)
+            return await self._handler(request)
         finally:
+            self._requests.discard(task)
             connection.end_request()
-        if self.is_draining:
-            response.force_close()
-        return response
+
+
+async def _finish(tasks: set[asyncio.Task[Any]]) -> None:
+    if tasks:
+        await asyncio.wait(tasks)

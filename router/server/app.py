@@ -70,7 +70,10 @@ class Router:
         async with AsyncExitStack() as stack:
             handler = await self._assemble(stack)
             self._listener = Listener(
-                handler.handle, self._settings, requires_key=self._clients.requires_key
+                handler.handle,
+                self._settings,
+                requires_key=self._clients.requires_key,
+                count_engines=lambda: len(self.fleet.engines),
             )
             await stack.enter_async_context(self._listener)
             self._stack = stack.pop_all()
