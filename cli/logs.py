@@ -1,12 +1,20 @@
-"""`--log-level`"""
+"""`--log-level`, and output that never makes a router wait."""
 
+import atexit
+import io
 import logging
+import sys
+from functools import partial
+from typing import Any, TextIO
 
 from pydantic import BaseModel
 
 from limpet.router.config.settings import LogLevel
+from limpet.router.operations.log_writer import LogName, LogWriter, unbuffered
 
 from .options import Given
+
+_MOST_HELD = 4 * 2**20
 
 
 class LogSettings(BaseModel):
@@ -21,3 +29,37 @@ def set_log_level(given: Given) -> None:
         level = logging.getLevelNamesMapping()[given.parse(LogSettings).log_level.upper()]
         logging.getLogger("limpet").setLevel(level)
         logging.getLogger().setLevel(max(level, logging.WARNING))
+
+
+def never_block_on_stderr() -> None:
+    """Lasts until the process ends, so that it also covers a fatal error's message."""
+    if (blocking := sys.__stderr__) is None or blocking is not sys.stderr:
+        return  # it is closed, or the caller has put a stream of its own there
+    sys.stderr = queued("stderr", sys.stderr)
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.StreamHandler) and handler.stream is blocking:
+            handler.setStream(sys.stderr)
+
+
+def queued(name: LogName, stream: TextIO) -> TextIO:
+    """A stream whose text reaches `stream` from a thread, or else is dropped and counted."""
+    writer = LogWriter(name, partial(unbuffered, stream), most_held=_MOST_HELD)
+    writer.start()
+    atexit.register(writer.close)
+
+    class Queue(io.RawIOBase):
+        """The writer, as the file that a text stream needs beneath it."""
+
+        name = stream.name
+
+        def writable(self) -> bool:
+            return True
+
+        def isatty(self) -> bool:
+            return stream.isatty()
+
+        def write(self, data: Any) -> int:
+            writer.put(bytes(data))
+            return len(data)
+
+    return io.TextIOWrapper(Queue(), stream.encoding, stream.errors, line_buffering=True)

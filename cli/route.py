@@ -8,7 +8,7 @@ import uvloop
 
 from limpet.router.config.settings import FLAGLESS, RouterSettings
 
-from .logs import set_log_level
+from .logs import never_block_on_stderr, set_log_level
 from .options import Given, options_of
 from .serving import running_router, stop_signal
 
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 @options_of(RouterSettings, without=FLAGLESS)
 def route(**flags: Any) -> None:
     """Run the router in front of engines that you start yourself."""
+    never_block_on_stderr()
     given = Given(flags, only_in_file=["engines", "clients"])
     settings = given.parse(RouterSettings)
     set_log_level(given)

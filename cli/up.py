@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import shlex
+import sys
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from functools import partial
@@ -26,7 +27,7 @@ from limpet.router.server import Router
 from .arguments import CommandLine, MixedCommand
 from .builtin_backend import SET_BY_UP, builtin_engines
 from .child import Child
-from .logs import set_log_level
+from .logs import never_block_on_stderr, queued, set_log_level
 from .options import PREFIX, Given, flag, options_of
 from .serving import running_router, stop_signal
 from .vllm_backend import KEY_VARIABLE, vllm_engines
@@ -65,6 +66,7 @@ def up(line: CommandLine, /, **flags: Any) -> None:
 
     With --backend vllm, flags that are not listed here go to `vllm serve`.
     """
+    never_block_on_stderr()
     flags["allowed_origins"] = tuple(_origins(flags["allowed_origins"]))
     given = Given(flags, only_in_file=["clients"])
     chosen, settings = given.parse(UpSettings), given.parse(RouterSettings)
@@ -191,7 +193,4 @@ async def _greet_when_ready(router: Router, model: str, needs_key: bool) -> None
         f"  curl {router.url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
         f"    {key}-d {shlex.quote(json.dumps(request))}\n"
     )
-    try:
-        click.echo(greeting)
-    except OSError as error:  # a closed pipe or a full disk, which trying again would not mend
-        log.warning("Limpet is ready, but cannot write to standard output: %s", error.strerror)
+    click.echo(greeting, file=sys.stdout and queued("stdout", sys.stdout))

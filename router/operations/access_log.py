@@ -1,89 +1,60 @@
 """One line of JSON for each request. It holds digests, never content."""
 
 import asyncio
+import io
 import json
 import logging
 import sys
 import time
-from contextlib import suppress
+from concurrent import futures
 from pathlib import Path
 from typing import Any, Self
 
 from ..config.errors import SettingsError
-from ..fleet.supervisor import supervise
 from ..forwarding.exchange import Exchange
 from ..forwarding.observer import Observer
 from ..media.blocks import Block
 from ..media.hints import RoutingHints
+from .log_writer import LogWriter, unbuffered
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
 _WRITE_EVERY = 0.25
-_MOST_HELD = 64 * 2**20  # characters
+_OPENS_WITHIN = 1
+_MOST_HELD = 64 * 2**20
 _LONGEST_TEXT = 200
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class AccessLog(Observer):
-    """Writes from a thread, so that a slow disk holds up no request."""
+    """Queues a line as each request ends. A blocked file holds up no request, start or exit."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._lines: list[str] = []
-        self._held = self._lost = 0
-        self._closing = asyncio.Event()
+        self._writer = LogWriter(
+            "access", self._open, most_held=_MOST_HELD, gather_for=_WRITE_EVERY, unit="requests"
+        )
 
     async def __aenter__(self) -> Self:
-        try:
-            self._append("")
-        except OSError as error:
-            raise SettingsError(
-                f"--access-log: cannot write {self._path}: {error.strerror}"
-            ) from None
-        self._writer = supervise("access log", self._keep_writing)
+        opened = self._writer.start()
+        await asyncio.to_thread(futures.wait, [opened], _OPENS_WITHIN)
+        if not opened.done():
+            log.warning("The access log's lines must wait until %s opens", self._path)
+        elif isinstance(error := opened.exception(), OSError):
+            await self.__aexit__()
+            raise SettingsError(f"--access-log: cannot write {self._path}: {error.strerror}")
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._closing.set()
-        await self._writer
-        await self._write()
+        await asyncio.to_thread(self._writer.close)
 
     def on_finish(self, exchange: Exchange) -> None:
-        if self._held > _MOST_HELD:
-            self._lost += 1
-            return
-        self._lines.append(line := json.dumps(_entry(exchange), separators=(",", ":")) + "\n")
-        self._held += len(line)
+        self._writer.put(_encode(_entry(exchange)).encode() + b"\n")
 
-    async def _keep_writing(self) -> None:
-        while not self._closing.is_set():
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), _WRITE_EVERY)
-            await self._write()
-
-    async def _write(self) -> None:
-        lines, self._lines, self._held = self._lines, [], 0
-        if not lines:
-            return
-        try:
-            await asyncio.to_thread(self._append, "".join(lines))
-        except OSError as error:
-            if not self._lost:
-                log.error("Cannot write the access log: %s", error.strerror)
-            self._lost += len(lines)
-        else:
-            if self._lost:
-                log.warning("The access log lacks %d requests", self._lost)
-            self._lost = 0
-
-    def _append(self, text: str) -> None:
-        """Opening the file anew each time lets it be rotated with no signal."""
-        if str(self._path) == "-":
-            sys.stdout.write(text)
-            sys.stdout.flush()
-        else:
-            with self._path.open("a") as file:
-                file.write(text)
+    def _open(self) -> io.RawIOBase:
+        return unbuffered(sys.stdout) if str(self._path) == "-" else io.FileIO(self._path, "a")
 
 
 def _entry(exchange: Exchange) -> dict[str, Any]:
