@@ -1,17 +1,9 @@
 """What Prometheus sees. No request can add a value to a label."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import get_args
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    ProcessCollector,
-    disable_created_metrics,
-    generate_latest,
-)
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -24,12 +16,12 @@ from ..forwarding.observer import Observer, RetryCause
 from ..placement.priority import Priority
 from .cache_counters import CACHES, cached_share, hit_rate
 from .cache_stats import FleetCacheStats
+from .log_writer import dropped_lines
 from .model_load import model_loads
+from .series import Counters, Histogram, Histograms
 from .sharing_metrics import client_metrics, model_metrics
 from .sliding_counter import SlidingCounter
 from .usage_ledger import UsageLedger
-
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
 class Metrics(Observer, Collector):
@@ -38,57 +30,55 @@ class Metrics(Observer, Collector):
     def __init__(
         self, fleet: Fleet, dispatcher: Dispatcher, budget: Budget, caches: FleetCacheStats
     ) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._fleet, self._dispatcher, self._budget = fleet, dispatcher, budget
         self._caches = caches
         self.recent_decisions = SlidingCounter()
         self.usage = UsageLedger(fleet)
         self._registry = CollectorRegistry()
         self._named: set[str] = set()
-        self._decisions = self._counter("decisions", "Choices of an engine.", "reason")
-        self.retries = self._counter("retries", "Requests taken back from an engine.", "cause")
-        self._requests = self._counter("requests", "Finished requests.", "route", "status")
-        self._first_byte = self._histogram(
+        self._decisions = Counters("decisions", "Choices of an engine.", "engine", "reason")
+        self._retries = Counters(
+            "retries", "Requests taken back from an engine.", "engine", "cause"
+        )
+        self._requests = Counters("requests", "Finished requests.", "engine", "route", "status")
+        self._first_byte = Histograms(
             "time_to_first_byte", "From arrival to the first byte of the reply's body.", "engine"
         )
-        self._duration = self._histogram(
+        self._duration = Histograms(
             "request_duration", "From arrival to the end of the reply.", "engine"
         )
-        self._queue_wait = self._histogram("queue_wait", "Time spent waiting for an engine.")
-        wait = self._histogram("priority_wait", "Time spent waiting for an engine.", "priority")
-        self._wait_at = {priority: wait.labels(priority) for priority in Priority}
-        self._labelled: list[Counter | Histogram] = [
-            *(self._decisions, self.retries, self._requests, self._first_byte, self._duration)
-        ]
-        # Looking a series up costs more than counting in it.
-        self._counter_for = functools.cache(Counter.labels)
-        self._histogram_for = functools.cache(Histogram.labels)
+        self._wait = Histograms("priority_wait", "Time spent waiting for an engine.", "priority")
+        self._wait.series.update({priority: Histogram() for priority in Priority})
+        self._counters = self._decisions, self._retries, self._requests
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
         fleet.observers.append(self._zero_new_series)
 
     def count_decision(self, engine: str, reason: str) -> None:
-        self._counter_for(self._decisions, engine, reason).inc()
+        self._decisions.series[engine, reason] += 1
         self.recent_decisions.add(reason)
 
     def on_attempt(self, exchange: Exchange) -> None:
         self.count_decision(exchange.engine, exchange.reason)
 
     def on_retry(self, exchange: Exchange, cause: RetryCause) -> None:
-        self.retries.labels(exchange.engine, cause).inc()
+        self._retries.series[exchange.engine, cause] += 1
 
     def on_finish(self, exchange: Exchange) -> None:
         engine = exchange.engine
-        self._counter_for(self._requests, engine, exchange.route, exchange.status).inc()
-        self._histogram_for(self._duration, engine).observe(exchange.age)
-        self._queue_wait.observe(exchange.queued_for)
-        self._wait_at[exchange.priority].observe(exchange.queued_for)
+        self._requests.series[engine, exchange.route, exchange.status] += 1
+        self._duration.series[engine].observe(exchange.age)
+        self._wait.series[exchange.priority].observe(exchange.queued_for)
         self.usage.record(exchange)
         if exchange.first_byte_after is not None:
-            self._histogram_for(self._first_byte, engine).observe(exchange.first_byte_after)
+            self._first_byte.series[engine].observe(exchange.first_byte_after)
 
     def render(self) -> bytes:
-        text = generate_latest(self._registry)
+        any_wait = Histograms("queue_wait", "Time spent waiting for an engine.")
+        any_wait.series[""] = Histogram.merged(self._wait.series.values())
+        families = *self._counters, self._first_byte, self._duration, any_wait, self._wait
+        counted = "".join(line for family in families for line in family.lines())
+        text = counted.encode() + generate_latest(self._registry)
         self._drop_departed_series()
         return text
 
@@ -103,6 +93,7 @@ class Metrics(Observer, Collector):
         yield gauge("limpet_buffered_bytes", "Reserved for request bodies.", budget.held)
         yield gauge("limpet_buffer_waiting_requests", "Waiting to be read.", budget.waiting)
         yield gauge("limpet_paused", "1 while requests are held.", self._dispatcher.is_paused)
+        yield _dropped_lines()
         yield from model_metrics(model_loads(self._fleet, self._dispatcher, self._caches))
         yield from client_metrics(self.usage)
         yield from _prompt_metrics(self._caches)
@@ -113,16 +104,18 @@ class Metrics(Observer, Collector):
         for name in {engine.name for engine in self._fleet.engines} - self._named:
             self._named.add(name)
             for cause in get_args(RetryCause):
-                self.retries.labels(name, cause)
+                self._retries.series.setdefault((name, cause), 0)
 
     def _drop_departed_series(self) -> None:
         """Pods get new names, so keeping every engine's series would grow without bound."""
         present = {engine.name for engine in (*self._fleet.engines, *self._fleet.leaving)}
-        for name in self._named - present:
-            for metric in self._labelled:
-                metric.remove_by_labels({"engine": name})
-            self._counter_for.cache_clear()
-            self._histogram_for.cache_clear()
+        if departed := self._named - present:
+            for counters in self._counters:
+                for labels in [labels for labels in counters.series if labels[0] in departed]:
+                    del counters.series[labels]
+            for name in departed:
+                self._first_byte.series.pop(name, None)
+                self._duration.series.pop(name, None)
         self._named = present
 
     def _by_engine(
@@ -137,13 +130,13 @@ class Metrics(Observer, Collector):
             family.add_metric([engine.name], value(engine))
         return family
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"limpet_{name}", meaning, ["engine", *labels], registry=self._registry)
 
-    def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
-        return Histogram(
-            f"limpet_{name}_seconds", meaning, labels, buckets=_SECONDS, registry=self._registry
-        )
+def _dropped_lines() -> Metric:
+    meaning = "Lines lost because a log was blocked or could not be written."
+    family = CounterMetricFamily("limpet_dropped_log_lines", meaning, labels=["log"])
+    for name, count in dropped_lines.items():
+        family.add_metric([name], count)
+    return family
 
 
 def _prompt_metrics(caches: FleetCacheStats) -> list[Metric]:
