@@ -86,7 +86,7 @@ function showHealth(up, members) {
   }
   const note = [...others].map(([condition, number]) => `${number} ${condition}`).join(", ");
   showGauge($("#health"), `${up}/${members.length}`, up / members.length);
-  write($("#health p"), note || (up ? "all pass their health checks" : "none given"));
+  write($("#health p"), note || (up ? "none is down or ejected" : "none given"));
 }
 
 function showLoad(status) {
