@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from limpet.bench.chaos.run import run as run_chaos
+from limpet.bench.chaos.settings import ChaosSettings
 from limpet.bench.contenders import BenchError
 from limpet.bench.engine.settings import EngineBenchSettings
 from limpet.bench.fleet.settings import FleetBenchSettings
@@ -76,6 +78,13 @@ def sharing(**flags: Any) -> None:
     if settings.has_real_engines:
         _require_pillow()
     _run(run_sharing, settings)
+
+
+@bench.command()
+@options_of(ChaosSettings)
+def chaos(**flags: Any) -> None:
+    """Check every answer while engines, clients and routers fail."""
+    _run(run_chaos, Given(flags).parse(ChaosSettings))
 
 
 def _require_pillow() -> None:

@@ -1,0 +1,1 @@
+"""`limpet bench chaos`: numbered requests through real routers, under a seeded mix of faults."""

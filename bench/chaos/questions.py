@@ -1,0 +1,89 @@
+"""The numbered requests: their bodies, and how their clients behave."""
+
+import struct
+from base64 import b64encode
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import accumulate
+from random import Random
+
+from .answers import Script
+
+PATIENT, IMPATIENT = 60.0, 1.0  # seconds that a client waits for its whole answer
+
+_PNG = b"\x89PNG\r\n\x1a\n" + struct.pack(">I4sII", 13, b"IHDR", 448, 448)
+# An image's bytes (0 for none), the share of requests that have one so large, and how many differ.
+_IMAGES = (
+    (0, 0.5, 0),
+    (1500, 0.46, 256),
+    (48_000, 0.037, 32),
+    (750_000, 0.0028, 4),
+    (6 * 10**6, 0.0002, 1),
+)
+_PRIORITIES = (b"high", b"normal", b"normal", b"low")
+_HANG_UPS = 0.01
+_BODY = b'%b"model":"stand-in","stream":%b,"messages":[{"role":"user","content":[%b%b]}]}'
+_IMAGE = b'{"type":"image_url","image_url":{"url":"data:image/png;base64,%b%012d"}},'
+_TEXT = b'{"type":"text","text":"Question %d"}'
+
+
+class Habit(Enum):
+    """What a client does besides sending and reading."""
+
+    NONE = auto()
+    LEAVES_MID_UPLOAD = auto()
+    LEAVES_ONCE_SENT = auto()
+    LEAVES_MID_ANSWER = auto()
+    READS_SLOWLY = auto()
+
+
+_LEAVING = (Habit.LEAVES_MID_UPLOAD, Habit.LEAVES_ONCE_SENT, Habit.LEAVES_MID_ANSWER)
+
+
+@dataclass(slots=True)
+class Question:
+    """One request, and the client that sends it."""
+
+    script: Script
+    body: bytes
+    priority: bytes = b"normal"
+    patience: float = PATIENT
+    habit: Habit = Habit.NONE
+
+
+class Questions:
+    """Makes requests, each with the next number. Half of the images repeat."""
+
+    def __init__(self, seed: int) -> None:
+        self.count = 0
+        self._random = random = Random(seed)
+        self._weights = list(accumulate(share for _, share, _ in _IMAGES))
+        self._images = [
+            [b64encode(_PNG + random.randbytes(size)) for _ in range(count)]
+            for size, _, count in _IMAGES
+        ]
+
+    def scripted(self, *, is_streamed: bool, patience: float = PATIENT, **script: int) -> Question:
+        random, number = self._random, self.count
+        self.count += 1
+        image = b""
+        if images := random.choices(self._images, cum_weights=self._weights)[0]:
+            image = _IMAGE % (random.choice(images), number if random.random() < 0.5 else 0)
+        asked = Script(number, is_streamed, **script)
+        stream = b"true" if is_streamed else b"false"
+        body = _BODY % (asked.opening(), stream, image, _TEXT % number)
+        return Question(asked, body, random.choice(_PRIORITIES), patience)
+
+    def patient(self) -> Question:
+        """Streamed or whole."""
+        random = self._random
+        return self.scripted(is_streamed=random.random() < 0.5, tokens=random.randint(1, 16))
+
+    def mixed(self) -> Question:
+        """Half of these clients are impatient, and a few hang up."""
+        question, draw = self.patient(), self._random.random()
+        if draw < _HANG_UPS:
+            question.habit = self._random.choice(_LEAVING)
+        elif draw < 0.5:
+            question.patience = IMPATIENT
+        return question
