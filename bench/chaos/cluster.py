@@ -81,7 +81,8 @@ class Cluster:
                 while router.process.returncode is None:
                     with suppress(aiohttp.ClientError):
                         await router.call("GET", "/ready")
-                        router.idle_files = router.open_files()
+                        router.files_at_start = router.open_files()
+                        router.memory_at_start = router.memory()
                         return router
                     await asyncio.sleep(0.05)
         end = router.log[-_LOG_SHOWN:].decode(errors="replace")

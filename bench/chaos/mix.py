@@ -13,7 +13,7 @@ from .connection import SLOW_FOR
 from .faults import OPEN_FILES, Faults
 from .processes import RouterProcess
 from .questions import Questions
-from .rest import MEMORY_KEPT, unrest
+from .rest import unrest
 from .settings import ChaosSettings
 from .tally import Tally
 from .verdicts import ANSWERED
@@ -51,6 +51,7 @@ class Mix:
 
     async def run(self) -> None:
         async with self.cluster:
+            self.watched.memory.append(self.cluster.routers[0].memory_at_start)
             await self.serve_calmly()
             await self._serve_under_faults()
             if not self.tally.has_seen_enough:
@@ -73,21 +74,20 @@ class Mix:
 
         last = self.questions.count + _CALM_REQUESTS
         await asyncio.gather(*(ask_in_turn(each % _ROUTERS) for each in range(_CALM_CLIENTS)))
-        self.watched.memory.append(self.cluster.routers[0].memory())
 
     async def come_to_rest(self, patience: float = _REST_WITHIN) -> None:
         routers, watched = self.cluster.routers, self.watched
         engines = [engine.name for engine in self.cluster.engines]
         for router in routers:
             try:
-                amiss = await unrest(router, engines, watched.memory[0] + MEMORY_KEPT, patience)
+                amiss = await unrest(router, engines, patience)
             except (aiohttp.ClientError, OSError) as error:
-                self.tally.violate(f"{router.name} cannot be read at rest: {error!r}")
+                self.tally.violate(f"{router.name} cannot be read at rest: {error}")
                 return
             for each in amiss:
                 self.tally.violate(f"{router.name} is not at rest: {each}")
         watched.memory.append(routers[0].memory())
-        watched.files_at_start = routers[0].idle_files
+        watched.files_at_start = routers[0].files_at_start
         watched.files_at_rest = routers[0].open_files()
 
     async def _serve_under_faults(self) -> None:
@@ -136,5 +136,5 @@ class Mix:
             await router.call("GET", "/health")
         except (aiohttp.ClientError, TimeoutError) as error:
             if not router.target.is_stopping:
-                self.tally.violate(f"{router.name} failed its /health: {error!r}")
+                self.tally.violate(f"{router.name} failed its /health: {str(error) or 'no answer'}")
         self.watched.slowest_health = max(self.watched.slowest_health, self.tally.seconds - asked)

@@ -95,7 +95,7 @@ class RouterProcess(Child):
         super().__init__(name)
         self.target = Target(name, self.port)
         self.log = bytearray()
-        self.idle_files = 0  # open once it had started
+        self.files_at_start = self.memory_at_start = 0
         self._session = session
         self._pipe = folder / f"{name}.log"
         os.mkfifo(self._pipe)

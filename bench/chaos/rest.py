@@ -12,7 +12,7 @@ from .processes import RouterProcess
 
 MIB = 2**20
 # The allocator keeps freed bodies' pages for the next ones, and placement's memories fill up.
-MEMORY_KEPT = 96 * MIB
+_MEMORY_KEPT = 96 * MIB
 _FILES_PER_ENGINE = 2  # the connections of a probe and of a scrape come and go
 _ZERO_AT_REST = (
     "limpet_in_flight_requests",
@@ -25,12 +25,10 @@ _ZERO_AT_REST = (
 _COUNTED = "limpet_client_requests_total"  # unlike the count by engine, it keeps those that left
 
 
-async def unrest(
-    router: RouterProcess, engines: Collection[str], most_memory: int, patience: float
-) -> list[str]:
+async def unrest(router: RouterProcess, engines: Collection[str], patience: float) -> list[str]:
     """What is still amiss after `patience` seconds. Idle connections take a few to expire."""
     deadline = time.monotonic() + patience
-    while (amiss := await _amiss(router, engines, most_memory)) and time.monotonic() < deadline:  # noqa: ASYNC110
+    while (amiss := await _amiss(router, engines)) and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.25)
     return amiss
 
@@ -44,15 +42,17 @@ async def _metrics_of(router: RouterProcess) -> dict[str, float]:
     return dict(totals)
 
 
-async def _amiss(router: RouterProcess, engines: Collection[str], most_memory: int) -> list[str]:
+async def _amiss(router: RouterProcess, engines: Collection[str]) -> list[str]:
     metrics, target = await _metrics_of(router), router.target
     amiss = [f"{name} is {metrics.get(name)}" for name in _ZERO_AT_REST if metrics.get(name) != 0]
     if not target.taken_up <= (counted := metrics.get(_COUNTED, 0)) <= target.sent:
         amiss.append(f"it counted {counted:.0f} requests, of {target.taken_up} to {target.sent}")
     if (known := sorted(await engines_of(router))) != sorted(engines):
         amiss.append(f"its engines are {', '.join(known)}")
-    if (files := router.open_files()) > router.idle_files + _FILES_PER_ENGINE * len(engines):
-        amiss.append(f"it has {files} open files, and began with {router.idle_files}")
-    if (memory := router.memory()) > most_memory:
-        amiss.append(f"it holds {memory // MIB} MiB of memory, past {most_memory // MIB}")
+    if (files := router.open_files()) > router.files_at_start + _FILES_PER_ENGINE * len(engines):
+        amiss.append(f"it has {files} open files, and began with {router.files_at_start}")
+    if (memory := router.memory()) > router.memory_at_start + _MEMORY_KEPT:
+        amiss.append(
+            f"it holds {memory // MIB} MiB, and began with {router.memory_at_start // MIB}"
+        )
     return amiss

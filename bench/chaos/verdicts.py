@@ -1,7 +1,6 @@
 """Judges one reply: it is the request's own answer, or a clear error, or a violation."""
 
 import json
-from os.path import commonprefix
 
 from .answers import answer_to
 from .connection import Ending, Reply
@@ -45,7 +44,7 @@ def _judge_answer(question: Question, reply: Reply, body: bytes) -> str | None:
         return ANSWERED
     events, is_error, error = body.partition(_ERROR_EVENT)
     if not right.startswith(events):
-        at = len(commonprefix([right, events]))
+        at = next(at for at, byte in enumerate(events) if at == len(right) or byte != right[at])
         raise Violation(f"its answer is not its own from byte {at}: {events[at : at + 80]!r}")
     if not (is_error and question.script.is_streamed and error.endswith(b"\n\n")):
         return None
