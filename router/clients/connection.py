@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import cast
@@ -13,6 +15,8 @@ from ..http.errors import Refusal
 READ_AHEAD = 16 * 1024
 _LEAST_PROGRESS = 64 * 1024
 _LONGEST_TURN = 2 * 2**20
+_LOOKS = 4  # at a download's progress, in each span of the client's timeout
+_BYTES_ACKED = slice(120, 128)  # `tcpi_bytes_acked` in Linux's `struct tcp_info`
 
 # Shared by all connections: what is read into it is copied out before the next read.
 _WIDE = memoryview(bytearray(1024 * 1024))
@@ -111,8 +115,7 @@ class ClientConnection(asyncio.BufferedProtocol):
                 self._let_others_run()
 
     def pause_writing(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._download_timer = loop.call_later(self._patience, self._transport.abort)
+        self._watch_download(None, 0)
         self._http.pause_writing()
 
     def resume_writing(self) -> None:
@@ -142,6 +145,19 @@ class ClientConnection(asyncio.BufferedProtocol):
             self._transport.write(_HEAD_TIMED_OUT)
         self._transport.close()
 
+    def _watch_download(self, progress: int | None, stalls: int) -> None:
+        """Drops a client that has taken nothing for the whole of its timeout."""
+
+        def look() -> None:
+            now = _progress(self._transport)
+            self._watch_download(now, stalls + 1 if now == progress else 0)
+
+        if stalls < _LOOKS:
+            loop = asyncio.get_running_loop()
+            self._download_timer = loop.call_later(self._patience / _LOOKS, look)
+        else:
+            self._transport.abort()
+
     def _let_others_run(self) -> None:
         """Otherwise uvloop reads a fast client 32 times in a row, while other requests wait."""
         self._turn_began = self._received
@@ -154,6 +170,18 @@ def connection_of(request: web.BaseRequest) -> ClientConnection:
     if request.transport is None:
         raise ConnectionResetError("the client has left")
     return cast(ClientConnection, request.transport.get_protocol())
+
+
+def _progress(transport: asyncio.Transport) -> int:
+    """A number that changes when the client takes more of what was written.
+
+    Linux holds megabytes for a socket, and takes no more until a third of them have gone. So the
+    transport's own buffer can stand still for minutes while a slow client reads on.
+    """
+    if sys.platform == "linux" and (client := transport.get_extra_info("socket")):
+        info = client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.stop)
+        return int.from_bytes(info[_BYTES_ACKED], sys.byteorder)
+    return transport.get_write_buffer_size()
 
 
 def _cancel(timer: asyncio.TimerHandle | None) -> None:

@@ -1,0 +1,97 @@
+"""Replies on their way to clients that are old, slow, or quick to leave."""
+
+import asyncio
+import socket
+import sys
+import time
+
+import pytest
+from aiohttp import web
+
+from limpet.router.forwarding import delivery
+from tests.bodies import chat
+from tests.router.faults import EVENTS, head, stream, until_nothing_is_held
+from tests.waiting import until
+
+LARGE = b"".join(b"data: %08d%b\n\n" % (n, b"a" * 4000) for n in range(3000))
+OLD_REQUEST = (
+    b"POST /v1/completions HTTP/1.0\r\nConnection: keep-alive\r\nContent-Length: 0\r\n\r\n"
+)
+
+
+def answer_with(engine, headers, body, then=None):
+    async def answer(request):
+        response = web.StreamResponse(headers=headers)
+        await response.prepare(request)
+        await response.write(body)
+        if then:
+            await then(request)
+        return response
+
+    engine.answer = answer
+
+
+async def test_an_http_1_0_client_gets_a_stream_with_no_chunks_and_then_a_close(rig):
+    await rig.start(1)
+    stream(rig.engines[0], b"data: 1\n\n", lambda _: asyncio.sleep(0.01), b"data: [DONE]\n\n")
+    reply = await rig.send_raw(OLD_REQUEST, patience=10)
+    assert reply.partition(b"\r\n\r\n")[2] == b"data: 1\n\ndata: [DONE]\n\n"
+
+
+@pytest.mark.parametrize("headers", [EVENTS, {}])
+async def test_an_http_1_0_client_can_tell_that_a_reply_was_cut(rig, headers):
+    await rig.start(1)
+    answer_with(rig.engines[0], headers, b"data: 1\n\n", lambda _: asyncio.Event().wait())
+    reader, writer = await rig.connect()
+    writer.write(OLD_REQUEST)
+    await reader.readuntil(b"data: 1\n\n")
+    rig.engines[0].kill()
+    if headers:
+        assert (await reader.read()).startswith(b"event: error\n")
+    else:
+        with pytest.raises(ConnectionResetError):
+            await reader.read()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows progress this fine")
+@pytest.mark.parametrize("headers", [EVENTS, {"Content-Length": str(len(LARGE))}])
+async def test_a_client_that_reads_slowly_but_steadily_gets_it_all(rig, headers):
+    await rig.start(1, client_timeout=0.4, request_timeout=0.8)
+    answer_with(rig.engines[0], headers, LARGE)
+
+    def read_slowly_at_first():
+        with socket.socket() as client:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
+            client.connect((rig.address[0], int(rig.address[1])))
+            client.sendall(head(2, version="1.0") + b"{}")
+            reply, hurry_at = bytearray(), time.monotonic() + 1.2
+            while piece := client.recv(2**16):
+                reply += piece
+                if time.monotonic() < hurry_at:
+                    time.sleep(0.02)
+            return reply
+
+    reply = await asyncio.to_thread(read_slowly_at_first)
+    is_whole = reply.partition(b"\r\n\r\n")[2] == LARGE
+    assert is_whole
+    await until_nothing_is_held(rig)
+
+
+async def test_a_streams_end_is_kept_when_its_client_leaves_at_done(rig, monkeypatch):
+    relay, calls = delivery.relay, []
+
+    def spy(request, call, headers):
+        calls.append(call)
+        return relay(request, call, headers)
+
+    monkeypatch.setattr(delivery, "relay", spy)
+    await rig.start(1)
+    end = b'data: {"usage": {"prompt_tokens": 7}}\n\ndata: [DONE]\n\n'
+    began = asyncio.Event()
+    never = asyncio.Event()
+    stream(rig.engines[0], b"data: 1\n\n", lambda _: began.wait(), end, lambda _: never.wait())
+    async with rig.client.post("/v1/chat/completions", json=chat()) as reply:
+        began.set()
+        await reply.content.readuntil(b"[DONE]")
+    await until(lambda: not rig.engines[0].open_requests)
+    assert (calls[0].end, calls[0].events) == (b"data: 1\n\n" + end, 3)
