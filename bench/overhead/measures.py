@@ -17,9 +17,8 @@ from ..placement.workloads import SYSTEM
 from ..simulation.gpu_engine import KV_TOKENS
 from ..simulation.routers import LimpetRouter, Placement
 from .bodies import chat_body
-from .idle_engine import EVENTS_PER_STREAM
 
-CONNECTIONS, STREAMS = 16, 500
+CONNECTIONS, STREAMS = 16, 200
 _PIECE = 2**20
 
 
@@ -69,12 +68,36 @@ async def cpu_per_request(
         return (router.cpu_seconds() - before) / requests
 
 
-async def cpu_per_event(router: RunningRouter) -> float:
-    """With the cost of opening the streams shared between their events."""
-    async with _client(router) as client:
-        before = router.cpu_seconds()
-        await asyncio.gather(*(_post(client, chat_body(n, stream=True)) for n in range(STREAMS)))
-        return (router.cpu_seconds() - before) / (STREAMS * EVENTS_PER_STREAM)
+async def cpu_per_event(router: RunningRouter, seconds: float = 4) -> float:
+    """Counted from when every stream has begun, since opening one is a request's cost."""
+    events = 0
+
+    async def keep_streaming(seed: int, has_begun: asyncio.Event) -> None:
+        nonlocal events
+        body = chat_body(seed, stream=True)
+        while True:
+            async with client.post("/v1/chat/completions", data=body) as reply:
+                reply.raise_for_status()
+                has_begun.set()
+                async for piece in reply.content.iter_any():
+                    events += piece.count(b"\n\n")
+
+    beginnings = [asyncio.Event() for _ in range(STREAMS)]
+    try:
+        async with _client(router) as client, asyncio.TaskGroup() as group:
+            streams = [group.create_task(keep_streaming(*each)) for each in enumerate(beginnings)]
+            for beginning in beginnings:
+                await beginning.wait()
+            before, events, cpu = router.cpu_seconds(), 0, 0.0
+            while not (cpu and events):
+                await asyncio.sleep(seconds)
+                cpu = router.cpu_seconds() - before
+            cost = cpu / events
+            for stream in streams:
+                stream.cancel()
+    except* aiohttp.ClientError as errors:
+        raise BenchError(f"a stream failed: {errors.exceptions[0]}") from None
+    return cost
 
 
 async def longest_stall(router: RunningRouter, body: bytes) -> float:

@@ -1,12 +1,14 @@
 """Measures each installed router in turn, alone on one core, and reports."""
 
 import os
+import resource
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
 from statistics import median
+from typing import Literal, get_args
 
 import uvloop
 from pydantic import BaseModel, Field
@@ -15,16 +17,21 @@ from ..contenders import BenchError, RunningRouter, is_installed, running
 from ..reporting import print_table, progress_bar, write_json
 from . import measures, scaling
 from .bodies import SPELLINGS, chat_body
-from .idle_engine import idle_engine
+from .idle_engine import EVENTS_PER_SECOND, idle_engine
+
+Case = Literal["text", "1mb", "8mb", "stream", "fleet", "large", "growth"]
 
 _PEERS = ("nginx", "vllm-router", "smg")
-_SIZES = {"text only": 0, "1 MB image": 1, "8 MB image": 8}
-_EVENT = "stream event"
+_LOADS = {"text": "text only", "1mb": "1 MB image", "8mb": "8 MB image", "stream": "stream event"}
+_MEGABYTES = {"text": 0, "1mb": 1, "8mb": 8}
 _LARGE_BODIES = [
     *((50, 1, spelling) for spelling in SPELLINGS),
     *((20, 1, "plain"), (80, 1, "plain"), (20, 125, "plain"), (80, 500, "plain")),
 ]
-_LARGE_FLEET = 256
+_SMALL_FLEET, _LARGE_FLEET = 8, 256
+_SMALL_IMAGES, _SMALL_IMAGE_MB = 4096, 0.004  # enough to reach every engine, and cheap to pass on
+# As multiples of --seconds. A stream uses little CPU, and a fleet is scraped only every 5 s.
+_STREAM_SPAN, _FLEET_SPAN = 2, 2.5
 _QUEUES = ((_LARGE_FLEET // 4, 1250), (_LARGE_FLEET, 5000))  # engines, and requests that wait
 _LONG_EVENTS = (1, 4, 50)  # MB
 
@@ -34,6 +41,11 @@ Start = Callable[[str], AbstractAsyncContextManager[RunningRouter]]
 class OverheadSettings(BaseModel):
     """What a run can vary."""
 
+    case: list[Case] = Field(
+        default=list(get_args(Case)),
+        description="Beside the peers: text, 1mb, 8mb or stream. Alone: fleet (256 engines "
+        "against 8), large (bodies of up to 80 MB) or growth (long queues and events).",
+    )
     seconds: float = Field(default=2, gt=0, description="How long each measurement lasts.")
     rounds: int = Field(default=3, ge=1, description="Each figure is the median of this many.")
     json_file: Path | None = Field(default=None, description="Write the results here too.")
@@ -44,27 +56,35 @@ def run(settings: OverheadSettings) -> None:
         raise BenchError("this benchmark needs Linux and two cores")
     routers_core = cores.pop()
     os.sched_setaffinity(0, cores)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # for the large fleet's sockets
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     uvloop.run(_run(settings, routers_core))
 
 
 async def _run(settings: OverheadSettings, core: int) -> None:
+    results: dict[str, object] = {}
     async with idle_engine() as first, idle_engine() as second:
 
         def start(name: str) -> AbstractAsyncContextManager[RunningRouter]:
             return running(name, [first, second], core=core, round_robin=name == "vllm-router")
 
-        costs = await _compare(start, settings)
-        large = await _large_bodies(start, settings)
-    choices = {
-        size: median(measures.cpu_per_choice(size) for _ in range(settings.rounds))
-        for size in (8, 64, _LARGE_FLEET)
-    }
-    growth = await _growth(settings.rounds)
+        if _LOADS.keys() & settings.case:
+            results |= _report_costs(await _compare(start, settings))
+        if "large" in settings.case:
+            results |= _report_large_bodies(await _large_bodies(start, settings))
+    if "fleet" in settings.case:
+        results |= _report_fleets(await _fleets(settings, core), _choices(settings.rounds))
+    if "growth" in settings.case:
+        results |= _report_growth(await _growth(settings.rounds))
+    write_json(settings.json_file, results)
 
+
+def _report_costs(costs: dict[str, dict[str, float]]) -> dict[str, object]:
     ours = costs["sticky"]
     print_table(
-        f"Microseconds of CPU, with {measures.CONNECTIONS} connections or {measures.STREAMS} "
-        "streams. In brackets: Limpet's cost as a multiple of the peer's.",
+        f"Microseconds of CPU, with {measures.CONNECTIONS} connections, or {measures.STREAMS} "
+        f"streams of {EVENTS_PER_SECOND} events a second. In brackets: Limpet's cost as a "
+        "multiple of the peer's.",
         ["router", *ours],
         [["limpet", *(f"{1e6 * cost:,.0f}" for cost in ours.values())]]
         + [
@@ -73,32 +93,72 @@ async def _run(settings: OverheadSettings, core: int) -> None:
             if peer != "sticky"
         ],
     )
+    return {"cpu_seconds": costs}
+
+
+def _report_large_bodies(large: dict[str, tuple[float, float]]) -> dict[str, object]:
     print_table(
         "Limpet, one large body at a time.",
         ["body", "CPU µs per MB", "longest stall, ms"],
         [[body, f"{1e6 * cpu:,.0f}", f"{1e3 * stall:.1f}"] for body, (cpu, stall) in large.items()],
     )
+    return {
+        "large_bodies": {
+            body: {"cpu_seconds_per_mb": cpu, "longest_stall_seconds": stall}
+            for body, (cpu, stall) in large.items()
+        }
+    }
+
+
+def _report_fleets(requests: dict[int, float], choices: dict[int, float]) -> dict[str, object]:
+    print_table(
+        "Limpet, a whole request with a small image. Probes and scrapes are included.",
+        ["engines", "CPU µs", f"÷ with {_SMALL_FLEET}"],
+        [
+            [str(size), f"{1e6 * cost:,.0f}", f"{cost / requests[_SMALL_FLEET]:.2f}x"]
+            for size, cost in requests.items()
+        ],
+    )
+    for size, cost in choices.items():
+        print(f"Choosing among {size} engines: {1e6 * cost:.0f} µs.")
+    return {
+        "request_cpu_seconds_by_engines": requests,
+        "choice_cpu_seconds": choices[_LARGE_FLEET],
+        "choice_cpu_seconds_by_engines": choices,
+    }
+
+
+def _report_growth(growth: dict[str, float]) -> dict[str, object]:
     print_table(
         "Limpet, as its input grows.",
         ["work", "CPU ms"],
         [[work, f"{1e3 * cost:,.1f}"] for work, cost in growth.items()],
     )
-    for size, cost in choices.items():
-        print(f"Choosing among {size} engines: {1e6 * cost:.0f} µs.")
-    large_bodies = {
-        body: {"cpu_seconds_per_mb": cpu, "longest_stall_seconds": stall}
-        for body, (cpu, stall) in large.items()
+    return {"growth_cpu_seconds": growth}
+
+
+async def _fleets(settings: OverheadSettings, core: int) -> dict[int, float]:
+    """Each engine has a port of its own, so each is probed and scraped."""
+    bodies = [chat_body(seed, _SMALL_IMAGE_MB) for seed in range(_SMALL_IMAGES)]
+    samples: dict[int, list[float]] = {_SMALL_FLEET: [], _LARGE_FLEET: []}
+    async with AsyncExitStack() as stack:
+        engines = [
+            await stack.enter_async_context(idle_engine(has_metrics=True))
+            for _ in range(_LARGE_FLEET)
+        ]
+        with progress_bar() as progress:
+            for size in progress.track([*samples] * settings.rounds, description="Fleets"):
+                async with running("sticky", engines[:size], core=core) as router:
+                    seconds = _FLEET_SPAN * settings.seconds
+                    samples[size].append(await measures.cpu_per_request(router, bodies, seconds))
+    return {size: median(costs) for size, costs in samples.items()}
+
+
+def _choices(rounds: int) -> dict[int, float]:
+    return {
+        size: median(measures.cpu_per_choice(size) for _ in range(rounds))
+        for size in (_SMALL_FLEET, 64, _LARGE_FLEET)
     }
-    write_json(
-        settings.json_file,
-        {
-            "cpu_seconds": costs,
-            "large_bodies": large_bodies,
-            "choice_cpu_seconds": choices[_LARGE_FLEET],
-            "choice_cpu_seconds_by_engines": choices,
-            "growth_cpu_seconds": growth,
-        },
-    )
 
 
 async def _growth(rounds: int) -> dict[str, float]:
@@ -115,21 +175,25 @@ async def _growth(rounds: int) -> dict[str, float]:
 async def _compare(start: Start, settings: OverheadSettings) -> dict[str, dict[str, float]]:
     """Routers take turns within a round, so that a drift in the machine's speed hits all alike."""
     names = ["sticky", *filter(is_installed, _PEERS)]
-    loads = {
-        load: [chat_body(seed, megabytes) for seed in range(measures.CONNECTIONS)]
-        for load, megabytes in _SIZES.items()
+    cases = [case for case in _LOADS if case in settings.case]
+    bodies = {
+        case: [chat_body(seed, megabytes) for seed in range(measures.CONNECTIONS)]
+        for case, megabytes in _MEGABYTES.items()
+        if case in cases
     }
+
+    async def measure(router: RunningRouter, case: Case) -> float:
+        if case == "stream":
+            return await measures.cpu_per_event(router, _STREAM_SPAN * settings.seconds)
+        return await measures.cpu_per_request(router, bodies[case], settings.seconds)
+
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     with progress_bar() as progress:
         for name in progress.track(names * settings.rounds, description="Comparing"):
             async with start(name) as router:
-                for load, bodies in loads.items():
-                    cost = await measures.cpu_per_request(router, bodies, settings.seconds)
-                    samples[name, load].append(cost)
-                samples[name, _EVENT].append(await measures.cpu_per_event(router))
-    return {
-        name: {load: median(samples[name, load]) for load in [*loads, _EVENT]} for name in names
-    }
+                for case in cases:
+                    samples[name, case].append(await measure(router, case))
+    return {name: {_LOADS[case]: median(samples[name, case]) for case in cases} for name in names}
 
 
 async def _large_bodies(start: Start, settings: OverheadSettings) -> dict[str, tuple[float, float]]:

@@ -6,10 +6,11 @@ import pytest
 
 from tests.cli.process import run
 
-
-@pytest.mark.skipif(
+pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux and two cores"
 )
+
+
 def test_every_figure_is_measured(tmp_path):
     """With nothing but the system's programs on the PATH, so that no peer slows the run."""
     file = tmp_path / "results.json"
@@ -21,4 +22,12 @@ def test_every_figure_is_measured(tmp_path):
     assert 0 < costs["text only"] < costs["8 MB image"]
     assert costs["stream event"] > 0
     assert all(body["longest_stall_seconds"] > 0 for body in figures["large_bodies"].values())
+    assert figures["request_cpu_seconds_by_engines"]["256"] > 0
     assert "Choosing among 256 engines" in result.stdout
+
+
+def test_one_case_runs_alone(tmp_path):
+    file = tmp_path / "results.json"
+    result = run("bench", "overhead", "--case", "growth", "--rounds", 1, "--json-file", file)
+    assert result.returncode == 0, result.stderr
+    assert list(json.loads(file.read_text())) == ["growth_cpu_seconds"]
