@@ -5,7 +5,6 @@ import logging
 import mmap
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from typing import cast
 
 from ..media.skeleton import Buffer
 from .budget import Budget, Reservation
@@ -31,7 +30,7 @@ class Spool:
     def wants(self, body: Buffer) -> bool:
         return self._budget.held > _CROWDED * self._budget.limit and 0 < len(body) <= self._room
 
-    async def move(self, body: Buffer, reservation: Reservation) -> Buffer:
+    async def move(self, body: Buffer, reservation: Reservation) -> Buffer | mmap.mmap:
         """Returns the same bytes from a file and frees the reservation, unless the disk refuses."""
         self._sizes[reservation] = len(body)
         self._room -= len(body)
@@ -48,7 +47,7 @@ class Spool:
                 )
             return body
         reservation.shrink_to(0)
-        return cast(Buffer, mapped)  # sending needs only its length and a memoryview
+        return mapped
 
     def release(self, reservation: Reservation) -> None:
         """The file itself goes with the last reference to its bytes."""
