@@ -38,11 +38,11 @@ async def relay(
     await response.prepare(request)
     if (transport := request.transport) is None:
         raise ConnectionResetError("the client has left")
-    body = _BodyWriter(transport, events, is_chunked="transfer-encoding" in response.headers)
+    body = _BodyWriter(call, transport, events, is_chunked="transfer-encoding" in response.headers)
     try:
         fault = await _copy(call, body, request)
     finally:  # also for a client that hangs up as soon as it has read `[DONE]`
-        call.end, call.events = body.end, body.event_count
+        call.end = body.end
 
     if events and not fault:
         rest = events.finish(is_framed="transfer-encoding" in call.headers)
@@ -66,9 +66,14 @@ class _BodyWriter:
     """
 
     def __init__(
-        self, transport: asyncio.Transport, events: EventSplitter | None, *, is_chunked: bool
+        self,
+        call: Call,
+        transport: asyncio.Transport,
+        events: EventSplitter | None,
+        *,
+        is_chunked: bool,
     ) -> None:
-        self.event_count = 0
+        self._call = call
         self._transport = transport
         self._events = events
         self._is_chunked = is_chunked
@@ -86,7 +91,7 @@ class _BodyWriter:
             del end[: -self._kept]
         if self._events:
             piece = self._events.feed(piece)
-            self.event_count += piece.count(b"data:")
+            self._call.events += piece.count(b"data:")
         if transport.is_closing():
             raise ConnectionResetError("the client has left")
         if piece:  # an empty chunk would end the body

@@ -13,6 +13,11 @@ class Deferred(Plan):
         self._policy, self._hints, self._fleet_size = policy, hints, fleet_size
         self._plan: Plan | None = None
 
+    @property
+    def key(self) -> int | None:
+        """What ranked the engines for it, under a policy that has such a key."""
+        return getattr(self._plan, "key", None)
+
     def choose(self, engines: Sequence[E], usable: Sequence[E]) -> Choice[E] | None:
         return (self._plan or self._make()).choose(engines, usable)
 

@@ -9,6 +9,7 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 from typing import NamedTuple
 
 from .connection import EngineConnection
@@ -50,6 +51,7 @@ class Pool:
         self._reached: dict[Endpoint, _Connections] = {}
         self._waiters: OrderedDict[asyncio.Future[None], None] = OrderedDict()
         self._next_warning = 0.0
+        self.last_shortage = -inf
 
     def bytes_received(self, endpoint: Endpoint) -> int:
         """A running total of the bodies of replies to clients. A `fetch` adds nothing to it."""
@@ -131,7 +133,8 @@ class Pool:
 
     def _make_room(self, shortage: OSError) -> None:
         self.close()
-        if (now := time.monotonic()) >= self._next_warning:
+        self.last_shortage = now = time.monotonic()
+        if now >= self._next_warning:
             self._next_warning = now + _WARN_EVERY
             log.warning("Requests wait, since this host cannot connect: %s", describe(shortage))
 
