@@ -9,6 +9,7 @@ from typing import Any
 
 from ..placement.window import Window
 from .location import Location
+from .track_record import TrackRecord
 
 
 class State(StrEnum):
@@ -45,9 +46,11 @@ class Engine:
         self.capacity: float = 0  # a hard limit, from its state and `--max-in-flight`
         self.window = Window()
         self.in_flight = 0
-        self.strikes = 0  # failed requests since its last success
+        self.record = TrackRecord()
+        self.probed_at = inf  # when it was sent the probe that it has yet to answer
         self.ejections = 0
-        self.last_success = -inf
+        self.ejected_for = 0.0  # seconds, the last time
+        self.last_ejected = -inf
         self.trial_timer: asyncio.TimerHandle | None = None
         self.relocate(location)
 

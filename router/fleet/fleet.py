@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from math import inf
 
@@ -11,10 +11,16 @@ from ..placement.gauges import Gauges
 from ..placement.window import TOLERATED_WAIT, Window
 from .engine import Engine, Listing, State
 from .location import Location
+from .track_record import Symptom
 
 log = logging.getLogger(__name__)
 
+PROBE_TIMED_OUT = "its health check timed out"
+
 _STRIKES = 3
+_SHORTEST_UNIT = 0.1  # seconds
+# In the fleet's units of time.
+_FIRST_EJECTION, _LONGEST_EJECTION, _FORGIVEN_AFTER = 5, 60, 120
 
 
 class Fleet:
@@ -25,6 +31,9 @@ class Fleet:
         self.servers: dict[str, list[Engine]] = {}  # a server's engines are its ranks
         self.observers: list[Callable[[], None]] = []
         self.on_room: Callable[[Engine], None] = lambda _: None  # its window may have grown
+        self.on_trial: dict[Engine, None] = {}
+        # Outlier detection counts in these. It is a second, unless the whole router is sped up.
+        self.time_unit = max(_SHORTEST_UNIT, tolerated_wait)
         self._has_windows = max_in_flight is None
         self._tolerated_wait = tolerated_wait
         self._leaving: list[Engine] = []
@@ -75,10 +84,8 @@ class Fleet:
         if listing is None:
             self._move(engine, engine.state, "it does not list its models")
         elif engine.state in (State.STARTING, State.DOWN, State.LISTING):
-            engine.strikes = 0
-            if self._has_windows:
-                engine.window.restart()
-            self._move(engine, State.UP)
+            engine.record.clear(time.monotonic())
+            self._bring_up(engine)
         elif before is None or before.cards.keys() != listing.cards.keys():
             self._notify()
 
@@ -93,25 +100,46 @@ class Fleet:
         self._update_capacity(engine)
 
     def read_gauges(self, engine: Engine, gauges: Gauges | None) -> None:
+        engine.record.on_gauges(time.monotonic(), gauges)
         if self._has_windows:
             engine.window.read(time.monotonic(), engine.in_flight, gauges)
             self.on_room(engine)
 
-    def credit(self, engine: Engine) -> None:
-        engine.last_success, engine.strikes = time.monotonic(), 0
+    def credit(self, engine: Engine, wait: float = 0.0, key: Hashable = None) -> None:
+        """Records a request that it served, with the wait for the reply's first byte."""
+        engine.record.on_success(time.monotonic(), wait, key)
         if engine.state is State.ON_TRIAL:
-            self._move(engine, State.UP)
+            self._bring_up(engine)
 
     def blame(self, engine: Engine, cause: str, *, sent: float, pause: float) -> None:
-        """Counts a failed request against an engine, unless it has served another since."""
-        if engine.last_success > sent or not engine.capacity:
+        """For a caller that is sure of a fault: three in a row eject it, whatever its peers do."""
+        if engine.record.last_success > sent or not engine.capacity:
             return
-        engine.strikes += 1
-        if engine.strikes >= _STRIKES:
-            engine.ejections += 1
-            self._move(engine, State.EJECTED, cause)
-            loop = asyncio.get_running_loop()
-            engine.trial_timer = loop.call_later(pause, self._move, engine, State.ON_TRIAL)
+        now = time.monotonic()
+        engine.record.on_fault(Symptom.ERROR, now, now)
+        if engine.state is State.ON_TRIAL or engine.record.strikes >= _STRIKES:
+            self.eject(engine, cause, pause)
+
+    def eject(self, engine: Engine, cause: str, pause: float | None = None) -> None:
+        """Until its trial, which by default is twice as far off with each relapse."""
+        now, unit = time.monotonic(), self.time_unit
+        if pause is None:
+            is_relapse = now - engine.last_ejected < engine.ejected_for + _FORGIVEN_AFTER * unit
+            pause = max(_FIRST_EJECTION * unit, 2 * engine.ejected_for if is_relapse else 0)
+            pause = min(pause, _LONGEST_EJECTION * unit)
+        engine.ejections += 1
+        engine.last_ejected, engine.ejected_for = now, pause
+        self._move(engine, State.EJECTED, str(cause))
+        engine.trial_timer = asyncio.get_running_loop().call_later(pause, self.put_on_trial, engine)
+
+    def put_on_trial(self, engine: Engine) -> None:
+        engine.record.clear(time.monotonic())
+        self._move(engine, State.ON_TRIAL)
+
+    def _bring_up(self, engine: Engine) -> None:
+        if self._has_windows:
+            engine.window.restart()
+        self._move(engine, State.UP)
 
     def _engines_at(self, location: Location) -> list[Engine]:
         if known := self.servers.get(location.name):
@@ -142,6 +170,9 @@ class Fleet:
         if engine.state is State.UP and state is not State.UP:
             engine.since = time.monotonic()
         engine.state = state
+        self.on_trial.pop(engine, None)
+        if state is State.ON_TRIAL:
+            self.on_trial[engine] = None
         self._update_capacity(engine)
 
     def _update_capacity(self, engine: Engine) -> None:

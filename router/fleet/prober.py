@@ -5,12 +5,13 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from math import inf
 
 from ..config.settings import RouterSettings
 from ..upstream.call import Died, Unreachable, fetch
 from ..upstream.pool import Pool
 from .engine import Engine, Listing
-from .fleet import Fleet
+from .fleet import PROBE_TIMED_OUT, Fleet
 from .supervisor import Supervisor, supervise
 
 _PATIENCE = 20  # a busy engine may be slow to answer
@@ -68,19 +69,30 @@ class Prober:
 
     async def _probe(self, ranks: Sequence[Engine]) -> str | None:
         """Returns why the server is down, if it is."""
-        asked = time.monotonic()
+        asked, received = time.monotonic(), self._pool.bytes_received(ranks[0].endpoint)
         try:
-            status, _ = await fetch(self._pool, ranks[0], self._path, _PATIENCE)
+            status = await self._ask_health(ranks, asked)
             if status == 200:
                 await self._list_healthy(ranks)
             elif status in (*_WANTS_A_KEY, *_NO_SUCH_ROUTE):  # then /v1/models stands in for it
                 status = await self._list(ranks, _PATIENCE)
         except TimeoutError:
-            is_only_busy = any(engine.last_success > asked for engine in ranks)
-            return None if is_only_busy else "its health check timed out"
+            has_replied = self._pool.bytes_received(ranks[0].endpoint) > received
+            is_only_busy = has_replied or any(each.record.last_heard > asked for each in ranks)
+            return None if is_only_busy else PROBE_TIMED_OUT
         except (Unreachable, Died, _WrongKeyError) as error:
             return str(error)
         return None if status in (200, 429) else f"its health check answered {status}"
+
+    async def _ask_health(self, ranks: Sequence[Engine], now: float) -> int:
+        for engine in ranks:
+            engine.probed_at = now
+        try:
+            status, _ = await fetch(self._pool, ranks[0], self._path, _PATIENCE)
+        finally:
+            for engine in ranks:
+                engine.probed_at = inf
+        return status
 
     async def _list_healthy(self, ranks: Sequence[Engine]) -> None:
         with self._fleet.one_change():

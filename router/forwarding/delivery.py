@@ -1,19 +1,21 @@
 """Gets one request answered: which failures move it to another engine, and who is to blame."""
 
+import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 from aiohttp import web
 
 from ..fleet.engine import Engine
 from ..fleet.fleet import Fleet
-from ..http.answers import is_cache_miss
+from ..fleet.track_record import Symptom
+from ..http.answers import is_cache_miss, status_of_events
 from ..http.errors import Refusal
-from ..http.routes import NO_MODEL_PATHS
 from ..http.usage import read_usage
-from ..placement.pinned import Pinned
+from ..placement.pinned import Pinned, PinnedToEngine
 from ..upstream.call import Call, Died, Outgoing, Unreachable
 from ..upstream.pool import Pool
 from . import headers
@@ -22,17 +24,23 @@ from .exchange import Exchange
 from .observer import Observer, RetryCause
 from .relay import WENT_SILENT, relay
 from .ticket import Ticket
+from .trials import Trials
 from .true_status import true_status
 
 _BUSY = (429, 503)
-# Seconds of ejection. The trial that follows costs a client little if the engine answers with an
-# error, since the request moves on. If the engine hangs, it costs the whole request timeout.
-_PAUSE_AFTER_ERRORS, _PAUSE_AFTER_TIMEOUTS = 5.0, 60.0
+# Any engine of a model has these, whatever its version, so a 404 there is the engine's fault.
+_BASIC_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
+_OPENING_EVENTS = 2  # a hung engine may still send as many
+_LEFT_AT_ONCE = 0.5  # seconds after the first output: that client had what it came for
+_MOST_TAKEN_BACK = 2  # times, so that a request that hangs engines cannot hang them all
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Delivery:
-    """One request's attempts. It is sent again only while no byte of a reply was relayed."""
+    """One request's attempts. It is sent again only while no byte of a reply was relayed.
+
+    While an engine has it, it is also that engine's `Attempt`.
+    """
 
     fleet: Fleet
     dispatcher: Dispatcher
@@ -46,8 +54,40 @@ class Delivery:
     _has_killed: bool = False
     _has_failed: bool = False
     _suspects: tuple[tuple[Engine, float], ...] = ()  # who failed it, and when it was sent
+    trials: Trials | None = None
+    sent: float = 0.0  # the latest attempt
+    _engine: Engine | None = None
+    _task: asyncio.Task[Any] | None = None
+    _relayed: Call | None = None
+    _events_seen: int = _OPENING_EVENTS
+    _is_recalled: bool = False
+    _taken_back: int = 0
+
+    @property
+    def key(self) -> Hashable:
+        return getattr(self.ticket.plan, "key", None)
+
+    @property
+    def is_answered(self) -> bool:
+        return self._relayed is not None
+
+    def has_advanced(self) -> bool:
+        if self._relayed is None or self._relayed.events <= self._events_seen:
+            return False
+        self._events_seen = self._relayed.events
+        return True
+
+    def take_back(self) -> None:
+        if self.is_answered or self._is_recalled or self._taken_back >= _MOST_TAKEN_BACK:
+            return
+        if self.outgoing.at_most_once or isinstance(self.ticket.plan, PinnedToEngine):
+            return
+        engine = self._engine
+        if engine and self._task and self.dispatcher.has_other_engine(self.ticket, engine):
+            self._is_recalled = self._task.cancel()
 
     async def run(self) -> web.StreamResponse:
+        self._task = asyncio.current_task()
         while True:
             async with self.dispatcher.slot(self.ticket) as (engine, reason):
                 self.exchange.engine, self.exchange.reason = engine.name, reason
@@ -59,7 +99,11 @@ class Delivery:
             self.exchange.engine = self.exchange.reason = ""
 
     async def _attempt(self, engine: Engine) -> web.StreamResponse | None:
-        sent = time.monotonic()
+        self._engine, self.sent = engine, time.monotonic()
+        # Tokenizing, or reading a stored response, works even on an engine whose model is hung.
+        is_telling = self.ticket.runs_model and self.outgoing.method == "POST"
+        if is_telling:
+            engine.record.attempts[self] = None
         try:
             with Call(self.pool, engine, self.outgoing, self.request_timeout) as call:
                 await call.begin()
@@ -67,24 +111,28 @@ class Delivery:
                 is_final = self.outgoing.at_most_once or self.exchange.stored_response
                 status = call.status if is_final else await true_status(call)
                 self.exchange.engine_status = status
-                if (cause := self._cause_to_retry(engine, call, status, sent)) is None:
-                    return await self._answer(engine, call, status, sent)
-        except Unreachable as error:
-            cause = "unreachable"
-            self.fleet.mark_down(engine, str(error))
-        except Died:
-            cause = "died"
-            self._survive_death(engine, sent)
+                if (cause := self._cause_to_retry(engine, call, status)) is None:
+                    return await self._answer(engine, call, status, is_telling and status < 400)
+        except (Unreachable, Died) as error:
+            cause = self._survive(engine, error)
         except aiohttp.SocketTimeoutError:
-            self._blame_for_silence(engine, sent)
+            self._record_fault(engine, Symptom.SILENCE)
             message = f"{engine.name} sent nothing within the request timeout."
             raise Refusal(504, "engine_timeout", message, self._retry_advice()) from None
+        except asyncio.CancelledError:
+            if not (self._is_recalled and self._task and self._task.uncancel() == 0):
+                if not self.is_answered:  # its client gave up waiting
+                    self._record_fault(engine, Symptom.SILENCE)
+                raise
+            cause, self._is_recalled = "silent", False
+            self._taken_back += 1
+            self._move_from(engine, is_suspect=False)
+        finally:
+            engine.record.attempts.pop(self, None)
         self.observer.on_retry(self.exchange, cause)
         return None
 
-    def _cause_to_retry(
-        self, engine: Engine, call: Call, status: int, sent: float
-    ) -> RetryCause | None:
+    def _cause_to_retry(self, engine: Engine, call: Call, status: int) -> RetryCause | None:
         if status < 400 or self.outgoing.at_most_once:
             return None
         if is_cache_miss(call.start):
@@ -93,63 +141,100 @@ class Delivery:
         if status in _BUSY:
             self.ticket.busy.add(engine)
             return "busy"
-        if status < 500 or self._has_failed or not self._can_move_from(engine):
+        may_be_its_fault = status >= 500 or (status == 404 and self._should_have_found(engine))
+        if not may_be_its_fault or self._has_failed or not self._can_move_from(engine):
             return None
         self._has_failed = True
-        self._move_from(engine, sent)
+        self._move_from(engine, is_suspect=status != 404 or self._is_basic(engine))
         return "error"
 
-    def _survive_death(self, engine: Engine, sent: float) -> None:
+    def _should_have_found(self, engine: Engine) -> bool:
+        """Whether the request names nothing but a model that the engine lists."""
+        hints, model = self.exchange.hints, self.ticket.model
+        if self.exchange.stored_response or (hints and hints.previous_response):
+            return False
+        return bool(engine.listing and model in engine.listing.cards)
+
+    def _is_basic(self, engine: Engine) -> bool:
+        """False for what a healthy engine may lack: a newer route, or an adapter just unloaded."""
+        card = engine.listing.cards.get(self.ticket.model or "") if engine.listing else None
+        return self.exchange.route in _BASIC_ROUTES and not (card and card.get("parent"))
+
+    def _survive(self, engine: Engine, error: Unreachable | Died) -> RetryCause:
+        if isinstance(error, Unreachable):
+            self.fleet.mark_down(engine, str(error))
+            return "unreachable"
         if self._has_killed or self.outgoing.at_most_once:
             message = f"{engine.name} hung up on this request, and it is not safe to send again."
             raise Refusal(502, "engine_died", message, {"x-should-retry": "false"})
         self._has_killed = True
         self.ticket.waiting_since = time.monotonic()
         if self._can_move_from(engine):
-            self._move_from(engine, sent)
+            self._move_from(engine, is_suspect=True)
+        return "died"
 
     def _can_move_from(self, engine: Engine) -> bool:
         is_pinned = isinstance(self.ticket.plan, Pinned)
         return not is_pinned and self.dispatcher.has_other_engine(self.ticket, engine)
 
-    def _move_from(self, engine: Engine, sent: float) -> None:
-        self._suspects += ((engine, sent),)
+    def _move_from(self, engine: Engine, *, is_suspect: bool) -> None:
+        if is_suspect:
+            self._suspects += ((engine, self.sent),)
         self.ticket.shunned.add(engine)
         self.ticket.waiting_since = time.monotonic()
 
     async def _answer(
-        self, engine: Engine, call: Call, status: int, sent: float
+        self, engine: Engine, call: Call, status: int, is_serving: bool
     ) -> web.StreamResponse:
-        exchange = self.exchange
-        exchange.first_byte_after = exchange.age
-        self.on_answer(engine, call)
-        if status < 400:
-            if exchange.route not in NO_MODEL_PATHS:
-                self.ticket.plan.on_answer()
-                engine.window.on_answer(self.ticket, time.monotonic())
+        exchange, now = self.exchange, time.monotonic()
+        exchange.first_byte_after = now - exchange.arrived
+        self._relayed = call
+        if is_serving:
+            self.ticket.plan.on_answer()
+            engine.window.on_answer(self.ticket, now)
             # The request has proved sound, so the engines that failed it earlier were at fault.
-            for suspect, when in self._suspects:
-                cause = "it fails requests that other engines serve"
-                self.fleet.blame(suspect, cause, sent=when, pause=_PAUSE_AFTER_ERRORS)
+            for suspect, sent in self._suspects:
+                suspect.record.on_fault(Symptom.ERROR, sent, now, self.key)
+            if self.fleet.on_trial and self.trials:
+                self.trials.offer(self.ticket, self.outgoing, now - self.sent)
+        self.on_answer(engine, call)
 
         passed = headers.for_client(call.headers)
         headers.describe(passed, exchange)
         try:
             response, fault = await relay(exchange.request, call, passed)
-        finally:
-            exchange.events = call.events
+        except (asyncio.CancelledError, ConnectionError):
+            self._count_tokens(call, status)
+            if is_serving:
+                self._record_departure(engine, call, now)
+            raise
+        self._count_tokens(call, status)
         exchange.status = fault.status if fault else status
-        if fault is WENT_SILENT:
-            self._blame_for_silence(engine, sent)
-        elif exchange.status < 400:  # not sooner: a hung engine may still open a stream
-            self.fleet.credit(engine)
-            exchange.usage = read_usage(call.start, call.end)
-            if exchange.usage and exchange.usage.prompt:
-                self.ticket.plan.on_usage(exchange.usage.prompt)
+        if is_serving and fault:
+            self._record_fault(engine, Symptom.SILENCE if fault is WENT_SILENT else Symptom.CUT)
+        elif is_serving:  # not sooner: a hung engine may still open a stream
+            self.fleet.credit(engine, now - self.sent, self.key)
         return response
 
-    def _blame_for_silence(self, engine: Engine, since: float) -> None:
-        self.fleet.blame(engine, "its requests time out", sent=since, pause=_PAUSE_AFTER_TIMEOUTS)
+    def _count_tokens(self, call: Call, status: int) -> None:
+        exchange = self.exchange
+        exchange.events = call.events
+        if status < 400 and call.end:
+            exchange.usage = usage = read_usage(call.start, call.end)
+            if usage and usage.prompt:
+                self.ticket.plan.on_usage(usage.prompt)
+
+    def _record_departure(self, engine: Engine, call: Call, answered: float) -> None:
+        """A client that leaves part-way may have had enough, or may have tired of a silence."""
+        is_prompt = time.monotonic() - answered < _LEFT_AT_ONCE
+        if self.has_advanced() or (is_prompt and status_of_events(call.start) is not None):
+            self.fleet.credit(engine, answered - self.sent, self.key)
+        elif 0 < call.events <= _OPENING_EVENTS:
+            self._record_fault(engine, Symptom.SILENCE)
+
+    def _record_fault(self, engine: Engine, symptom: Symptom) -> None:
+        if self in engine.record.attempts:
+            engine.record.on_fault(symptom, self.sent, time.monotonic(), self.key)
 
     def _retry_advice(self) -> dict[str, str]:
         return {"x-should-retry": "false"} if self.outgoing.at_most_once else {}

@@ -30,6 +30,7 @@ class Dispatcher:
     def __init__(self, fleet: Fleet, catalog: Catalog, queue_timeout: float, budget: int) -> None:
         self.catalog = catalog
         self.is_paused = False
+        self._on_trial = fleet.on_trial
         self._lanes = Lanes(catalog)
         self._timeout = QueueTimeout(queue_timeout, self._withdraw)
         self._stranded = Stranded(fleet, catalog, budget // 2)
@@ -83,6 +84,10 @@ class Dispatcher:
             if ticket.choice is not None:
                 self._release(ticket, ticket.choice.engine)
 
+    def try_slot(self, ticket: Ticket, engine: Engine) -> bool:
+        """Takes a slot on that engine, if it has one now. The caller must then enter `slot`."""
+        return not self.is_paused and self._place(ticket, [engine], inf)
+
     def _skip_queue(self, ticket: Ticket, engines: Sequence[Engine]) -> bool:
         if self.is_paused:
             return False
@@ -92,6 +97,8 @@ class Dispatcher:
         return is_first and self._place(ticket, engines, RESERVES[ticket.priority])
 
     def _place(self, ticket: Ticket, engines: Sequence[Engine], reserve: float) -> bool:
+        if self._on_trial:  # such an engine gets a client's request only if no other can serve it
+            engines = [each for each in engines if each.healthy] or engines
         usable = admitting(ticket.plan, engines, reserve)
         if not (usable and (choice := ticket.plan.choose(self._lanes.engines_for(ticket), usable))):
             return False

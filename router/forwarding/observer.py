@@ -4,7 +4,7 @@ from typing import Literal
 
 from .exchange import Exchange
 
-RetryCause = Literal["unreachable", "died", "busy", "error", "cache_miss"]
+RetryCause = Literal["unreachable", "died", "busy", "error", "cache_miss", "silent"]
 
 
 class Observer:

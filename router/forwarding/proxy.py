@@ -25,6 +25,7 @@ from .dispatcher import Dispatcher, Ticket
 from .exchange import Exchange
 from .observer import Observer
 from .response_owners import ResponseOwners
+from .trials import Trials
 from .uuid_owners import UuidOwners
 
 
@@ -44,6 +45,7 @@ class Proxy:
     request_timeout: float
     observer: Observer
     uuids: UuidOwners = field(default_factory=UuidOwners)
+    trials: Trials | None = None
 
     @cached_property
     def _spool(self) -> Spool:
@@ -92,6 +94,7 @@ class Proxy:
                     outgoing=outgoing,
                     ticket=ticket,
                     on_answer=on_answer,
+                    trials=self.trials,
                 ).run()
             finally:
                 free_body()  # or a traceback would keep it until the next collection

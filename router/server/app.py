@@ -14,6 +14,7 @@ from ..config.tls import towards_engines
 from ..fleet.catalog import Catalog
 from ..fleet.fleet import Fleet
 from ..fleet.membership import Membership
+from ..fleet.outlier_detector import OutlierDetector
 from ..fleet.policy_feed import PolicyFeed
 from ..fleet.prober import Prober
 from ..fleet.reloading import Reloader
@@ -24,6 +25,7 @@ from ..forwarding.observer import Observer, Observers
 from ..forwarding.proxy import Proxy
 from ..forwarding.quotas import Quotas
 from ..forwarding.response_owners import ResponseOwners
+from ..forwarding.trials import Trials
 from ..operations.access_log import AccessLog
 from ..operations.admin import Admin
 from ..operations.cache_stats import FleetCacheStats
@@ -87,6 +89,7 @@ class Router:
         pool = stack.enter_context(closing(Pool(towards_engines(settings))))
         prober = Prober(fleet, pool, settings, keeps_clients_keys=lambda: clients.requires_key)
         stack.callback(prober.close)
+        stack.callback(supervise("outlier detection", OutlierDetector(fleet, pool).watch).cancel)
         scraper = stack.enter_context(closing(Scraper(fleet, pool, settings.health_interval)))
         caches = FleetCacheStats(fleet)
         scraper.listeners.append(caches.record)
@@ -124,6 +127,7 @@ class Router:
             pool=pool,
             request_timeout=settings.request_timeout,
             observer=Observers(*observers),
+            trials=stack.enter_context(closing(Trials(fleet, dispatcher, pool))),
         )
         status = Status(
             settings.policy,

@@ -103,7 +103,7 @@ async def test_a_background_request_that_was_not_delivered_moves(rig):
     assert (await rig.post(BACKGROUND, path="/v1/responses")).status == 200
 
 
-@pytest.mark.parametrize("status", [400, 401, 404, 413, 422])
+@pytest.mark.parametrize("status", [400, 401, 413, 422])
 async def test_a_4xx_passes_through(rig, status):
     await rig.start()
     home = rig.ranking(image(1))[0]
@@ -156,9 +156,8 @@ async def test_an_engine_that_fails_everything_is_ejected_until_it_recovers(rig)
     await rig.start()
     broken = rig.ranking(image(1))[0]
     broken.fail_with(500)
-    assert {(await rig.post(chat(image(1)))).status for _ in range(20)} == {200}
-    assert len(broken.received) == 3
-    assert await rig.metric("limpet_ejections_total", engine=broken.name) == 1
+    while not await rig.metric("limpet_ejections_total", engine=broken.name):
+        assert (await rig.post(chat(image(1)))).status == 200
 
     async def is_back():
         return placed(await rig.post(chat(image(1)))) == (broken.name, "home")
@@ -168,21 +167,15 @@ async def test_an_engine_that_fails_everything_is_ejected_until_it_recovers(rig)
     await rig.until_healthy(3)
 
 
-async def test_a_hung_engine_takes_little_traffic_times_out_and_is_ejected(rig):
-    await rig.start(request_timeout=1)
+async def test_a_hung_engine_takes_little_traffic_and_times_out(rig):
+    await rig.start(request_timeout=1, health_interval=2)
     hung = rig.ranking(image(1))[0]
     hung.hold()
     stuck = [rig.post_soon(chat(image(1))) for _ in range(5)]
     await until(lambda: hung.open_requests == 5)
     assert {(await rig.post(chat(image(1)))).status for _ in range(10)} == {200}
     assert [reply.status for reply in await asyncio.gather(*stuck)] == [504] * 5
-    assert placed(await rig.post(chat(image(1))))[1] == "failover"
     await until(lambda: hung.open_requests == 0)
-
-    hung.kill()
-    await until(lambda: rig.router.fleet.engines[rig.engines.index(hung)].state == "down")
-    await hung.start()
-    await rig.until_healthy(3)
 
 
 async def test_an_engine_that_does_not_even_read_times_out(rig):
