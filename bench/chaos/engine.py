@@ -30,7 +30,7 @@ class Condition(StrEnum):
     NOT_FOUND = "answers 404"
     BUSY = "answers 429"
     FAILS = "answers 500"
-    SLOW_PROBES = "streams, but its probes time out"
+    SLOW_PROBES = "streams, but answers no probe"
 
 
 _STATUSES = {Condition.NOT_FOUND: 404, Condition.BUSY: 429, Condition.FAILS: 500}
@@ -59,7 +59,7 @@ class _Connection(asyncio.Protocol):
         self._engine = engine
         self._later = asyncio.get_running_loop().call_later
         self._parser = httptools.HttpRequestParser(self)
-        self._path = b""
+        self._path = self._id = b""
         self._parts: list[bytes] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -75,6 +75,10 @@ class _Connection(asyncio.Protocol):
     def on_url(self, url: bytes) -> None:
         self._path += url
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() == b"x-request-id":
+            self._id = value
+
     def on_body(self, body: bytes) -> None:
         self._parts.append(body)
 
@@ -85,7 +89,8 @@ class _Connection(asyncio.Protocol):
             self._answer_probe(path)
             return
         script = Script.of(body)
-        self._engine.arrivals.add(script.number)
+        if not self._id.endswith(b"-trial"):  # a router's own copy, whose answer no client gets
+            self._engine.arrivals.add(script.number)
         self._engine.running.add(self)
         self._answer(script, answer_to(script, body))
 
