@@ -14,8 +14,8 @@ PATIENT, IMPATIENT = 60.0, 1.0  # seconds that a client waits for its whole answ
 _PNG = b"\x89PNG\r\n\x1a\n" + struct.pack(">I4sII", 13, b"IHDR", 448, 448)
 # An image's bytes (0 for none), the share of requests that have one so large, and how many differ.
 _IMAGES = (
-    (0, 0.5, 0),
-    (1500, 0.46, 256),
+    (0, 0.6, 0),
+    (1500, 0.36, 256),
     (48_000, 0.037, 32),
     (750_000, 0.0028, 4),
     (6 * 10**6, 0.0002, 1),
@@ -77,7 +77,8 @@ class Questions:
     def patient(self) -> Question:
         """Streamed or whole."""
         random = self._random
-        return self.scripted(is_streamed=random.random() < 0.5, tokens=random.randint(1, 16))
+        is_streamed, writes = random.random() < 0.5, random.randint(1, 3)
+        return self.scripted(is_streamed=is_streamed, tokens=random.randint(1, 16), writes=writes)
 
     def mixed(self) -> Question:
         """Half of these clients are impatient, and a few hang up."""
