@@ -11,6 +11,7 @@ from functools import update_wrapper
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -78,11 +79,12 @@ def _alias(owner: type, old: str, new: str) -> None:
 
     def get(self: object) -> Any:
         _warn(*names)
-        return getattr(self, new)
+        return attrgetter(new)(self)
 
     def put(self: object, value: object) -> None:
         _warn(*names)
-        setattr(self, new, value)
+        path, _, name = new.rpartition(".")
+        setattr(attrgetter(path)(self) if path else self, name, value)
 
     def accepting_old_keyword(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **keywords: Any) -> Any:

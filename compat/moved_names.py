@@ -71,6 +71,9 @@ MOVED: dict[str, dict[str, str]] = {
 RENAMED: dict[str, dict[str, dict[str, str]]] = {
     "bench.placement.workload": {"Step": {"clues": "hints"}},
     "bench.replay.records": {"Request": {"clues": "hints"}},
+    "router.fleet.engine": {
+        "Engine": {"strikes": "record.strikes", "last_success": "record.last_success"}
+    },
     "router.fleet.supervisor": {"Supervisor": {"follow": "run_for"}},
     "router.forwarding.delivery": {"Delivery": {"metrics": "observer"}},
     "router.forwarding.exchange": {"Exchange": {"clues": "hints"}},

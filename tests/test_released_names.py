@@ -84,6 +84,15 @@ def test_old_keywords_and_attributes_reach_the_new_ones():
     assert Sticky()(clues=hints, fleet_size=2).key == hints.media[0]
 
 
+def test_an_old_attribute_reaches_into_the_part_that_now_holds_it():
+    from limpet.router.fleet.engine import Engine
+    from tests.router.machines import location
+
+    engine = Engine(location("a"), None)
+    engine.last_success = 5
+    assert (engine.record.last_success, engine.last_success, engine.strikes) == (5, 5, 0)
+
+
 def test_a_star_import_of_an_old_module_works():
     found = {}
     exec("from limpet.router.clients.intake import *", found)

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from heapq import heapify, heappop, heappush
 from math import inf
 
@@ -70,23 +70,25 @@ class Dispatcher:
         self._serve(self._lanes)
         self._review()
 
-    @asynccontextmanager
-    async def slot(self, ticket: Ticket) -> AsyncIterator[Choice[Engine]]:
+    def slot(self, ticket: Ticket) -> AbstractAsyncContextManager[Choice[Engine]]:
         """The only owner of a load count, so that no way out of a request can leak one."""
+        return _Slot(self, ticket)
+
+    def try_slot(self, ticket: Ticket, engine: Engine) -> bool:
+        """Takes a slot on that engine, if it has one now. The caller must then enter `slot`."""
+        return not self.is_paused and self._place(ticket, [engine], inf)
+
+    async def _acquire(self, ticket: Ticket) -> Choice[Engine]:
         try:
             while (choice := ticket.choice) is None:
                 ticket.awaited = None
                 engines = self._lanes.eligible(ticket)
                 if not self._skip_queue(ticket, engines):
                     await self._wait(ticket, engines)
-            yield choice
-        finally:
-            if ticket.choice is not None:
-                self._release(ticket, ticket.choice.engine)
-
-    def try_slot(self, ticket: Ticket, engine: Engine) -> bool:
-        """Takes a slot on that engine, if it has one now. The caller must then enter `slot`."""
-        return not self.is_paused and self._place(ticket, [engine], inf)
+        except BaseException:
+            self._release(ticket)  # it may have been given a slot just as its client left
+            raise
+        return choice
 
     def _skip_queue(self, ticket: Ticket, engines: Sequence[Engine]) -> bool:
         if self.is_paused:
@@ -109,8 +111,10 @@ class Dispatcher:
         self._in_flight += 1
         return True
 
-    def _release(self, ticket: Ticket, engine: Engine) -> None:
-        ticket.choice = None
+    def _release(self, ticket: Ticket) -> None:
+        if ticket.choice is None:
+            return
+        engine, ticket.choice = ticket.choice.engine, None
         engine.in_flight -= 1
         self._in_flight -= 1
         if ticket.runs_model:
@@ -206,3 +210,16 @@ class Dispatcher:
         self._stranded.discard(ticket)
         if ticket.woken and not ticket.woken.done():  # a done one was cancelled: its client left
             ticket.woken.set_result(None)
+
+
+class _Slot:
+    """A ticket's hold on an engine. As a generator it would cost several times as much."""
+
+    def __init__(self, dispatcher: Dispatcher, ticket: Ticket) -> None:
+        self._dispatcher, self._ticket = dispatcher, ticket
+
+    async def __aenter__(self) -> Choice[Engine]:
+        return await self._dispatcher._acquire(self._ticket)
+
+    async def __aexit__(self, *_: object) -> None:
+        self._dispatcher._release(self._ticket)

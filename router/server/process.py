@@ -9,6 +9,7 @@ from contextlib import suppress
 from ..config.settings import MIB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_YOUNG_OBJECTS = 10_000
 _ENOUGH_FILES = (2**20, 10_240)  # the second is all that macOS gives
 
 
@@ -21,6 +22,8 @@ def tune_process() -> None:
         mallopt(_M_MMAP_THRESHOLD, 16 * MIB)
         mallopt(_M_TRIM_THRESHOLD, 256 * MIB)
         mallopt(_M_ARENA_MAX, 1)
+    # By default the few hundred objects of the requests in hand are walked again and again.
+    gc.set_threshold(_YOUNG_OBJECTS)
     gc.freeze()  # so that no collection pauses to walk the imported modules
 
 
