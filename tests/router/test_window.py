@@ -5,10 +5,11 @@ from random import Random
 
 import pytest
 
-from limpet.bench.placement.prompts import Piece, body_of, parts_of
+from limpet.bench.placement.prompts import Piece, body_of, parts_of, request_of
 from limpet.bench.placement.score import Score
 from limpet.bench.simulation.clock import SimulatedClock
 from limpet.bench.simulation.gpu_engine import GpuEngine
+from limpet.bench.simulation.image_engine import ImageEngine
 from limpet.bench.simulation.queueing_router import QueueingRouter
 from limpet.bench.simulation.routers import LimpetRouter
 from limpet.bench.simulation.traffic import Burst, Request, Traffic
@@ -83,6 +84,17 @@ def test_a_backlog_does_not_scatter_requests_that_share_an_image():
     flooded, _ = play(traffic, 1, has_queue=False)
     queued, _ = play(traffic, 1, has_queue=True)
     assert queued.cached_share > 0.9 * flooded.cached_share
+
+
+def test_small_windows_do_not_thrash_small_caches():
+    """A miss takes these engines seven times as long as a hit, so every spill brings more."""
+    pages = Random(0).choices(range(260), k=3000)
+    requests = (request_of([Piece(f"page {n}", 1, "image")], 400, is_streamed=True) for n in pages)
+    traffic = Traffic(sessions=[[Burst([each])] for each in requests], clients=500)
+    clock, names = SimulatedClock(), list("abcdefgh")
+    engines = [ImageEngine(clock, 1, 48) for _ in names]
+    World(clock, engines, [QueueingRouter("sticky", names, clock)]).play(traffic)
+    assert sum(engine.hits for engine in engines) > 0.95 * (3000 - 260)
 
 
 def fill(window, readings, gauges, ends=0):
