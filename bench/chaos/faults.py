@@ -135,10 +135,12 @@ class Faults:
         """A sick engine may keep the fleet from ever being idle, and the pause from returning."""
         router = self._any_router()
         try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(router.call("POST", "/admin/pause"), _LONGEST_PAUSE)
-                if busy := sum(each["in_flight"] for each in (await engines_of(router)).values()):
-                    raise Violation(f"{router.name} has {busy} requests on its engines")
+            await asyncio.wait_for(router.call("POST", "/admin/pause"), _LONGEST_PAUSE)
+        except TimeoutError:
+            pass
+        else:
+            if busy := sum(each["in_flight"] for each in (await engines_of(router)).values()):
+                raise Violation(f"{router.name} has {busy} requests on its engines")
         finally:
             await router.call("POST", "/admin/resume")
 

@@ -15,6 +15,7 @@ _BATCH = 1024
 _OWN_FILES = 32  # the event loop, logs, config files and name lookups
 _FILES_PER_ENGINE = 2  # a probe and a scrape
 _FILES_PER_CLIENT = 3  # its socket, one to an engine, and a spooled body
+_LAST_PLACES = 4
 _RETRY_AFTER = 0.1
 
 
@@ -43,6 +44,10 @@ class Acceptor:
     def is_crowded(self) -> bool:
         """Whether over half of the places are taken."""
         return 2 * len(self.clients) > self._places
+
+    @property
+    def is_nearly_full(self) -> bool:
+        return len(self.clients) > self._places - _LAST_PLACES
 
     async def listen(self, host: str, port: int) -> list[tuple[str, int]]:
         """Returns the addresses that it is bound to. The loop's server only does the binding."""

@@ -88,6 +88,11 @@ class Listener:
         await asyncio.sleep(0)
         await _finish(self._requests)
 
+    @property
+    def is_nearly_full(self) -> bool:
+        """Whether the open-file limit leaves room for only a few more clients."""
+        return self._acceptor.is_nearly_full
+
     async def drain(self) -> None:
         """Goes on serving while the work in hand lasts, as a load balancer takes time to notice."""
         self.is_draining = True

@@ -151,4 +151,5 @@ class Router:
             lambda: self.ready,
             clients=clients,
             quotas=quotas,
+            is_nearly_full=lambda: self._listener.is_nearly_full,
         )

@@ -45,6 +45,7 @@ class RequestHandler:
         *,
         clients: ClientRegistry | None = None,
         quotas: Quotas | None = None,
+        is_nearly_full: Callable[[], bool] = lambda: False,
     ) -> None:
         self._proxy = proxy
         self._admin = admin
@@ -52,6 +53,7 @@ class RequestHandler:
         self._page = StatusPage()
         self._metrics = metrics
         self._is_ready = is_ready
+        self._is_nearly_full = is_nearly_full
         self._paths = INFERENCE_PATHS.union(settings.extra_path)
         self._origins = settings.allowed_origins
         self._clients = clients or ClientRegistry(settings)
@@ -97,6 +99,10 @@ class RequestHandler:
         exchange.priority = exchange.client.grant_priority(exchange.request.headers.get(PRIORITY))
         if exchange.client.models is not None:
             _check_model_outside_body(exchange)
+        if self._proxy.dispatcher.is_paused and self._is_nearly_full():
+            # Held requests would take the last sockets, and `/admin/resume` could never connect.
+            message = "The router is paused, and has too few open files to hold more requests."
+            raise Refusal(503, "paused_and_full", message, {"Retry-After": "2"})
         self._quotas.admit(exchange)
 
     def _identify(self, exchange: Exchange) -> None:

@@ -11,7 +11,7 @@ import uvloop
 
 from tests.bodies import chat, encode
 from tests.router.faults import head, stream
-from tests.router.rig import Rig
+from tests.router.rig import ADMIN_KEY, Rig
 from tests.router.test_process import start_process
 from tests.waiting import until
 
@@ -117,6 +117,29 @@ async def test_1000_kept_alive_clients_at_once_are_served_with_512_files(rig):
     assert set(await replies) == {b"HTTP/1.1 200"}
     assert await ask_and_stay() == b"HTTP/1.1 200"  # though all that were kept alive sit idle
     assert await rig.metric("limpet_retries_total") == 0
+
+
+async def test_a_paused_router_keeps_room_for_the_call_that_resumes_it(rig, monkeypatch):
+    monkeypatch.setattr("limpet.router.clients.acceptor._places_beside", lambda _: 12)
+    await rig.start(1, admin_key=ADMIN_KEY)
+    await rig.admin("POST", "pause")
+    held = [rig.post_soon(chat()) for _ in range(3)]
+    await rig.until_metric("limpet_queued_requests", 3)
+    crowd = [await rig.connect() for _ in range(30)]
+    for _, writer in crowd:
+        writer.write(KEPT_ALIVE)
+
+    reader, writer = await rig.connect()
+    writer.write(
+        b"POST /admin/resume HTTP/1.1\r\nHost: limpet\r\nAuthorization: Bearer %b\r\n\r\n"
+        % ADMIN_KEY.encode()
+    )
+    assert (await reader.readuntil(b"}")).endswith(b'{"paused": false}')
+    assert {(await reply).status for reply in held} == {200}
+    replies = [await reader.readuntil(b"}") for reader, _ in crowd]
+    refused = [reply for reply in replies if not reply.startswith(b"HTTP/1.1 200")]
+    assert refused
+    assert all(b"paused_and_full" in reply and b"Retry-After" in reply for reply in refused)
 
 
 @needs_prlimit
