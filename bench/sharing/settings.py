@@ -36,7 +36,7 @@ class SharingSettings(BaseModel):
     question_interval: float = Field(
         default=2, ge=0.01, description="Seconds between questions; 15 on real engines."
     )
-    speed: float = Field(default=15, ge=1, description="How fast the stand-ins' clock runs.")
+    speed: float = Field(default=8, ge=1, description="How fast the stand-ins' clock runs.")
     engine: list[EngineAddress] = Field(
         default=[], description="A real engine's URL, in place of the stand-ins. Repeat for each."
     )
