@@ -6,6 +6,8 @@ services:
   engine:
     # A fixed name makes Compose refuse --scale, which would put every replica on this card.
     container_name: ${COMPOSE_PROJECT_NAME}-engine-gpu0
+    # Not auto: an engine that cannot use its GPU must fail, and not serve from the CPU.
+    environment: [LIMPET_DEVICE=cuda]
     deploy:
       replicas: 1
       resources:
@@ -16,6 +18,7 @@ services:
   engine-gpu1:
     extends: {file: docker-compose.yml, service: engine}
     container_name: ${COMPOSE_PROJECT_NAME}-engine-gpu1
+    environment: [LIMPET_DEVICE=cuda]
     build: !reset null  # `engine` builds the image
     pull_policy: never
     networks: {default: {aliases: [engine]}}

@@ -43,6 +43,9 @@ class ChatClient:
         self._session = session
         self._options = options
 
+    def with_options(self, options: Mapping[str, object]) -> "ChatClient":
+        return ChatClient(self._session, {**self._options, **options})
+
     async def ask(self, image_urls: Sequence[str], question: str, max_tokens: int) -> TimedAnswer:
         """A greedy answer to one message, in which the images come before the question."""
         images = [{"type": "image_url", "image_url": {"url": url}} for url in image_urls]

@@ -1,5 +1,9 @@
 # One image for CPUs and GPUs: torch's wheels bring their own CUDA libraries.
 FROM python:3.11-slim
+# Triton compiles the launcher of the GPU's attention kernel when the engine starts.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -r /var/lib/apt/lists
 RUN python -m venv /opt/limpet \
     && useradd --uid 10001 --create-home limpet \
     && install --directory --owner limpet /models

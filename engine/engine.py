@@ -3,11 +3,11 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import ExitStack
 
 from .generation.answer import start_answers
-from .generation.jobs import Encoding, Generation, PrefixReset
+from .generation.jobs import Encoding, FeaturesWanted, Generation, PrefixReset
 from .generation.scheduler import Scheduler
 from .generation.worker import Worker
 from .input_processor import InputProcessor
@@ -28,11 +28,14 @@ class Engine:
     def __init__(self, model: LoadedModel, settings: EngineSettings) -> None:
         self.settings = settings
         self.context_length = model.context_length
+        self.generation_config: Mapping[str, object] = model.network.generation_config.to_dict()
         self.metrics = metrics = Metrics()
         loop = asyncio.get_running_loop()
         self.crash: asyncio.Future[BaseException] = loop.create_future()
         self._model = model
-        self._inputs = InputProcessor(model, settings, metrics, self._encode)
+        self._inputs = InputProcessor(
+            model, settings, metrics, self._encode, model.memory.prefix_tokens
+        )
         self._worker = Worker(
             ModelRunner(model),
             Scheduler(model.memory, settings.max_num_seqs, _CHUNK[model.device.type], metrics),
@@ -54,9 +57,10 @@ class Engine:
             with self.metrics.waiting.track_inprogress():
                 job = await self._plan(chat)
                 cleanup.enter_context(self._worker.running(job))
-                delta = await job.channel.receive()
+                delta = await self._next_delta(job)
             self.metrics.first_token.observe(time.perf_counter() - started)
             self.metrics.prompt_tokens.inc(delta.prompt_tokens)
+            self._count_covered_media(job)
 
             unfinished = len(job.answers)
             with self.metrics.running.track_inprogress():
@@ -65,7 +69,7 @@ class Engine:
                     yield delta
                     if not (unfinished := unfinished - bool(delta.finish_reason)):
                         return
-                    delta = await job.channel.receive()
+                    delta = await self._next_delta(job)
 
     def reset_encoder_cache(self) -> None:
         self._inputs.reset_cache()
@@ -85,6 +89,20 @@ class Engine:
         answers = await asyncio.to_thread(start_answers, self._model, chat.sampling, prompt)
         salt = hashlib.sha256(ascii(chat.cache_salt).encode()).digest()
         return Generation(prompt, layout, salt, answers)
+
+    async def _next_delta(self, job: Generation) -> Delta:
+        while isinstance(message := await job.channel.receive(), FeaturesWanted):
+            keys = message.keys & job.layout.lacks()  # Each of `n` answers may ask for the same.
+            files = [file for file in job.prompt.unencoded if file.key in keys]
+            job.layout = job.layout.with_features(await self._inputs.encode(files))
+            self._worker.resume(job)
+        return message
+
+    def _count_covered_media(self, job: Generation) -> None:
+        """Media that the prefix cache covered needed no new encoding, which is what a hit is."""
+        covered = sum(item.is_outline for item, _ in job.layout.media)
+        self.metrics.cache_queries.inc(covered)
+        self.metrics.cache_hits.inc(covered)
 
     async def _encode(self, media: PreparedMedia) -> EncodedMedia:
         encoding = Encoding(media)

@@ -1,18 +1,21 @@
 """From a request to a prompt: digest its media, look it up, and encode what is new."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from .errors import MediaError, RequestError
 from .media.cache import EncoderCache
 from .media.concurrency import Threads
 from .media.fetching import Fetcher
+from .media.outlines import Outlines
 from .media.resolver import MediaResolver
 from .media.sources import read_files
 from .metrics import Metrics
 from .model.loading import LoadedModel
 from .model.preprocessing import Preprocessor
 from .model.prompts import Draft, PromptBuilder
+from .model.request_options import RequestOptions
 from .records import Chat, EncodedMedia, Kind, MediaFile, MediaRef, PreparedMedia, Prompt
 from .settings import EngineSettings
 
@@ -37,38 +40,54 @@ class InputProcessor:
         settings: EngineSettings,
         metrics: Metrics,
         encode: Callable[[PreparedMedia], Awaitable[EncodedMedia]],
+        outlined_tokens: int = 0,
     ) -> None:
         limits = {**DEFAULT_ITEM_LIMITS, **settings.limit_mm_per_prompt}
         self._limits = {kind: limits[kind] for kind in model.family.kinds}
         self._encode = encode
         self._preprocessor = Preprocessor(model)
+        self._options = RequestOptions(model, settings.mm_processor_kwargs)
         self._prompts = PromptBuilder(model)
         self._fetcher = Fetcher(settings.allow_media_host)
 
         misses = _MISSES_ON_CPU if model.device.type == "cpu" else _MISSES_ON_GPU
         self._cache = EncoderCache(int(settings.mm_cache_gb * 2**30), metrics)
+        self._outlines = Outlines(outlined_tokens)
         self._resolver = MediaResolver(self._cache, self._prepare_and_encode, misses, metrics)
         self._reading = Threads("reading", 4)
         self._measuring = Threads("measuring", 1)  # One, so that misses keep their order.
         self._preparing = Threads("preparing", misses)
 
     async def make(self, chat: Chat) -> Prompt:
+        """Media of which only an outline is left is not encoded: the prefix cache may cover it."""
         self._check_item_counts(chat.media)
+        options = self._options.merge(chat.processor_kwargs, {item.kind for item in chat.media})
         draft = await self._reading.run(self._prompts.draft, chat)
         if not draft.media:
             return Prompt(draft.token_ids, ())
 
         downloads = await self._fetcher.fetch(draft.media)
         files = await self._reading.run(
-            read_files, draft.media, downloads, self._preprocessor.options, chat.cache_salt
+            read_files, draft.media, downloads, options, chat.cache_salt
         )
         with self._cache.pinned(file.key for file in files):
-            await self._check_room(draft, files)
-            media = await self._resolver.resolve(files)
-        return await self._reading.run(self._prompts.build, draft, media)
+            outlines = self._outlines_of(files)
+            await self._check_room(draft, files, outlines)
+            encoded = await self.encode([file for file in files if file.key not in outlines])
+        by_key = outlines | {item.key: item for item in encoded}
+        media = [by_key[file.key] for file in files]
+        for item in media:
+            self._outlines.keep(item)
+        prompt = await self._reading.run(self._prompts.build, draft, media)
+        return replace(prompt, unencoded=tuple(file for file in files if file.key in outlines))
+
+    async def encode(self, files: Sequence[MediaFile]) -> tuple[EncodedMedia, ...]:
+        with self._cache.pinned(file.key for file in files):
+            return await self._resolver.resolve(files)
 
     def reset_cache(self) -> None:
         self._cache.clear()
+        self._outlines.clear()
 
     async def close(self) -> None:
         await self._fetcher.close()
@@ -92,9 +111,15 @@ class InputProcessor:
             param = items[limit].param
             raise RequestError(f"{param}: {problem}", param=param, code=code)
 
-    async def _check_room(self, draft: Draft, files: Sequence[MediaFile]) -> None:
+    def _outlines_of(self, files: Sequence[MediaFile]) -> dict[bytes, EncodedMedia]:
+        evicted = (self._outlines.get(file.key) for file in files if not self._cache.get(file.key))
+        return {item.key: item for item in evicted if item}
+
+    async def _check_room(
+        self, draft: Draft, files: Sequence[MediaFile], outlines: Mapping[bytes, EncodedMedia]
+    ) -> None:
         """Refuse a prompt that its media would overflow, before any of that media is encoded."""
-        cached = (self._cache.get(file.key) for file in files)
+        cached = (self._cache.get(file.key) or outlines.get(file.key) for file in files)
         expansions = {item.key: item.expansion for item in cached if item}
         new = [file for file in files if file.key not in expansions]
         if not new:

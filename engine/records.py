@@ -1,8 +1,8 @@
 """The frozen records that pass between the engine's stages, in the order that they arise."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -63,6 +63,7 @@ class Chat:
     messages: tuple[Message, ...]
     sampling: SamplingParams
     cache_salt: str | None = None
+    processor_kwargs: Mapping[str, object] = field(default_factory=dict)
 
     @property
     def media(self) -> list[MediaRef]:
@@ -78,6 +79,7 @@ class MediaFile:
     kind: Kind
     data: bytes = field(repr=False)
     param: str
+    options: Mapping[str, Any] | None = None  # for the processor, in place of the engine's own
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,18 @@ class EncodedMedia:
     def nbytes(self) -> int:
         return len(self.expansion) + sum(tensor.nbytes for tensor in self.tensors.values())
 
+    @property
+    def is_outline(self) -> bool:
+        return self.tensors["features"].is_meta
+
+    def outline(self) -> "EncodedMedia":
+        """All that lays the item out in a prompt. Its features keep their shape, and no values."""
+        tensors = {
+            name: tensor.to("meta") if name.startswith("features") else tensor
+            for name, tensor in self.tensors.items()
+        }
+        return replace(self, tensors=tensors)
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -115,6 +129,8 @@ class Prompt:
 
     token_ids: tuple[int, ...] = field(repr=False)
     media: tuple[EncodedMedia, ...]
+    # The files of the media that is here in outline, in case its features are needed after all.
+    unencoded: tuple[MediaFile, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -44,8 +44,8 @@ class EngineSettings(BaseModel):
         allow_inf_nan=False,
         description="GiB for the keys and values of running requests. Past it, requests wait.",
     )
-    prefix_cache_gb: float = Field(
-        default=2.0,
+    prefix_cache_gb: float | None = Field(
+        default=None,
         ge=0,
         allow_inf_nan=False,
         description="GiB for the keys and values of earlier prompts. 0 turns the cache off.",

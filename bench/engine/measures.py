@@ -1,7 +1,7 @@
 """One round of measurements on a running server."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from itertools import count
 from statistics import median
@@ -13,6 +13,7 @@ from ..pages import page_url, question
 CLIENTS, MISSES, ANSWER_TOKENS = 8, 5, 32
 # The cached request is sent after this share of one miss's time, so that it queues behind misses.
 _HEAD_START = 0.25
+_FILLER = "The tide comes in and the tide goes out. "
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Figures:
     many_clients_tokens_per_second: float
     hit_behind_misses_first_token_seconds: float
     last_miss_first_token_seconds: float
+    long_context_seconds_per_token: float = 0
 
 
 class Trial:
@@ -63,6 +65,15 @@ class Trial:
             last_miss_first_token_seconds=max(miss.seconds_to_first_token for miss in misses),
         )
 
+    async def long_context(self, tokens: int, options: Mapping[str, object]) -> float:
+        """The seconds for each token of an answer, after a prompt of about `tokens` tokens."""
+        client = self._client.with_options(options)
+        short, longer = [await client.ask([], _FILLER * times, 1) for times in (1, 2)]
+        times = tokens // (longer.prompt_tokens - short.prompt_tokens)
+        answer = await client.ask([], _FILLER * max(times, 1), ANSWER_TOKENS)
+        self._check(next(self._numbers), answer, ANSWER_TOKENS)
+        return answer.seconds_per_token
+
     async def _hit_behind_misses(
         self, known_page: str, seconds_per_miss: float
     ) -> tuple[TimedAnswer, list[TimedAnswer]]:
@@ -78,6 +89,10 @@ class Trial:
     async def _ask(self, pages: Sequence[str], tokens: int) -> TimedAnswer:
         number = next(self._numbers)
         answer = await self._client.ask(pages, question(number), tokens)
+        self._check(number, answer, tokens)
+        return answer
+
+    def _check(self, number: int, answer: TimedAnswer, tokens: int) -> None:
         if answer.completion_tokens != tokens:
             raise BenchError(f"an answer had {answer.completion_tokens} tokens, not {tokens}")
         expected = self._prompt_tokens.setdefault(number, answer.prompt_tokens)
@@ -86,7 +101,6 @@ class Trial:
                 f"the servers do different work: one prompt was {expected} tokens to the first "
                 f"and {answer.prompt_tokens} to the second"
             )
-        return answer
 
 
 def medians(rounds: Sequence[Figures]) -> Figures:

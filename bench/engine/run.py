@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import uvloop
 from ..contenders import BenchError
 from ..reporting import print_table, progress_bar, write_json
 from .measures import ANSWER_TOKENS, CLIENTS, MISSES, Figures, Trial, medians
-from .servers import LIMPET, PEER, is_peer_installed, serving
+from .servers import LIMPET, PEER, is_peer_installed, long_context_options, serving
 from .settings import EngineBenchSettings
 
 _ROWS: Mapping[str, Callable[[Figures], float]] = {
@@ -34,6 +34,7 @@ _ROWS: Mapping[str, Callable[[Figures], float]] = {
         f.hit_behind_misses_first_token_seconds / f.last_miss_first_token_seconds
     ),
     "each later token, new image, ms": lambda f: 1e3 * f.new_image_seconds_per_token,
+    "each later token, long context, ms": lambda f: 1e3 * f.long_context_seconds_per_token,
 }
 
 
@@ -69,7 +70,9 @@ async def _measure(
                 trial = Trial(client, prompt_tokens)
                 await trial.warm_up()
                 for _ in range(settings.rounds):
-                    rounds[name].append(await trial.round())
+                    figures = await trial.round()
+                    seconds = await trial.long_context(settings.context, long_context_options(name))
+                    rounds[name].append(replace(figures, long_context_seconds_per_token=seconds))
                     progress.advance(task)
     return rounds
 
@@ -86,7 +89,8 @@ def _report(rounds: Mapping[str, Sequence[Figures]], settings: EngineBenchSettin
         )
     print_table(
         f"{settings.model} on {settings.device} in {settings.dtype}. Cores: {settings.cores}. "
-        f"Medians of {settings.rounds}. Answers have {ANSWER_TOKENS} tokens.",
+        f"Medians of {settings.rounds}. Answers have {ANSWER_TOKENS} tokens, "
+        f"and the long context {settings.context:,}.",
         ["", *results, *(["limpet ÷ peer"] if PEER in results else [])],
         rows,
     )

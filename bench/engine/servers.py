@@ -15,6 +15,8 @@ from .settings import EngineBenchSettings
 
 LIMPET, PEER = "limpet engine", "transformers serve"
 _PEERS_NEEDS = ("accelerate", "fastapi", "openai", "uvicorn")
+# Some checkpoints turn the key-value cache off, which would handicap the peer.
+_PEERS_GENERATION: dict[str, object] = {"eos_token_id": None, "use_cache": True}
 _START_TIMEOUT = 600
 _TILING = "do_image_splitting"
 
@@ -64,10 +66,15 @@ def _limpet(model: str, tiling: Mapping[str, bool]) -> _Launch:
 
 
 def _peer(model: str) -> _Launch:
-    # Some checkpoints turn the key-value cache off, which would handicap the peer.
-    generation = json.dumps({"eos_token_id": None, "use_cache": True})
+    generation = json.dumps(_PEERS_GENERATION)
     arguments = ["-m", "transformers.cli.transformers", "serve", model]
     return _Launch(arguments, "/health", {"generation_config": generation})
+
+
+def long_context_options(name: str) -> Mapping[str, object]:
+    """Gives the peer its static cache, which copies nothing. Neither server is compiled."""
+    static = {"cache_implementation": "static", "disable_compile": True}
+    return {"generation_config": json.dumps(_PEERS_GENERATION | static)} if name == PEER else {}
 
 
 def link_model(source: Path, target: Path, tiling: bool) -> dict[str, bool]:

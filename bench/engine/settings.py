@@ -23,6 +23,7 @@ class EngineBenchSettings(BaseModel):
     tiling: bool = Field(
         default=False, description="Split pages into tiles, where the model does. Slow on a CPU."
     )
+    context: int = Field(default=4000, ge=1, description="Tokens in the long prompt.")
     cores: int = Field(default=1, ge=1, description="How many cores, and threads, a server gets.")
     rounds: int = Field(default=3, ge=1, description="Each figure is the median of this many.")
     peer: Literal["transformers", "none"] = Field(

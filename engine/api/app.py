@@ -8,6 +8,7 @@ from aiohttp import web
 from ..engine import Engine
 from ..errors import RequestError
 from .chat import MAX_BODY_BYTES, complete_chat
+from .defaults import sampling_defaults
 from .failures import errors_as_json
 from .keys import key_check
 from .replies import model_list
@@ -18,6 +19,7 @@ class Api:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._defaults = sampling_defaults(engine.generation_config)
         self._started = int(time.time())
         self._is_draining = False
         self._in_flight = 0
@@ -48,7 +50,7 @@ class Api:
         self._in_flight += 1
         self._idle.clear()
         try:
-            return await complete_chat(self._engine, request)
+            return await complete_chat(self._engine, request, self._defaults)
         finally:
             self._in_flight -= 1
             if not self._in_flight:

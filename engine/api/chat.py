@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
 
 from aiohttp import web
@@ -17,10 +17,12 @@ from .schema import parse_request
 MAX_BODY_BYTES = 256 * 2**20
 
 
-async def complete_chat(engine: Engine, request: web.Request) -> web.StreamResponse:
+async def complete_chat(
+    engine: Engine, request: web.Request, defaults: Mapping[str, object] | None = None
+) -> web.StreamResponse:
     outcome = "failed"
     try:
-        response, outcome = await _complete(engine, request)
+        response, outcome = await _complete(engine, request, defaults or {})
     except RequestError:
         outcome = "refused"
         raise
@@ -32,7 +34,9 @@ async def complete_chat(engine: Engine, request: web.Request) -> web.StreamRespo
     return response
 
 
-async def _complete(engine: Engine, request: web.Request) -> tuple[web.StreamResponse, str]:
+async def _complete(
+    engine: Engine, request: web.Request, defaults: Mapping[str, object]
+) -> tuple[web.StreamResponse, str]:
     asked = await asyncio.to_thread(parse_request, await _read_body(request))
     names = engine.settings.served_names
     if asked.model and asked.model not in names:
@@ -43,7 +47,7 @@ async def _complete(engine: Engine, request: web.Request) -> tuple[web.StreamRes
             status=404,
         )
     reply = Reply(names[0], asked)
-    chat = await asyncio.to_thread(asked.to_chat)
+    chat = await asyncio.to_thread(asked.with_defaults(defaults).to_chat)
     async with aclosing(engine.generate(chat)) as deltas:
         if asked.stream:
             return await _stream(request, reply, deltas)

@@ -88,6 +88,8 @@ class ChatMessage(BaseModel):
             )
         if self.role not in _ROLES:
             raise RequestError(f"{param}: the role must be one of {', '.join(_ROLES)}", param=param)
+        if not self.content and self.role == "assistant":
+            return Message("assistant", ("",))  # Some templates fail on an empty list of parts.
         if not self.content:
             raise RequestError(f"{param}: the message has no content", param=param)
         parts = (part.to_part(f"{param}.content[{i}]") for i, part in enumerate(self.content))

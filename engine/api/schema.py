@@ -1,5 +1,8 @@
 """A chat request. No parameter that would change the answer is silently ignored."""
 
+from collections.abc import Mapping
+from typing import Any, Self
+
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ..errors import RequestError
@@ -31,7 +34,6 @@ _NEUTRAL_VALUES: dict[str, list[object]] = {
     "functions": [[]],
     "include_reasoning": [True],
     "length_penalty": [1],
-    "mm_processor_kwargs": [{}],
     "modalities": [["text"]],
     "no_stop_trim": [False],
     "priority": [0],
@@ -48,7 +50,6 @@ _ADVICE = {
         "for tool calls, serve the model with vLLM, behind `limpet route`",
     ),
     **dict.fromkeys(["guided_json", "structured_outputs"], "for JSON, use response_format"),
-    "mm_processor_kwargs": "start the engine with --mm-processor-kwargs",
 }
 
 
@@ -70,6 +71,7 @@ class ChatRequest(Parameters):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     cache_salt: str | None = None
+    mm_processor_kwargs: dict[str, Any] = Field(default={}, max_length=64)
 
     @model_validator(mode="before")
     @classmethod
@@ -78,11 +80,15 @@ class ChatRequest(Parameters):
             return body
         return {name: value for name, value in body.items() if value is not None}
 
+    def with_defaults(self, defaults: Mapping[str, object]) -> Self:
+        unset = defaults.keys() - self.model_fields_set
+        return self.model_copy(update={name: defaults[name] for name in unset})
+
     def to_chat(self) -> Chat:
         """Call this off the event loop: checking a `response_format` schema can be slow."""
         self._refuse_what_cannot_be_honoured()
         messages = (message.to_message(f"messages[{i}]") for i, message in enumerate(self.messages))
-        return Chat(tuple(messages), self.to_sampling(), self.cache_salt)
+        return Chat(tuple(messages), self.to_sampling(), self.cache_salt, self.mm_processor_kwargs)
 
     def _refuse_what_cannot_be_honoured(self) -> None:
         for name, value in (self.model_extra or {}).items():

@@ -30,7 +30,8 @@ class Answer:
         self.params = params
         self.token_ids: list[int] = []
         self.cached_tokens = 0
-        self.max_tokens = params.max_tokens or model.context_length - len(prompt.token_ids)
+        room = model.context_length - len(prompt.token_ids)
+        self.max_tokens = min(params.max_tokens or room, room)
         self._index = index
         self._prompt_token_ids = prompt.token_ids
         self._vocabulary = None if params.logprobs is None else vocabulary_of(model)

@@ -46,6 +46,13 @@ class Encoding:
     channel: Channel[EncodedMedia] = field(default_factory=Channel)
 
 
+@dataclass(frozen=True)
+class FeaturesWanted:
+    """An answer has stalled on these items, which the prefix cache does not cover after all."""
+
+    keys: set[bytes]
+
+
 @dataclass(eq=False)
 class Generation:
     """A job: answer one prompt. Its channel gets a delta for each token of each answer."""
@@ -54,7 +61,14 @@ class Generation:
     layout: Layout
     salt: bytes
     answers: list[Answer]
-    channel: Channel[Delta] = field(default_factory=Channel)
+    channel: Channel[Delta | FeaturesWanted] = field(default_factory=Channel)
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """Tells the scheduler that a stalled generation's layout now has the features it wanted."""
+
+    generation: Generation
 
 
 @dataclass(eq=False)

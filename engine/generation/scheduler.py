@@ -9,7 +9,7 @@ import numpy as np
 from ..metrics import Metrics
 from ..model.attention import Piece
 from ..model.memory import MemoryPlan
-from .jobs import Encoding, Generation, Job
+from .jobs import Encoding, FeaturesWanted, Generation, Job, Resumption
 from .prefix_cache import PrefixCache
 from .sequence import Sequence
 from .slots import Slots
@@ -39,6 +39,7 @@ class Scheduler:
         self._arrivals = count()
         self._encodings: deque[tuple[int, Encoding]] = deque()
         self._waiting: deque[Sequence] = deque()
+        self._stalled: list[Sequence] = []  # until the features of their media are encoded again
         self._running: list[Sequence] = []
 
         size = memory.token_bytes
@@ -51,12 +52,19 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not (self._encodings or self._waiting or self._running)
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Job | Resumption) -> None:
         arrival = next(self._arrivals)
         if isinstance(job, Encoding):
             self._encodings.append((arrival, job))
         elif isinstance(job, Generation):
-            self._waiting += (Sequence(job, answer, arrival) for answer in job.answers)
+            sequences = [Sequence(job, answer, arrival) for answer in job.answers]
+            # Looking now spares a miss from waiting in line, only to learn that it is one.
+            if job.layout.lacks() and self._asks_for_features(job, self._match(sequences[0])):
+                self._stalled += sequences
+            else:
+                self._waiting += sequences
+        elif isinstance(job, Resumption):
+            self._resume(job.generation)
         else:
             job.channel.send(self._forget_prefixes())
 
@@ -77,7 +85,7 @@ class Scheduler:
         self._make_room()
         self._admit()
         for sequence in self._running:
-            if missing := len(sequence) - len(sequence.slots):
+            if missing := _claim(sequence) - len(sequence.slots):
                 sequence.slots = np.append(sequence.slots, self._slots.take(missing))
         answers = {each: each.next_piece(1) for each in self._running if each.unread == 1}
         return answers | dict(self._share_chunk([s for s in self._running if s.unread > 1]))
@@ -86,6 +94,20 @@ class Scheduler:
         sequence.read = piece.end
         if piece.start < sequence.prompt_length <= piece.end:
             self._remember(sequence)
+
+    def _match(self, sequence: Sequence) -> list[int]:
+        # The last token is never taken from the cache: running it is what gives the logits.
+        return self._prefixes.match(sequence.job.salt, sequence.identities[:-1])
+
+    def _asks_for_features(self, job: Generation, known: list[int]) -> bool:
+        if keys := job.layout.lacks(len(known)):
+            job.channel.send(FeaturesWanted(keys))
+        return bool(keys)
+
+    def _resume(self, job: Generation) -> None:
+        resumed = [each for each in self._stalled if each.job is job]
+        self._stalled = [each for each in self._stalled if each.job is not job]
+        self._waiting = deque(sorted([*resumed, *self._waiting], key=lambda each: each.arrival))
 
     def _forget_prefixes(self) -> bool:
         """Declines while sequences run, since they would put their tokens back in the cache."""
@@ -97,31 +119,31 @@ class Scheduler:
     def _retire(self) -> None:
         for sequence in [each for each in self._running if each.is_over]:
             self._stop(sequence)
+        self._stalled = [each for each in self._stalled if not each.is_over]
         if any(each.is_over for each in self._waiting):
             self._waiting = deque(each for each in self._waiting if not each.is_over)
 
     def _make_room(self) -> None:
         """Preempts the newest sequences until the rest fit. They are prefilled again later."""
-        while sum(map(len, self._running)) > self._room:
+        while sum(map(_claim, self._running)) > self._room:
             newest = self._running[-1]
             self._stop(newest)
             self._waiting.appendleft(newest)
             self._metrics.preemptions.inc()
 
     def _admit(self) -> None:
-        def need(sequence: Sequence) -> int:
-            return min(len(sequence) + _HEADROOM, sequence.longest)
-
-        free = self._room - sum(map(need, self._running))
+        free = self._room - sum(map(_need, self._running))
         passed_over: list[Sequence] = []
         while self._waiting and len(self._running) + len(passed_over) < self._max_running:
-            if (free := free - need(self._waiting[0])) < 0:
+            if (free := free - _need(self._waiting[0])) < 0:
                 break
             sequence = self._waiting.popleft()
-            # The last token is never taken from the cache: running it is what gives the logits.
-            known = self._prefixes.match(sequence.job.salt, sequence.identities[:-1])
+            known = self._match(sequence)
             if self._is_being_read(sequence.job, len(known) + _WORTH_WAITING_FOR):
                 passed_over.append(sequence)
+            elif self._asks_for_features(sequence.job, known):
+                self._stalled.append(sequence)
+                free += _need(sequence)
             else:
                 self._start(sequence, known)
         self._waiting.extendleft(reversed(passed_over))
@@ -150,6 +172,7 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         self._remember(sequence)
         self._slots.release(sequence.slots)
+        sequence.slots = sequence.slots[:0]
         self._running.remove(sequence)
 
     def _remember(self, sequence: Sequence) -> None:
@@ -165,3 +188,12 @@ class Scheduler:
             left -= extra
             if share := shares.get(sequence, 0) + extra:
                 yield sequence, sequence.next_piece(share)
+
+
+def _need(sequence: Sequence) -> int:
+    return min(len(sequence) + _HEADROOM, sequence.longest)
+
+
+def _claim(sequence: Sequence) -> int:
+    """The slots to hold in the next step. Taking many at a time keeps them side by side."""
+    return len(sequence.slots) if len(sequence) <= len(sequence.slots) else _need(sequence)

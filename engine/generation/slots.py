@@ -10,26 +10,32 @@ class Slots:
 
     def __init__(self, capacity: int) -> None:
         self._references = np.zeros(capacity, dtype=np.int32)
-        self._freed: list[int] = []
-        self._untouched_from = 0
+        # One buffer in two forms: bytes can be searched for a run, and an array set by index.
+        self._bitmap = bytearray(b"\1" * capacity)
+        self._is_free = np.frombuffer(self._bitmap, dtype=np.bool_)
 
     @property
     def in_use(self) -> int:
-        return self._untouched_from - len(self._freed)
+        return len(self._is_free) - int(np.count_nonzero(self._is_free))
 
     def take(self, count: int) -> Indices:
-        """Freed slots go first: on a CPU, the untouched ones take no memory yet."""
-        reused = [self._freed.pop() for _ in range(min(count, len(self._freed)))]
-        start = self._untouched_from
-        self._untouched_from += count - len(reused)
-        slots = np.array([*reused, *range(start, self._untouched_from)], dtype=np.int64)
+        """The lowest run that is long enough, so that attention can read it in place.
+
+        Failing that, the lowest free slots. On a CPU, those never used take no memory yet.
+        """
+        start = self._bitmap.find(b"\1" * count)
+        slots = (
+            np.arange(start, start + count) if start >= 0 else self._is_free.nonzero()[0][:count]
+        )
         self.share(slots)
         return slots
 
     def share(self, slots: Indices | list[int]) -> None:
+        slots = np.asarray(slots, dtype=np.int64)
         self._references[slots] += 1
+        self._is_free[slots] = False
 
     def release(self, slots: Indices | list[int]) -> None:
         slots = np.asarray(slots, dtype=np.int64)
         self._references[slots] -= 1
-        self._freed += slots[self._references[slots] == 0].tolist()
+        self._is_free[slots] = self._references[slots] == 0

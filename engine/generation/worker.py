@@ -13,7 +13,7 @@ import torch
 from ..metrics import Metrics
 from ..model.runner import ModelRunner
 from .answer import extend_answers
-from .jobs import Encoding, Job
+from .jobs import Encoding, Generation, Job, Resumption
 from .scheduler import Scheduler, Step
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Worker:
         self._scheduler = scheduler
         self._metrics = metrics
         self._on_crash = on_crash
-        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Job | Resumption | None] = SimpleQueue()
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="model", daemon=True)
         self._thread.start()
@@ -57,6 +57,9 @@ class Worker:
             yield
         finally:
             job.channel.close()
+
+    def resume(self, job: Generation) -> None:
+        self._inbox.put(Resumption(job))
 
     def stop(self) -> None:
         """End the thread after its current step, and wait for that."""

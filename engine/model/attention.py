@@ -4,9 +4,10 @@ transformers calls `attend` in each layer of the decoder. All the rest of a laye
 alone, so it needs no padding and no changes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from .layout import Indices, Layout
+from .span_attention import SHORTEST_SPAN, SpanAttention
 from .tensors import to_device
 
 PACKED_ATTENTION = "limpet"
@@ -39,8 +41,24 @@ class Piece:
         return len(self.slots)
 
 
+class Attention(Protocol):
+    """Attends for the next `tokens` tokens of a batch, in each layer."""
+
+    tokens: int
+
+    def attend(self, query: Tensor, stored: Tensor, window: int | None, scale: float) -> Tensor:
+        """`query` and the result are tokens by heads by width."""
+
+
+# Makes the attention for one new token of each of several sequences, given their slots.
+Kernel = Callable[[Sequence[Indices], torch.device], Attention]
+
+
 class Group:
-    """Pieces with equally many new tokens, which attend in one call."""
+    """Pieces with equally many new tokens. They attend to a gathered copy of what they have seen.
+
+    That suits a prompt's chunk, whose many tokens share the copy, and contexts that are short.
+    """
 
     def __init__(self, pieces: Sequence[Piece], store: Tensor) -> None:
         self.tokens = sum(len(piece.token_ids) for piece in pieces)
@@ -49,7 +67,6 @@ class Group:
         self._views: dict[int | None, tuple[Tensor, Tensor]] = {}
 
     def attend(self, query: Tensor, stored: Tensor, window: int | None, scale: float) -> Tensor:
-        """`query` and the result are tokens by heads by width."""
         if window not in self._views:
             self._views[window] = self._view(window)
         slots, mask = self._views[window]
@@ -62,10 +79,7 @@ class Group:
             packed = query.reshape(count, heads, -1, width)
             output = scaled_dot_product_attention(packed, keys, values, mask, scale=scale)
             return output.flatten(1, 2)
-        keys, values = seen.repeat_interleave(query.shape[1] // heads, dim=2)
-        query = torch.unflatten(query, 0, (count, -1)).transpose(1, 2)
-        output = scaled_dot_product_attention(query, keys, values, mask, scale=scale)
-        return output.transpose(1, 2).flatten(0, 1)
+        return torch.cat([*map(partial(_attend_chunk, scale), query.chunk(count), *seen, mask)])
 
     def _view(self, window: int | None) -> tuple[Tensor, Tensor]:
         """The slots that the pieces attend to, padded to one length, and the mask over them."""
@@ -89,10 +103,12 @@ class Group:
 class Batch:
     """One step's pieces, in the order in which their tokens are packed."""
 
-    def __init__(self, pieces: Sequence[Piece], store: Tensor) -> None:
+    def __init__(
+        self, pieces: Sequence[Piece], store: Tensor, kernel: Kernel | None = None
+    ) -> None:
         self.pieces = sorted(pieces, key=lambda piece: (len(piece.token_ids), -piece.end))
         self._store = store
-        self._groups = [Group(alike, store) for alike in _alike(self.pieces)]
+        self._groups = list(_groups(self.pieces, store, kernel))
         new = np.concatenate([piece.slots[piece.start :] for piece in self.pieces])
         self._new_slots = to_device(new, store.device)
 
@@ -100,6 +116,8 @@ class Batch:
         self, layer: int, query: Tensor, keys_and_values: Tensor, window: int | None, scale: float
     ) -> Tensor:
         stored = self._store[layer].index_copy_(0, self._new_slots, keys_and_values)
+        if len(self._groups) == 1:
+            return self._groups[0].attend(query, stored, window, scale)
         queries = torch.split(query, [group.tokens for group in self._groups])
         pairs = zip(self._groups, queries, strict=True)
         return torch.cat([group.attend(own, stored, window, scale) for group, own in pairs])
@@ -120,6 +138,31 @@ def attend(
     by_token = torch.cat([key, value]).permute(2, 0, 1, 3)
     query = query[0].transpose(0, 1)
     return batch.attend(module.layer_idx, query, by_token, sliding_window, scaling)[None], None
+
+
+def _attend_chunk(
+    scale: float, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor
+) -> Tensor:
+    """With KV heads as the batch, `expand` repeats them for their query heads without a copy."""
+    heads, _, width = keys.shape
+    query = query.reshape(len(query), heads, -1, width).permute(1, 2, 0, 3)
+    keys, values = (each[:, None].expand(-1, query.shape[1], -1, -1) for each in (keys, values))
+    output = scaled_dot_product_attention(query, keys, values, mask[None], scale=scale)
+    return output.permute(2, 0, 1, 3).flatten(1, 2)
+
+
+def _groups(pieces: Sequence[Piece], store: Tensor, kernel: Kernel | None) -> Iterator[Attention]:
+    """`pieces` start with the single tokens, longest first. Those read in place if it pays."""
+    single = [piece.slots for piece in pieces if len(piece.token_ids) == 1]
+    in_place: list[Indices] = []
+    if kernel and single:
+        in_place = single
+        yield kernel(in_place, store.device)
+    elif store.is_cpu:
+        in_place = [slots for slots in single if len(slots) >= 2 * SHORTEST_SPAN]
+        yield from map(SpanAttention, in_place)
+    if rest := pieces[len(in_place) :]:
+        yield from (Group(alike, store) for alike in _alike(rest))
 
 
 def _alike(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:

@@ -10,13 +10,17 @@ from ..records import EncodedMedia, Kind
 
 Tensors = Mapping[str, Tensor]
 
+_SAMPLING = ("do_sample_frames", "fps", "num_frames")
+
 
 class Family:
     """A model whose features stand in for placeholder tokens, one row for each."""
 
     kinds: ClassVar[tuple[Kind, ...]] = ("image",)
-    # Processor options that make the model usable on a CPU. The operator's own take precedence.
+    # Processor options that make the default model quick on a CPU, unless the operator sets them.
     cpu_processor_kwargs: ClassVar[Mapping[str, object]] = {}
+    # Processor options that a request may change. Most others must match the weights.
+    request_options: ClassVar[tuple[str, ...]] = ()
     # Whether an image's tokens also attend to those of its tokens that come later.
     sees_images_whole: ClassVar[bool] = False
 
@@ -40,6 +44,7 @@ class Idefics3(Family):
 
     # Tiling turns a page into as many as 17 images, and seconds into a minute.
     cpu_processor_kwargs: ClassVar = {"do_image_splitting": False}
+    request_options: ClassVar[tuple[str, ...]] = ("do_image_splitting", "size")
 
     def encode(self, network: Any, inputs: Tensors) -> dict[str, Tensor]:
         """Tiles and frames do not see each other, so a few at a time bounds a step's cost."""
@@ -56,12 +61,14 @@ class SmolVLM(Idefics3):
     """Idefics3 that also takes video, with each frame as one tile."""
 
     kinds = ("image", "video")
+    request_options = (*Idefics3.request_options, *_SAMPLING)
 
 
 class Gemma3(Family):
     """Attends both ways within an image, so an image's tokens must be prefilled in one step."""
 
     sees_images_whole = True
+    request_options = ("do_pan_and_scan",)
 
     def encode(self, network: Any, inputs: Tensors) -> dict[str, Tensor]:
         """Gemma's pan-and-scan option adds crops to an image, whose features are joined here."""
@@ -74,6 +81,7 @@ class Qwen2VL(Family):
     """Uses M-RoPE, in which a token's position has three parts: its time, row and column."""
 
     kinds = ("image", "video")
+    request_options = ("size", "min_frames", "max_frames", *_SAMPLING)
     _PLACING = ("image_grid_thw", "video_grid_thw", "second_per_grid_ts")
 
     def encode(self, network: Any, inputs: Tensors) -> dict[str, Tensor]:

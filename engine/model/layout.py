@@ -1,7 +1,7 @@
 """Where everything lies in a prompt. It is worked out once, away from the model's thread."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -41,6 +41,16 @@ class Layout:
                 tensors = item.tensors.items()
                 rows = {name: rows[own] for name, rows in tensors if name.startswith("features")}
                 yield indices[own], rows
+
+    def lacks(self, start: int = 0) -> set[bytes]:
+        """The keys of the items that reach `start`, and are here only in outline."""
+        return {
+            item.key for item, indices in self.media if start <= indices[-1] and item.is_outline
+        }
+
+    def with_features(self, encoded: Iterable[EncodedMedia]) -> "Layout":
+        by_key = {item.key: item for item in encoded}
+        return replace(self, media=[(by_key.get(item.key, item), at) for item, at in self.media])
 
 
 def lay_out(model: LoadedModel, prompt: Prompt) -> Layout:

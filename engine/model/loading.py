@@ -12,7 +12,8 @@ import transformers
 
 from ..download import model_folder
 from ..errors import StartupError, one_line
-from ..settings import EngineSettings
+from ..settings import DEFAULT_MODEL, EngineSettings
+from .device import choose_device
 from .families import Family, family_of
 from .memory import MemoryPlan, plan_memory
 
@@ -38,7 +39,7 @@ class LoadedModel:
 
 
 def load_model(settings: EngineSettings) -> LoadedModel:
-    device = _choose_device(settings.device)
+    device = choose_device(settings.device)
     folder = model_folder(settings.model)
     _fit_threads_to_cores()
     try:
@@ -68,7 +69,7 @@ def _load(folder: Path, device: torch.device, settings: EngineSettings) -> Loade
     )
     if not processor.chat_template:
         raise ValueError("it has no chat template")
-    processor_kwargs = _choose_processor_kwargs(family, device, settings.mm_processor_kwargs)
+    processor_kwargs = _choose_processor_kwargs(family, device, settings)
 
     automatic_dtype = "bfloat16" if device.type == "cuda" else "float32"
     network = _load_network(folder, automatic_dtype if settings.dtype == "auto" else settings.dtype)
@@ -95,16 +96,6 @@ def _load_network(folder: Path, dtype: str) -> Any:
     return network
 
 
-def _choose_device(name: str) -> torch.device:
-    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and not gpus):
-        return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
-    if index >= gpus:
-        raise StartupError(f"no such device: {name} (CUDA devices visible: {gpus})")
-    return torch.device("cuda", index)
-
-
 def _fit_threads_to_cores() -> None:
     """torch may count the machine's cores, but a pinned engine owns only some of them."""
     if "OMP_NUM_THREADS" not in os.environ and hasattr(os, "sched_getaffinity"):
@@ -112,9 +103,12 @@ def _fit_threads_to_cores() -> None:
 
 
 def _choose_processor_kwargs(
-    family: Family, device: torch.device, asked: Mapping[str, object]
+    family: Family, device: torch.device, settings: EngineSettings
 ) -> dict[str, object]:
-    defaults = family.cpu_processor_kwargs if device.type == "cpu" else {}
+    # Others of its family were trained on tiles alone, and write nonsense without them.
+    is_first_try = device.type == "cpu" and settings.model == DEFAULT_MODEL
+    defaults = family.cpu_processor_kwargs if is_first_try else {}
+    asked = settings.mm_processor_kwargs
     if "do_image_splitting" in defaults.keys() - asked.keys():
         logger.info(
             "Image tiling is off on a CPU, where it costs about a minute a page. To read small "

@@ -12,9 +12,11 @@ from ..settings import EngineSettings
 logger = logging.getLogger(__name__)
 
 GIB = 2**30
-# The default budgets for running requests' keys and values.
-_CPU_KV_BYTES = 4 * GIB  # The system commits a page only once it is written, so this can be ample.
+# The system commits a page only once it is written, so a CPU's default budgets can be ample.
+_CPU_KV_BYTES = 4 * GIB
+_PREFIX_BYTES = 2 * GIB
 _GPU_KV_FRACTION = 0.7  # Of the free memory. The rest is left for activations.
+_MOST_PREFIX_TOKENS = 2_000_000  # By default. Their index then takes 500 MB of the host's memory.
 
 
 @dataclass(frozen=True)
@@ -33,24 +35,44 @@ def plan_memory(network: Any, settings: EngineSettings) -> MemoryPlan:
     layers, heads = text.num_hidden_layers, text.num_key_value_heads
     width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     token_bytes = 2 * layers * heads * width * network.dtype.itemsize
-    room = int(_running_bytes(network.device, settings) // token_bytes)
-    context_length = _context_length(text.max_position_embeddings, room, settings.max_model_len)
+    trained, asked = text.max_position_embeddings, settings.max_model_len
+    if network.device.type == "cuda" and settings.kv_cache_gb is settings.prefix_cache_gb is None:
+        tokens = int(_spare_bytes(network.device, settings.mm_cache_gb) // token_bytes)
+        room = _running_share(tokens, trained, settings)
+        prefix_tokens = min(tokens - room, _MOST_PREFIX_TOKENS)
+    else:
+        # An operator who sets one budget may have engines that share a card: take no more.
+        prefix_gb = settings.prefix_cache_gb
+        prefix_bytes = _PREFIX_BYTES if prefix_gb is None else prefix_gb * GIB
+        room = int(_running_bytes(network.device, settings, prefix_bytes) // token_bytes)
+        prefix_tokens = int(prefix_bytes // token_bytes)
+    context_length = _context_length(trained, room, asked)
     return MemoryPlan(
         token_shape=(layers, heads, width),
         token_bytes=token_bytes,
         running_tokens=min(room, settings.max_num_seqs * context_length),
-        prefix_tokens=int(settings.prefix_cache_gb * GIB // token_bytes),
+        prefix_tokens=prefix_tokens,
         context_length=context_length,
     )
 
 
-def _running_bytes(device: torch.device, settings: EngineSettings) -> float:
+def _spare_bytes(device: torch.device, spoken_for_gb: float) -> float:
+    free, _ = torch.cuda.mem_get_info(device)
+    return _GPU_KV_FRACTION * (free - spoken_for_gb * GIB)
+
+
+def _running_share(tokens: int, trained: int, settings: EngineSettings) -> int:
+    """Half of `tokens`, but no more than a full batch can use, and more for one long context."""
+    longest = settings.max_model_len or min(trained, tokens * 7 // 8)
+    return min(max(tokens // 2, longest), settings.max_num_seqs * longest, tokens)
+
+
+def _running_bytes(device: torch.device, settings: EngineSettings, prefix_bytes: float) -> float:
     if settings.kv_cache_gb is not None:
         return settings.kv_cache_gb * GIB
     if device.type == "cpu":
         return _CPU_KV_BYTES
-    free, _ = torch.cuda.mem_get_info(device)
-    return _GPU_KV_FRACTION * (free - (settings.mm_cache_gb + settings.prefix_cache_gb) * GIB)
+    return _spare_bytes(device, settings.mm_cache_gb + prefix_bytes / GIB)
 
 
 def _context_length(trained: int, room: int, asked: int | None) -> int:

@@ -26,6 +26,8 @@ _TEXT_OUTPUTS = {
     "token_type_ids",
 }
 
+_Options = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class TokenBounds:
@@ -50,24 +52,28 @@ class Preprocessor:
 
     def measure(self, file: MediaFile) -> TokenBounds:
         """Refuse or size up a file by its headers, without decoding it."""
+        options = self._options_of(file)
         if file.kind == "image":
-            return self._measure_image(*image_size(file.data))
-        return self._measure_video(self._sample(Video(file.data)))
+            return self._measure_image(*image_size(file.data), options)
+        return self._measure_video(self._sample(Video(file.data), options), options)
 
     def prepare(self, file: MediaFile) -> PreparedMedia:
+        options = self._options_of(file)
         if file.kind == "image":
-            output = self._process_image(decode_image(file.data))
+            output = self._process_image(decode_image(file.data), options)
         else:
             video = Video(file.data)
-            metadata = self._sample(video)
+            metadata = self._sample(video, options)
             frames = torch.from_numpy(video.decode(metadata.frames_indices or []))
-            output = self._process_video(frames, metadata)
+            output = self._process_video(frames, metadata, options)
         [[placeholder]] = output["text_replacement_offsets"]
         inputs = {name: torch.as_tensor(output[name]) for name in output.keys() - _TEXT_OUTPUTS}
         return PreparedMedia(file.key, file.kind, placeholder["replacement"], inputs)
 
-    def _measure_image(self, width: int, height: int) -> TokenBounds:
-        options = self.options["image"]
+    def _options_of(self, file: MediaFile) -> _Options:
+        return dict(self.options[file.kind] if file.options is None else file.options)
+
+    def _measure_image(self, width: int, height: int, options: _Options) -> TokenBounds:
         # Scaling by the short side alone (LLaVA's way) makes gigabytes of a thin strip.
         size = self._processor.image_processor._merge_and_standardize_kwargs(**options)["size"]
         short_side = 0 if size.longest_edge else size.shortest_edge or 0
@@ -84,23 +90,27 @@ class Preprocessor:
         crops = options.get("pan_and_scan_max_num_crops", 4) * bool(options.get("do_pan_and_scan"))
         return TokenBounds(features, TokenBounds.around(features).most * (1 + crops))
 
-    def _measure_video(self, metadata: VideoMetadata) -> TokenBounds:
+    def _measure_video(self, metadata: VideoMetadata, options: _Options) -> TokenBounds:
         frames = len(metadata.frames_indices or [])
         with _blaming("video"):
             [features] = self._processor._get_num_multimodal_tokens(
                 video_sizes=[(frames, metadata.height, metadata.width)],
-                videos_kwargs=self.options["video"],
+                videos_kwargs=options,
             ).num_video_tokens
         return TokenBounds.around(features, frames)
 
-    def _sample(self, video: Video) -> VideoMetadata:
-        metadata = self._choose_frames(video.frame_count, video.fps, video.width, video.height)
+    def _sample(self, video: Video, options: _Options) -> VideoMetadata:
+        metadata = self._choose_frames(
+            video.frame_count, video.fps, video.width, video.height, options
+        )
         video.check_sample(metadata.frames_indices or [])
         return metadata
 
-    def _choose_frames(self, count: int, fps: float, width: int, height: int) -> VideoMetadata:
+    def _choose_frames(
+        self, count: int, fps: float, width: int, height: int, options: _Options
+    ) -> VideoMetadata:
         metadata = VideoMetadata(count, fps, width, height, duration=count / fps)
-        sampler, options = self._processor.video_processor, self.options["video"]
+        sampler = self._processor.video_processor
         if not any(options.get(name) or getattr(sampler, name) for name in ("fps", "num_frames")):
             options = options | {"fps": DEFAULT_FPS}
         indices = range(count)
@@ -112,11 +122,13 @@ class Preprocessor:
         metadata.frames_indices = list(indices)
         return metadata
 
-    def _process_image(self, image: Image.Image) -> Any:
-        return self._process("image", images=[image], images_kwargs=self.options["image"])
+    def _process_image(self, image: Image.Image, options: _Options) -> Any:
+        return self._process("image", images=[image], images_kwargs=options)
 
-    def _process_video(self, frames: torch.Tensor, metadata: VideoMetadata) -> Any:
-        options = self.options["video"] | {
+    def _process_video(
+        self, frames: torch.Tensor, metadata: VideoMetadata, options: _Options
+    ) -> Any:
+        options = options | {
             "do_sample_frames": False,
             "video_metadata": [metadata],
             "input_data_format": "channels_first",
@@ -136,13 +148,14 @@ class Preprocessor:
         """Runs dummy media through the processor, which checks its options only when it runs."""
         side = 64
         try:
-            if self.options["image"]:
-                self._process_image(Image.new("RGB", (side, side)))
-                self._measure_image(side, side)
-            if self.options.get("video"):
+            if options := self.options["image"]:
+                self._process_image(Image.new("RGB", (side, side)), options)
+                self._measure_image(side, side, options)
+            if options := self.options.get("video", {}):
                 metadata = VideoMetadata(2, 1, side, side, duration=2, frames_indices=[0, 1])
-                self._process_video(torch.zeros(2, 3, side, side, dtype=torch.uint8), metadata)
-                self._measure_video(self._choose_frames(10_000, 25, side, side))
+                frames = torch.zeros(2, 3, side, side, dtype=torch.uint8)
+                self._process_video(frames, metadata, options)
+                self._measure_video(self._choose_frames(10_000, 25, side, side, options), options)
         except Exception as error:
             cause = one_line(error.__cause__ or error)
             raise StartupError(f"--mm-processor-kwargs: {cause}") from error
@@ -150,7 +163,7 @@ class Preprocessor:
 
 @contextmanager
 def _blaming(what: str) -> Iterator[None]:
-    """Reports a processor's error as the file's fault, since the options passed at start."""
+    """Reports a processor's error as the file's fault, since the options have been checked."""
     try:
         yield
     except (ValueError, ZeroDivisionError) as error:

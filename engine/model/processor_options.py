@@ -1,4 +1,4 @@
-"""Sorts `--mm-processor-kwargs` into those for images and those for video."""
+"""Sorts a processor's options into those for images and those for video."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,9 +21,19 @@ _RESERVED = {
 def options_by_kind(
     processor: Any, kinds: Sequence[Kind], asked: Mapping[str, object]
 ) -> dict[Kind, dict[str, Any]]:
+    """`sort_options` for the operator's flag."""
+    try:
+        return sort_options(processor, kinds, asked)
+    except ValueError as error:
+        raise StartupError(f"--mm-processor-kwargs: {error}") from None
+
+
+def sort_options(
+    processor: Any, kinds: Sequence[Kind], asked: Mapping[str, object]
+) -> dict[Kind, dict[str, Any]]:
     """An option goes to each processor that knows it, or only to the one that it is nested under.
 
-    A processor itself would ignore an option that it does not know.
+    Raises ValueError for an option that none knows, which a processor itself would ignore.
     """
     known = {kind: _option_names(getattr(processor, f"{kind}_processor")) for kind in kinds}
     _refuse_unknown(asked, {f"{kind}s_kwargs" for kind in kinds}.union(*known.values()))
@@ -31,7 +41,7 @@ def options_by_kind(
     for kind, names in known.items():
         nested = asked.get(f"{kind}s_kwargs", {})
         if not isinstance(nested, dict):
-            raise StartupError(f"--mm-processor-kwargs: {kind}s_kwargs must be a JSON object")
+            raise ValueError(f"{kind}s_kwargs must be a JSON object")
         _refuse_unknown(nested, names)
         options[kind] = {name: value for name, value in asked.items() if name in names} | nested
     return options
@@ -43,7 +53,6 @@ def _option_names(media_processor: Any) -> set[str]:
 
 def _refuse_unknown(asked: Mapping[str, object], known: set[str]) -> None:
     if unknown := asked.keys() - known:
-        raise StartupError(
-            f"--mm-processor-kwargs: unknown option {min(unknown)!r}; "
-            f"this model's are {', '.join(sorted(known))}"
+        raise ValueError(
+            f"unknown option {min(unknown)[:80]!r}; this model's are {', '.join(sorted(known))}"
         )

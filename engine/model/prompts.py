@@ -19,7 +19,7 @@ class Draft:
     text: str = field(repr=False)
     token_ids: tuple[int, ...] = field(repr=False)
     media: tuple[MediaRef, ...]
-    max_tokens: int | None
+    max_tokens: int | None = None  # as asked; an answer ends sooner if the context fills
 
 
 class PromptBuilder:
@@ -63,12 +63,12 @@ class PromptBuilder:
         return Prompt(token_ids, tuple(media))
 
     def has_room(self, draft: Draft, prompt_tokens: int) -> bool:
-        return prompt_tokens + (draft.max_tokens or 1) <= self._context_length
+        """Whether one token of an answer fits too. Clients often ask for the whole context."""
+        return prompt_tokens < self._context_length
 
     def require_room(self, draft: Draft, prompt_tokens: int) -> None:
         if not self.has_room(draft, prompt_tokens):
-            answer = f" and max_tokens is {draft.max_tokens:,}" if draft.max_tokens else ""
-            raise self._too_long(f"the prompt has at least {prompt_tokens:,} tokens{answer}")
+            raise self._too_long(f"the prompt alone has at least {prompt_tokens:,} tokens")
 
     def _render(self, messages: Sequence[Message]) -> str:
         try:

@@ -37,10 +37,10 @@ def model(tmp_path, monkeypatch):
 def test_every_figure_is_measured(model, tmp_path):
     file = tmp_path / "results.json"
     quickly = ("--model", model, "--rounds", 1, "--peer", "none", "--json-file", file)
-    result = run("bench", "engine", *quickly)
+    result = run("bench", "engine", *quickly, "--context", 300)
     assert result.returncode == 0, result.stderr
     figures = json.loads(file.read_text())["medians"]["limpet engine"]
-    assert len(figures) == 7
+    assert len(figures) == 8
     assert all(figure > 0 for figure in figures.values())
     assert result.stdout.count("ratio:") == 3
 

@@ -82,6 +82,7 @@ def test_each_gpu_has_one_engine_that_the_router_finds():
         assert name == "engine" or "engine" in service["networks"]["default"]["aliases"]
         assert service["deploy"]["replicas"] == "1"
         assert "container_name" in service, "or --scale would crowd its card"
+        assert "LIMPET_DEVICE=cuda" in service["environment"], "or it could fall back to the CPU"
         [device] = service["deploy"]["resources"]["reservations"]["devices"]
         cards += device["device_ids"]
     assert cards == [str(number) for number in range(len(GPU_SERVICES))]

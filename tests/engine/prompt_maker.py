@@ -26,12 +26,13 @@ class Maker:
     def queries(self):
         return self._metrics.cache_queries.collect()[0].samples[0].value
 
-    async def make(self, *messages, max_tokens=None):
+    async def make(self, *messages, max_tokens=None, **processor_kwargs):
         parsed = (
             ChatMessage(**message).to_message(f"messages[{i}]")
             for i, message in enumerate(messages)
         )
-        return await self._maker.make(Chat(tuple(parsed), SamplingParams(max_tokens=max_tokens)))
+        sampling = SamplingParams(max_tokens=max_tokens)
+        return await self._maker.make(Chat(tuple(parsed), sampling, None, processor_kwargs))
 
     async def pixels(self, part):
         return (await self.make(user(part))).media[0].tensors["pixel_values"]

@@ -18,7 +18,6 @@ CASES = [
     (saying({"type": "text"}), PART, "needs `text`"),
     (saying("x" * CONTEXT_LENGTH), "messages", "maximum context length is 512"),
     (saying("x" * 2_000_000), "messages", "characters"),
-    ({"max_tokens": CONTEXT_LENGTH}, "messages", "max_tokens is 512"),
     ({"messages": []}, "messages", "at least 1"),
     ({"messages": [{"role": "user"}]}, "messages[0]", "no content"),
     ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content", "valid"),

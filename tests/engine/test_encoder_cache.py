@@ -1,7 +1,9 @@
 """What is encoded, what is kept, and what makes room."""
 
 import asyncio
+import hashlib
 import threading
+from unittest.mock import patch
 
 import openai
 import pytest
@@ -19,7 +21,8 @@ ITEM_BYTES = 4 * 32 * 4 + len("<fake_token_around_image>" * 2 + "<global-img>" +
 
 
 def room_for(items):
-    return {"mm_cache_gb": items * ITEM_BYTES / 2**30}
+    """With no prefix cache, which would spare an evicted image its encoding."""
+    return {"mm_cache_gb": items * ITEM_BYTES / 2**30, "prefix_cache_gb": 0}
 
 
 async def encodings(engine, *images, **options):
@@ -73,6 +76,15 @@ def test_processor_options_are_part_of_the_key():
     image = MediaRef("image", data_url(b"file"), "image")
     options = [{}, {"do_image_splitting": True}, {"do_image_splitting": False}]
     assert len({read_files([image], {}, {"image": each}, None)[0].key for each in options}) == 3
+
+
+def test_a_url_that_is_repeated_is_hashed_once():
+    url = "https://example.com/page.png"
+    media = [MediaRef("image", url, f"place {number}") for number in range(100)]
+    with patch("hashlib.sha256", wraps=hashlib.sha256) as sha256:
+        files = read_files(media, {url: b"file"}, {"image": {}}, None)
+    assert sha256.call_count == 1
+    assert [file.param for file in files] == [item.param for item in media]
 
 
 async def test_concurrent_misses_encode_once(engine):

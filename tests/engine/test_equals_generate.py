@@ -34,6 +34,10 @@ CONVERSATIONS = {
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
+def tiling_of(family):
+    return {"do_image_splitting": True} if family in TILING_FAMILIES else {}
+
+
 async def reply_to(engine, conversation, **options):
     messages = [
         user(*(part.part() if isinstance(part, Clip) else part for part in parts)) | {"role": role}
@@ -97,7 +101,7 @@ def device(request):
 
 @pytest.fixture(scope="module")
 def references(tiny_folders, device):
-    return cache(lambda family: Reference(tiny_folders(family), device))
+    return cache(lambda family: Reference(tiny_folders(family), device, **tiling_of(family)))
 
 
 @pytest.fixture(scope="module")
@@ -107,9 +111,7 @@ def expected(references):
 
 @pytest.fixture
 def serve(start, tiny_folders, family, device):
-    # On a CPU, the engine would turn tiling off.
-    tiling = {"do_image_splitting": True} if family in TILING_FAMILIES else {}
-    usual = {"model": str(tiny_folders(family)), "mm_processor_kwargs": tiling}
+    usual = {"model": str(tiny_folders(family)), "mm_processor_kwargs": tiling_of(family)}
     return lambda **options: start(device=device, **usual | {"dtype": "float32"} | options)
 
 
@@ -125,6 +127,12 @@ class TestEveryFamily:
             cached = await check_in_turn(engine, CONVERSATIONS, expected(family))
         assert not any(cached.values())
         assert encoder.calls == 0
+
+    async def test_with_the_encoder_cache_off(self, serve, expected, family):
+        engine = await serve(mm_cache_gb=0)
+        await check_cold_then_warm(engine, CONVERSATIONS, expected(family))
+        await engine.http.post("/reset_prefix_cache")
+        await check_all_at_once(engine, CONVERSATIONS, expected(family))
 
     async def test_all_at_once(self, serve, expected, family):
         await check_all_at_once(await serve(), CONVERSATIONS, expected(family))
@@ -168,7 +176,8 @@ async def test_half_precision_is_as_close_to_float32_as_generate_is(
     """Rounding changes which token wins, so this compares the logprobs of the engine's tokens."""
     if device == "cpu" and (family, dtype) != ("Qwen2_5_VL", "bfloat16"):
         pytest.skip("one case is enough on a CPU, where float32 is the default")
-    engine, rounded = await serve(dtype=dtype), Reference(tiny_folders(family), device, dtype)
+    engine = await serve(dtype=dtype)
+    rounded = Reference(tiny_folders(family), device, dtype, **tiling_of(family))
     conversations = CONVERSATIONS.values()
     replies = await asyncio.gather(*(reply_to(engine, c, logprobs=True) for c in conversations))
     our_error = their_error = 0
@@ -212,7 +221,7 @@ def video_conversations():
 async def test_video_alone_and_with_an_image(serve, references, family):
     conversations = video_conversations()
     answers = answers_of(references(family), conversations)
-    await check_cold_then_warm(await serve(), conversations, answers)
+    await check_cold_then_warm(await serve(mm_cache_gb=0), conversations, answers)
     await check_all_at_once(await serve(prefix_cache_gb=0), conversations, answers)
 
 

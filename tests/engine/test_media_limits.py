@@ -84,15 +84,16 @@ async def test_one_token_too_many_is_refused_before_any_encoding(tiny_folders, f
     message = user(*parts, *([video(clip())] if family in VIDEO_FAMILIES else []))
     settings = {"mm_processor_kwargs": options, "max_model_len": 4096}
     async with making(tiny_folders(family), **settings) as maker:
-        room = 4096 - len((await maker.make(message)).token_ids)
-    async with making(tiny_folders(family), **settings) as maker:
+        length = len((await maker.make(message)).token_ids)
+    async with making(tiny_folders(family), **settings | {"max_model_len": length}) as maker:
         await maker.make(user(cached))
         with pytest.raises(RequestError, match="maximum context length"):
-            await maker.make(message, max_tokens=room + 1)
+            await maker.make(message)
         assert maker.encodings == 1
-        await maker.make(message, max_tokens=room)
+    async with making(tiny_folders(family), **settings | {"max_model_len": length + 1}) as maker:
+        await maker.make(message, max_tokens=4096)
         with pytest.raises(RequestError, match="maximum context length"):
-            await maker.make(message, max_tokens=room + 1)
+            await maker.make(user(*message["content"], "x"))
 
 
 async def test_media_far_past_the_context_is_refused_by_its_headers(tiny_folders, monkeypatch):

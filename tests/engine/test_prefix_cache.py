@@ -62,6 +62,54 @@ async def test_equal_requests_at_once_read_their_prompt_once(engine):
     assert sorted(cached for _, cached in replies) == [0, *[length - 1] * 3]
 
 
+async def test_an_image_that_it_covers_is_not_encoded_again(start, engine):
+    forgetful = await start(mm_cache_gb=0)
+    await forgetful.say(user(noise(1), "What is it?"))
+    question = user(noise(1), "Who made it?")
+    with forgetful.encoder() as encoder:
+        assert await forgetful.say(question) == await engine.say(question)
+    assert encoder.calls == 0
+    assert await forgetful.metric("mm_cache_queries_total") == 2
+    assert await forgetful.metric("mm_cache_hits_total") == 1
+
+
+@pytest.mark.parametrize("n", [1, 5])
+async def test_only_the_images_past_its_end_are_encoded_again(start, engine, n):
+    forgetful = await start(mm_cache_gb=0)
+    await forgetful.say(user(noise(1), noise(2)))
+    moved = user(noise(1), "and then", noise(2))
+    with forgetful.encoder() as encoder:
+        reply = await forgetful.chat(moved, n=n)
+    assert [each.message.content for each in reply.choices] == [await engine.say(moved)] * n
+    assert encoder.calls == 1
+    assert await forgetful.metric("mm_cache_queries_total") == 4
+    assert await forgetful.metric("mm_cache_hits_total") == 1
+
+
+async def test_a_paused_answer_whose_image_was_evicted_meanwhile_is_unchanged(start, engine):
+    small = await start(mm_cache_gb=0, kv_cache_gb=gib_for(640), prefix_cache_gb=gib_for(100))
+    first, second = user("The first of two"), user(noise(1), "The second")
+    alone = [await engine.say(each, max_tokens=330) for each in (first, second)]
+    await small.say(second, max_tokens=1)
+    with small.encoder() as encoder:
+        answers = await small.together(*(small.say(e, max_tokens=330) for e in (first, second)))
+    assert answers == alone
+    assert (await small.metric("preemptions_total"), encoder.calls) == (1, 1)
+
+
+async def test_a_client_may_leave_while_its_image_is_encoded_again(start):
+    engine = await start(mm_cache_gb=0)
+    await engine.say(user(noise(1)))
+    with engine.encoder() as encoder:
+        encoder.gate.clear()
+        leaving = asyncio.create_task(engine.say(user("Look", noise(1))))
+        await encoder.entered()
+        leaving.cancel()
+        await engine.until("requests_total", 1, outcome="abandoned")
+    assert await engine.say(user("Look", noise(1)))
+    await engine.until("kv_cache_bytes", 0)
+
+
 async def reset(engine, cache):
     async with engine.http.post(f"/reset_{cache}_cache") as reply:
         return (await reply.json())["success"]

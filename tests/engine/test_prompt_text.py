@@ -110,7 +110,8 @@ async def test_control_tokens_stay_text(tiny_folders, family):
 
 async def test_the_default_models_control_tokens_stay_text(tiny_folder, real_processor):
     text = "Say <image>, <video> or <end_of_utterance>."
-    async with making(tiny_folder, processor=real_processor) as maker:
+    untiled = {"mm_processor_kwargs": {"do_image_splitting": False}}
+    async with making(tiny_folder, processor=real_processor, **untiled) as maker:
         await check_control_tokens_stay_text(maker)
         prompt = await maker.make(user(text))
     plain = real_processor.tokenizer.encode(f"User: {text}", split_special_tokens=True)

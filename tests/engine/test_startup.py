@@ -116,9 +116,12 @@ def test_a_bad_processor_option_is_found_at_start(tiny_folder, options):
     assert next(iter(options)) in message
 
 
-def test_on_a_cpu_tiling_is_off_unless_asked_for(tiny_folder, caplog):
+def test_on_a_cpu_tiling_is_off_for_the_default_model_alone(tiny_folder, caplog, monkeypatch):
     caplog.set_level("INFO")
     options = {"model": str(tiny_folder), "device": "cpu"}
+    assert load_model(EngineSettings(**options)).processor_kwargs == {}
+
+    monkeypatch.setattr("limpet.engine.model.loading.DEFAULT_MODEL", str(tiny_folder))
     asked = load_model(EngineSettings(**options, mm_processor_kwargs={"do_image_splitting": True}))
     assert asked.processor_kwargs == {"do_image_splitting": True}
     assert "tiling is off" not in caplog.text

@@ -14,6 +14,8 @@ VIDEO_FAMILIES = ("SmolVLM", "Qwen2VL", "Qwen2_5_VL", "Qwen3VL")
 
 def save_tiny_model(folder, family="SmolVLM"):
     processor, config = RECIPES[family]()
+    if hasattr(processor.image_processor, "do_image_splitting"):
+        processor.image_processor.do_image_splitting = False  # Tests of tiling turn it on.
     processor.save_pretrained(folder)
 
     torch.manual_seed(0)
