@@ -1,6 +1,5 @@
 """The two things that the network does: encode an item, and take a batch one step on."""
 
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import accumulate
@@ -13,11 +12,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..errors import StartupError, one_line
 from ..records import EncodedMedia, PreparedMedia
-from .attention import PACKED_ATTENTION, Batch, Kernel, Piece
+from .attention import PACKED_ATTENTION, Batch, Piece
+from .kernel import load_kernel
 from .loading import LoadedModel
 from .tensors import to_device
-
-logger = logging.getLogger(__name__)
 
 
 class ModelRunner:
@@ -33,7 +31,7 @@ class ModelRunner:
         encoder = network.get_encoder("image").modules()
         self._encoder_layers = [m for m in encoder if isinstance(m, GradientCheckpointingLayer)]
         self._store = _allocate_store(model)
-        self._kernel = _paged_kernel(model) if model.device.type == "cuda" else None
+        self._kernel = load_kernel(model) if model.device.type == "cuda" else None
 
     def encode(self, media: PreparedMedia, between_layers: Callable[[], None]) -> EncodedMedia:
         """`between_layers` may call `forward`, or raise to give the item up."""
@@ -90,24 +88,3 @@ def _allocate_store(model: LoadedModel) -> Tensor:
     except RuntimeError as error:
         cause = one_line(error)
         raise StartupError(f"--kv-cache-gb and --prefix-cache-gb do not fit: {cause}") from error
-
-
-def _paged_kernel(model: LoadedModel) -> Kernel | None:
-    """Compiles the kernel now. That needs Triton, a C compiler and a card that Triton knows."""
-    text = model.network.config.get_text_config()
-    _, heads, width = model.memory.token_shape
-    stored = torch.zeros((1, 2, heads, width), dtype=model.network.dtype, device=model.device)
-    query = stored.new_zeros((1, text.num_attention_heads, width))
-    try:
-        from .paged_attention import PagedAttention
-
-        attention = PagedAttention([np.zeros(1, dtype=np.int64)], model.device)
-        for window in {None, getattr(text, "sliding_window", None)}:
-            attention.attend(query, stored, window, 1.0)
-    except Exception as error:  # Triton's and the compiler's errors share no type.
-        logger.warning(
-            "Large batches will be slower, as Triton cannot build the attention kernel: %s",
-            one_line(error),
-        )
-        return None
-    return PagedAttention

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from limpet.engine.model.kernel import load_kernel
 from limpet.engine.model.span_attention import SpanAttention
 
 from .pictures import user
@@ -69,6 +70,20 @@ def test_the_gpus_kernel_in_tritons_interpreter():
     )
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+async def test_a_kernel_that_fails_or_errs_is_done_without(engine, caplog, monkeypatch):
+    def attend(_, query, stored, window, scale):
+        return factor * SpanAttention(np.arange(len(stored))).attend(query, stored, window, scale)
+
+    assert load_kernel(engine.model) is None, "it cannot run on a CPU"
+    assert "without the attention kernel" in caplog.text
+    monkeypatch.setattr("limpet.engine.model.paged_attention.PagedAttention.attend", attend)
+    factor = 1
+    assert load_kernel(engine.model)
+    factor = 0
+    assert load_kernel(engine.model) is None
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
