@@ -56,6 +56,7 @@ class Engine:
         with ExitStack() as cleanup:
             with self.metrics.waiting.track_inprogress():
                 job = await self._plan(chat)
+                del chat  # Its data URLs would otherwise last as long as the answer.
                 cleanup.enter_context(self._worker.running(job))
                 delta = await self._next_delta(job)
             self.metrics.first_token.observe(time.perf_counter() - started)

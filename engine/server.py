@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
+import resource
 import signal
 import socket
+from contextlib import suppress
 from typing import Any
 
 import transformers
 import uvloop
-from aiohttp import web
 
 from .api.app import Api
+from .api.listener import Listener
 from .engine import Engine
 from .errors import StartupError
 from .model.loading import LoadedModel, load_model
@@ -18,49 +20,56 @@ from .settings import EngineSettings
 
 logger = logging.getLogger(__name__)
 
-_BACKLOG = 2048
+_BACKLOG = 4096
+_MACOS_FILES = 10_240  # It reports no hard limit, but refuses more than this.
 
 
 def serve(settings: EngineSettings) -> None:
     """Serve until SIGTERM or SIGINT, and return once every accepted request is answered."""
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    _raise_open_file_limit()
     # Loading can take minutes, so learn first whether the port is to be had.
     _listen(settings).close()
     model = load_model(settings)
-    with _listen(settings) as listener:
-        uvloop.run(_serve(model, settings, listener))
+    with _listen(settings) as listening:
+        uvloop.run(_serve(model, settings, listening))
 
 
-async def _serve(model: LoadedModel, settings: EngineSettings, listener: socket.socket) -> None:
+async def _serve(model: LoadedModel, settings: EngineSettings, listening: socket.socket) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     engine = Engine(model, settings)
     api = Api(engine)
-    runner = api.runner()
-    await runner.setup()
     try:
-        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        host, port = listener.getsockname()[:2]
-        logger.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        work: asyncio.Future[Any] = asyncio.create_task(_drain_on(stop, api))
-        await asyncio.wait([work, engine.crash], return_when=asyncio.FIRST_COMPLETED)
-        if engine.crash.done():
-            # Hanging up sends its requests to other engines, and exiting gets this one restarted.
-            for connection in runner.server.connections if runner.server else ():
-                connection.force_close()
-            raise engine.crash.result()
-        work.result()  # Raises if the drain failed, so that the exit status shows it.
+        async with Listener(api.runner(), listening) as listener:
+            host, port = listening.getsockname()[:2]
+            logger.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            work: asyncio.Future[Any] = asyncio.create_task(_drain_on(stop, api, listener))
+            await asyncio.wait([work, engine.crash], return_when=asyncio.FIRST_COMPLETED)
+            if engine.crash.done():
+                # Hanging up sends its requests to other engines. Exiting gets this one restarted.
+                listener.hang_up()
+                raise engine.crash.result()
+            work.result()  # Raises if the drain failed, so that the exit status shows it.
     finally:
-        await runner.cleanup()
         await engine.close()
 
 
-async def _drain_on(stop: asyncio.Event, api: Api) -> None:
+async def _drain_on(stop: asyncio.Event, api: Api, listener: Listener) -> None:
     await stop.wait()
     logger.info("Stopping once the requests in hand are answered")
     await api.drain()
+    await listener.drain()
+
+
+def _raise_open_file_limit() -> None:
+    """Each request that waits has a socket, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = max(soft, _MACOS_FILES) if hard == resource.RLIM_INFINITY else hard
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _listen(settings: EngineSettings) -> socket.socket:

@@ -7,7 +7,9 @@ from aiohttp import web
 
 from ..engine import Engine
 from ..errors import RequestError
-from .chat import MAX_BODY_BYTES, complete_chat
+from .admission import Admission
+from .bodies import FIRST_PIECE, PATIENCE
+from .chat import complete_chat
 from .defaults import sampling_defaults
 from .failures import errors_as_json
 from .keys import key_check
@@ -20,6 +22,7 @@ class Api:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._defaults = sampling_defaults(engine.generation_config)
+        self._admission = Admission()
         self._started = int(time.time())
         self._is_draining = False
         self._in_flight = 0
@@ -28,7 +31,7 @@ class Api:
 
     def runner(self) -> web.AppRunner:
         middlewares = [key_check(self._engine.settings.api_key), errors_as_json]
-        app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
+        app = web.Application(middlewares=middlewares)
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
@@ -37,8 +40,14 @@ class Api:
         app.router.add_post("/reset_encoder_cache", self._reset_encoder_cache)
         # vLLM has a route for each of its two media caches. Here one cache does both jobs.
         app.router.add_post("/reset_mm_cache", self._reset_encoder_cache)
-        # Cancelling the handler is how a client that hangs up stops its work.
-        return web.AppRunner(app, handler_cancellation=True, access_log=None, read_bufsize=2**20)
+        return web.AppRunner(
+            app,
+            access_log=None,
+            handler_cancellation=True,  # This is how a client that hangs up stops its work.
+            read_bufsize=FIRST_PIECE,
+            # The time to discard a refused body: most clients read no reply until it is sent.
+            lingering_time=PATIENCE,
+        )
 
     async def drain(self) -> None:
         """Fail `/health`, refuse new work, and return once the accepted work is done."""
@@ -50,7 +59,7 @@ class Api:
         self._in_flight += 1
         self._idle.clear()
         try:
-            return await complete_chat(self._engine, request, self._defaults)
+            return await complete_chat(self._engine, request, self._defaults, self._admission)
         finally:
             self._in_flight -= 1
             if not self._in_flight:

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
 
 from aiohttp import web
@@ -10,6 +10,8 @@ from aiohttp import web
 from ..engine import Engine
 from ..errors import RequestError
 from ..records import Delta
+from .admission import Admission, Ticket
+from .bodies import read_body
 from .failures import report_fault
 from .replies import Json, Reply
 from .schema import parse_request
@@ -18,11 +20,16 @@ MAX_BODY_BYTES = 256 * 2**20
 
 
 async def complete_chat(
-    engine: Engine, request: web.Request, defaults: Mapping[str, object] | None = None
+    engine: Engine,
+    request: web.Request,
+    defaults: Mapping[str, object] | None = None,
+    admission: Admission | None = None,
 ) -> web.StreamResponse:
     outcome = "failed"
     try:
-        response, outcome = await _complete(engine, request, defaults or {})
+        response, outcome = await _complete(
+            engine, request, defaults or {}, admission or Admission()
+        )
     except RequestError:
         outcome = "refused"
         raise
@@ -35,9 +42,26 @@ async def complete_chat(
 
 
 async def _complete(
-    engine: Engine, request: web.Request, defaults: Mapping[str, object]
+    engine: Engine, request: web.Request, defaults: Mapping[str, object], admission: Admission
 ) -> tuple[web.StreamResponse, str]:
-    asked = await asyncio.to_thread(parse_request, await _read_body(request))
+    # From its first token on, a request has let go of its body, and the batch's size bounds it.
+    with Ticket(admission) as ticket:
+        with engine.metrics.waiting.track_inprogress():  # until `generate` counts it
+            reply, deltas = await _read_chat(engine, request, defaults, ticket)
+        # The status line waits for the first token, so that bad input can still get its 400.
+        first = await anext(deltas)
+    async with aclosing(deltas):
+        if reply.is_streamed:
+            return await _stream(request, reply, first, deltas)
+        rest = [delta async for delta in deltas]
+        return web.json_response(reply.whole([first, *rest])), "completed"
+
+
+async def _read_chat(
+    engine: Engine, request: web.Request, defaults: Mapping[str, object], ticket: Ticket
+) -> tuple[Reply, AsyncGenerator[Delta]]:
+    """Only the generator keeps the chat's data URLs, and it drops them once they are read."""
+    asked = await asyncio.to_thread(parse_request, await read_body(request, ticket, MAX_BODY_BYTES))
     names = engine.settings.served_names
     if asked.model and asked.model not in names:
         raise RequestError(
@@ -46,31 +70,14 @@ async def _complete(
             code="model_not_found",
             status=404,
         )
-    reply = Reply(names[0], asked)
     chat = await asyncio.to_thread(asked.with_defaults(defaults).to_chat)
-    async with aclosing(engine.generate(chat)) as deltas:
-        if asked.stream:
-            return await _stream(request, reply, deltas)
-        return web.json_response(reply.whole([delta async for delta in deltas])), "completed"
-
-
-async def _read_body(request: web.Request) -> bytes:
-    too_large = RequestError(f"the request body is over {MAX_BODY_BYTES >> 20} MiB", status=413)
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise too_large
-    try:
-        return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
-    except web.RequestPayloadError:
-        raise RequestError("the request body is cut short or wrongly encoded") from None
+    return Reply(names[0], asked), engine.generate(chat)
 
 
 async def _stream(
-    request: web.Request, reply: Reply, deltas: AsyncIterator[Delta]
+    request: web.Request, reply: Reply, first: Delta, deltas: AsyncIterator[Delta]
 ) -> tuple[web.StreamResponse, str]:
-    # The status line waits for the first token, so that bad input can still get its 400.
-    delta: Delta | None = await anext(deltas)
+    delta: Delta | None = first
     response = web.StreamResponse(
         headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
     )

@@ -1,6 +1,7 @@
 """Turns every failure into an OpenAI-shaped error."""
 
 import logging
+import traceback
 
 import torch
 from aiohttp import web
@@ -17,6 +18,8 @@ async def errors_as_json(request: web.Request, handler: Handler) -> web.StreamRe
     try:
         return await handler(request)
     except RequestError as error:
+        # Its frames hold the request's content, often in a cycle that only a collection would free.
+        traceback.clear_frames(error.__traceback__)
         body = error_body(error.status, str(error), error.param, error.code)
         return web.json_response(body, status=error.status)
     except web.HTTPError as error:

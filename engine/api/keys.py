@@ -11,7 +11,7 @@ from pydantic import SecretStr
 from .replies import error_body
 
 # Health checks and Prometheus scrapes are sent without a key.
-_OPEN_PATHS = ("/health", "/metrics")
+PROBE_PATHS = ("/health", "/metrics")
 
 
 def key_check(keys: Sequence[SecretStr]) -> Middleware:
@@ -25,7 +25,7 @@ def key_check(keys: Sequence[SecretStr]) -> Middleware:
 
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if not accepted or request.path in _OPEN_PATHS or admits(request):
+        if not accepted or request.path in PROBE_PATHS or admits(request):
             return await handler(request)
         message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
         body = error_body(401, message, code="invalid_api_key")

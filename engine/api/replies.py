@@ -12,21 +12,23 @@ Json = dict[str, Any]
 
 
 class Reply:
-    """One completion, whole or as a stream's chunks."""
+    """One completion, whole or as a stream's chunks. It keeps none of the request's content."""
 
     def __init__(self, model: str, asked: ChatRequest) -> None:
-        self._asked = asked
+        self.is_streamed = asked.stream
+        self._options = asked.stream_options
+        self._has_logprobs, self._has_token_ids = asked.logprobs, asked.return_token_ids
         self._identity = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
         }
         self._tokens_sent = 0
-        self._unfinished = asked.n
+        self._answers = self._unfinished = asked.n
         self._first: Delta | None = None
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
-        answers: list[list[Delta]] = [[] for _ in range(self._asked.n)]
+        answers: list[list[Delta]] = [[] for _ in range(self._answers)]
         for delta in deltas:
             answers[delta.index].append(delta)
         return {
@@ -38,7 +40,7 @@ class Reply:
         }
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
-        asked, options = self._asked, self._asked.stream_options
+        options = self._options
         first = self._first = self._first or delta
         self._tokens_sent += 1
         self._unfinished -= delta.finish_reason is not None
@@ -48,7 +50,7 @@ class Reply:
             so_far = _usage(first, delta.completion_tokens)
             chunk["usage"] = so_far if options.continuous_usage_stats else None
         is_news = delta.completion_tokens == 1 or delta.text or delta.finish_reason
-        if is_news or asked.logprobs or asked.return_token_ids:
+        if is_news or self._has_logprobs or self._has_token_ids:
             prompt = self._prompt_token_ids(delta) if delta is first else {}
             yield {**chunk, **prompt, "choices": [self._choice([delta], "delta")]}
         if options.include_usage and not self._unfinished:
@@ -63,12 +65,12 @@ class Reply:
             "logprobs": {"content": logprobs} if logprobs else None,
             "finish_reason": deltas[-1].finish_reason,
         }
-        if self._asked.return_token_ids:
+        if self._has_token_ids:
             choice["token_ids"] = [delta.token_id for delta in deltas]
         return choice
 
     def _prompt_token_ids(self, delta: Delta) -> Json:
-        return {"prompt_token_ids": delta.prompt_token_ids} if self._asked.return_token_ids else {}
+        return {"prompt_token_ids": delta.prompt_token_ids} if self._has_token_ids else {}
 
 
 def model_list(names: Sequence[str], context_length: int, created: int) -> Json:

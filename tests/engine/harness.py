@@ -1,16 +1,17 @@
 """An engine on a loopback port in the test's own process, and a grip on its model."""
 
 import asyncio
+import socket
 import threading
 from contextlib import asynccontextmanager, contextmanager
 from unittest.mock import patch
 
 import aiohttp
 import openai
-from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
 from limpet.engine.api.app import Api
+from limpet.engine.api.listener import Listener
 from limpet.engine.engine import Engine
 from limpet.engine.generation.jobs import Generation
 from limpet.engine.generation.worker import Worker
@@ -21,6 +22,14 @@ PATIENCE = 60  # seconds; only a test that has already failed waits this long
 def gib_for(tokens):
     """The memory for so many tokens' keys and values, in the tiny SmolVLM."""
     return tokens * 256 / 2**30
+
+
+async def read_metric(http, name, **labels):
+    async with http.get("/metrics") as response:
+        families = text_string_to_metric_families(await response.text())
+    samples = (sample for family in families for sample in family.samples)
+    wanted = (f"limpet_engine_{name}", labels)
+    return sum(sample.value for sample in samples if (sample.name, sample.labels) == wanted)
 
 
 class Served:
@@ -44,11 +53,7 @@ class Served:
         return await asyncio.gather(*tasks, return_exceptions=return_exceptions)
 
     async def metric(self, name, **labels):
-        async with self.http.get("/metrics") as response:
-            families = text_string_to_metric_families(await response.text())
-        samples = (sample for family in families for sample in family.samples)
-        wanted = (f"limpet_engine_{name}", labels)
-        return sum(sample.value for sample in samples if (sample.name, sample.labels) == wanted)
+        return await read_metric(self.http, name, **labels)
 
     async def until(self, name, value, **labels):
         async with asyncio.timeout(PATIENCE):
@@ -73,18 +78,16 @@ class Served:
 @asynccontextmanager
 async def serving(model, settings):
     engine = Engine(model, settings)
-    runner = Api(engine).runner()
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+    listening = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    url = f"http://127.0.0.1:{listening.getsockname()[1]}"
     try:
         async with (
+            Listener(Api(engine).runner(), listening),
             aiohttp.ClientSession(url) as http,
             openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as sdk,
         ):
             yield Served(model, settings.model, url, http, sdk)
     finally:
-        await runner.cleanup()
         await engine.close()
 
 

@@ -1,0 +1,51 @@
+"""Clients that hold a connection and ask nothing must not keep the rest out."""
+
+import resource
+import socket
+from contextlib import AsyncExitStack
+from unittest.mock import patch
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from limpet.engine.api import connection, listener
+
+CAPACITY = 4
+
+
+@pytest.fixture
+async def address(monkeypatch):
+    async def hello(_):
+        return web.Response()
+
+    monkeypatch.setattr(listener, "_SWEEP_SECONDS", 0.01)
+    app = web.Application()
+    app.router.add_get("/{any}", hello)
+    listening = socket.create_server(("127.0.0.1", 0))
+    with patch.object(resource, "getrlimit", return_value=(2 * CAPACITY,) * 2):
+        serving = listener.Listener(web.AppRunner(app), listening)
+    async with serving:
+        yield listening.getsockname()
+
+
+async def test_only_half_of_the_connections_are_kept_alive_and_a_probe_always_is(address):
+    async with AsyncExitStack() as stack:
+
+        async def is_kept(path):
+            http = await stack.enter_async_context(aiohttp.ClientSession())
+            async with http.get("http://{}:{}/{}".format(*address, path)) as reply:
+                return reply.headers.get("Connection") != "close"
+
+        assert [await is_kept("other") for _ in range(8)] == [True] * 2 + [False] * 6
+        assert await is_kept("health")
+
+
+async def test_mute_clients_make_way_in_a_crowd(address, monkeypatch):
+    monkeypatch.setattr(connection, "PATIENCE", 0.2)
+    async with AsyncExitStack() as stack:
+        for _ in range(CAPACITY):
+            stack.enter_context(socket.create_connection(address))
+        http = await stack.enter_async_context(aiohttp.ClientSession())
+        async with http.get("http://{}:{}/other".format(*address)) as reply:
+            assert reply.status == 200
