@@ -1,7 +1,9 @@
 """Runs one engine as a process: load, listen, and on a signal finish the work in hand."""
 
 import asyncio
+import ctypes
 import logging
+import platform
 import resource
 import signal
 import socket
@@ -22,12 +24,14 @@ logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _MACOS_FILES = 10_240  # It reports no hard limit, but refuses more than this.
+_M_ARENA_MAX = -8
 
 
 def serve(settings: EngineSettings) -> None:
     """Serve until SIGTERM or SIGINT, and return once every accepted request is answered."""
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     _raise_open_file_limit()
+    _share_one_heap()
     # Loading can take minutes, so learn first whether the port is to be had.
     _listen(settings).close()
     model = load_model(settings)
@@ -70,6 +74,12 @@ def _raise_open_file_limit() -> None:
     wanted = max(soft, _MACOS_FILES) if hard == resource.RLIM_INFINITY else hard
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _share_one_heap() -> None:
+    """A body passes through several threads, and glibc would keep its memory for each of them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _listen(settings: EngineSettings) -> socket.socket:

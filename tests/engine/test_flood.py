@@ -12,6 +12,8 @@ import resource
 import sys
 import time
 from collections import Counter
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import aiohttp
@@ -46,10 +48,10 @@ async def outcome(request):
 
 
 class Flooded:
-    """A `limpet engine`, with kept-alive connections: one for probes, and any number for chats."""
+    """A `limpet engine`, with kept-alive connections: for probes, and any number for chats."""
 
-    def __init__(self, process, probe, clients):
-        self.process, self._probe, self._clients = process, probe, clients
+    def __init__(self, process, port, probe, clients):
+        self.process, self._port, self._probe, self._clients = process, port, probe, clients
 
     async def chats(self, bodies):
         post = self._clients.post
@@ -61,6 +63,18 @@ class Flooded:
 
     async def waiting(self):
         return await read_metric(self._probe, "requests_waiting")
+
+    def slowest_health_check(self, is_over):
+        """Run this in a thread: the flood keeps the test's own event loop busy for seconds."""
+        slowest = 0
+        with closing(HTTPConnection("127.0.0.1", self._port)) as probe:
+            while not is_over():
+                asked = time.monotonic()
+                probe.request("GET", "/health")
+                assert json.load(probe.getresponse()) == {"status": "ok"}
+                slowest = max(slowest, time.monotonic() - asked)
+                time.sleep(0.1)
+        return slowest
 
     def resident_bytes(self):
         """Now, and at the peak since the last call."""
@@ -89,7 +103,7 @@ async def flooded(tiny_folder):
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(usual[0], 2 * REQUESTS), usual[1]))
         async with session() as probe, session() as clients:
-            engine = Flooded(process, probe, clients)
+            engine = Flooded(process, port, probe, clients)
             await until(engine.is_healthy, patience=120)
             yield engine
     finally:
@@ -107,14 +121,14 @@ async def test_a_flood_loses_no_request_and_takes_little_memory(flooded):
 
     (before, _), began = flooded.resident_bytes(), time.monotonic()
     chats = asyncio.create_task(flooded.chats(bodies))
-    most_waiting = slowest_probe = 0
+    probing = asyncio.get_running_loop().run_in_executor(
+        None, flooded.slowest_health_check, chats.done
+    )
+    most_waiting = 0
     while not chats.done():
-        asked = time.monotonic()
-        assert await flooded.is_healthy()
-        slowest_probe = max(slowest_probe, time.monotonic() - asked)
         most_waiting = max(most_waiting, await flooded.waiting())
         await asyncio.wait([chats], timeout=0.1)
-    growth = flooded.resident_bytes()[1] - before
+    growth, slowest_probe = flooded.resident_bytes()[1] - before, await probing
     print(
         f"{REQUESTS} requests of {len(bodies[0]) / MB:.2f} MB in {time.monotonic() - began:.0f} s: "
         f"{dict(chats.result())}. From {before / MB:.0f} MB, the peak was {growth / MB:.0f} MB up. "
