@@ -1,10 +1,12 @@
 """Downloads media for clients, without letting them reach private addresses (SSRF)."""
 
 import asyncio
+import re
 import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
 from yarl import URL
@@ -21,6 +23,8 @@ MAX_SECONDS = 30.0
 MAX_REDIRECTS = 5
 
 _REDIRECTS = {301, 302, 303, 307, 308}
+# What a request line cannot hold, and a percent sign that starts no escape.
+_NEEDS_ESCAPING = re.compile(r'[^!-~]+|["<>]|%(?![0-9A-Fa-f]{2})')
 
 
 class _NotPublicError(OSError):
@@ -62,7 +66,7 @@ class Fetcher:
         # No message repeats the URL, which may hold a password or a signature.
         try:
             async with asyncio.timeout(MAX_SECONDS):
-                return await self._follow(URL(item.url.strip()), budget)
+                return await self._follow(_as_written(item.url.strip()), budget)
         except MediaError as error:
             problem = str(error)
         except TimeoutError:
@@ -80,7 +84,7 @@ class Fetcher:
             async with self._session_for(url).get(url, allow_redirects=False) as response:
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     return await _read(response, budget)
-                url = url.join(URL(response.headers["Location"]))
+                url = _as_written(urljoin(str(url), response.headers["Location"]))
             if url.scheme not in ("http", "https"):
                 raise MediaError("it redirects to a URL that is not http(s)")
         raise MediaError(f"it redirects more than {MAX_REDIRECTS} times")
@@ -97,6 +101,18 @@ class Fetcher:
                 trust_env=False,  # A proxy would make the connection, unchecked.
             )
         return self._sessions[is_allowed]
+
+
+def _as_written(text: str) -> URL:
+    """yarl would respell the path and the query (`%28` as `(`), which breaks their signature."""
+    parts = urlsplit(text)
+    target = URL.build(path=_escape(parts.path), query_string=_escape(parts.query), encoded=True)
+    return URL(text).join(target)
+
+
+def _escape(text: str) -> str:
+    # aiohttp keeps a header's bytes that are not UTF-8 as surrogates.
+    return _NEEDS_ESCAPING.sub(lambda match: quote(match[0], errors="surrogateescape"), text)
 
 
 def _public_socket(target: tuple[Any, ...]) -> socket.socket:

@@ -22,16 +22,19 @@ class Site:
     def __init__(self):
         self.file = file_of(noise(1))
         self.requests = []
+        self.location = None
 
     async def handle(self, request):
         self.requests.append(request)
         match request.path.split("/")[1:]:
-            case ["file"] | ["hops", "0"]:
+            case ["file", *_] | ["hops", "0"]:
                 return web.Response(body=self.file)
             case ["hops", count]:
                 return web.Response(status=302, headers={"Location": str(int(count) - 1)})
             case ["go"]:
                 return web.Response(status=307, headers={"Location": request.query["to"]})
+            case ["moved", *_]:
+                return web.Response(status=302, headers={"Location": self.location})
             case ["zipped"]:
                 body = gzip.compress(bytes(2**21))
                 return web.Response(body=body, headers={"Content-Encoding": "gzip"})
@@ -102,6 +105,32 @@ async def test_a_request_fetches_a_url_once_with_no_proxy(tiny_folder, site, dea
     async with making(tiny_folder, **ALLOWED) as maker:
         prompt = await maker.make(user(*[at(f"{site.url}/file")] * 3))
     assert (len(prompt.media), len(site.requests)) == (3, 1)
+
+
+async def test_a_url_is_requested_as_written(tiny_folder, site, subtests):
+    signed = [
+        "/file/a%281%29%2c%7E%41%2F%2e%2E.png?sig=a%2Fb%3d%3A%40+c%20d&name=%28x%29",
+        "/file//(1),a;b=c+d@[e]?f=(g)/h:i&j[]={k}|&&l",
+        "/file/%FF%25?%ff=%2528",
+    ]
+    cases = {target: target for target in signed} | {
+        "/file/a b/é%28.png?q=ü 1%29#part": "/file/a%20b/%C3%A9%28.png?q=%C3%BC%201%29",
+        "/file/100%.png?q=5%": "/file/100%25.png?q=5%25",
+        "/other/../file/%28": "/file/%28",
+    }
+    async with making(tiny_folder, **ALLOWED) as maker:
+        for written, sent in cases.items():
+            with subtests.test(written):
+                await maker.make(user(at(site.url + written)))
+                assert site.requests[-1].raw_path == sent
+                for location in [written, site.url + written]:
+                    site.location = location
+                    await maker.make(user(at(f"{site.url}/moved?old=%28")))
+                    assert site.requests[-1].raw_path == sent
+
+        site.location = "next%29?sig=%2F"
+        await refusal(maker, f"{site.url}/moved/a%28%20%2Fb/first")
+        assert site.requests[-1].raw_path == "/moved/a%28%20%2Fb/next%29?sig=%2F"
 
 
 async def test_a_private_host_is_refused_in_any_spelling(tiny_folder, site):
