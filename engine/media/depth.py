@@ -1,5 +1,7 @@
 """Brings samples of any depth to eight bits. Pillow would clip them, leaving a white page."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, TiffImagePlugin
@@ -20,6 +22,22 @@ def to_eight_bits(image: Image.Image, data: bytes) -> Image.Image:
     return image
 
 
+def scale_samples(samples: NDArray[Any], depth: int) -> NDArray[np.uint8]:
+    """`depth` is how many of each sample's bits are in use."""
+    if samples.dtype.kind not in "bu" or depth > 16:
+        return _fit_range(samples.astype(np.float32))
+    if depth < 8:
+        return scale_from(samples.astype(np.uint8), white=2**depth - 1)
+    return np.asarray(samples >> (depth - 8), np.uint8)
+
+
+def scale_from(samples: NDArray[Any], white: int) -> NDArray[np.uint8]:
+    """For unsigned samples of up to 16 bits."""
+    table = (np.arange(2**16) * 255 / white).round().clip(max=255).astype(np.uint8)
+    scaled: NDArray[np.uint8] = table[samples]
+    return scaled
+
+
 def _scale_colour_key(image: Image.Image, depth: int) -> None:
     """Pillow scales a PNG's pixels to eight bits, but not the colour that means transparent."""
     key = image.info["transparency"]
@@ -32,19 +50,18 @@ def _scale_colour_key(image: Image.Image, depth: int) -> None:
 def _from_deep_grey(image: Image.Image) -> Image.Image:
     tags = getattr(image, "tag_v2", {})
     levels = np.asarray(image)
-    if image.mode.startswith("I;16"):
-        depth = tags.get(TiffImagePlugin.BITSPERSAMPLE, (16,))[0]
-        grey = (levels >> (depth - 8)).astype(np.uint8)
-    elif image.mode == "I" and tags.get(TiffImagePlugin.SAMPLEFORMAT, _UNSIGNED) == _UNSIGNED:
-        grey = _fit_range(levels.view(np.uint32).astype(np.float32))
-    else:
-        grey = _fit_range(levels.astype(np.float32))
-
+    if image.mode == "I" and tags.get(TiffImagePlugin.SAMPLEFORMAT, _UNSIGNED) == _UNSIGNED:
+        levels = levels.view(np.uint32)
+    [depth, *_] = tags.get(TiffImagePlugin.BITSPERSAMPLE, [8 * levels.itemsize])
+    grey = scale_samples(levels, depth)
     if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
         grey = 255 - grey
-    if "transparency" in image.info:
-        grey[levels == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
+
+    picture = Image.fromarray(grey)
+    picture.info = image.info.copy()
+    if (key := picture.info.pop("transparency", None)) is not None:
+        picture.putalpha(Image.fromarray(levels != key))
+    return picture
 
 
 def _fit_range(levels: NDArray[np.float32]) -> NDArray[np.uint8]:

@@ -1,72 +1,72 @@
 """From a file's bytes to the RGB picture that a person would see."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from io import BytesIO
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from ..errors import MediaError, one_line
-from .depth import to_eight_bits
+from .colour import to_srgb
+from .image_formats import heif, jpeg, jpeg2000, netpbm, pillow, png, tiff, webp
+from .image_formats.lazy_image import MAX_PIXELS, LazyImage
+from .transparency import flatten
 
-MAX_PIXELS = 80_000_000
-# Pillow knows dozens more, and some of those (EPS) hand the file to another program.
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-# By EXIF orientation.
-_TURNS_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
+__all__ = ["MAX_PIXELS", "decode_image", "image_size"]
+
+# Each format's signature and reader. The first match wins, as an AVIF is also a HEIF.
+_FORMATS: dict[str, tuple[bytes, Callable[[bytes], LazyImage]]] = {
+    "PNG": (rb"\x89PNG\r\n\x1a\n", png.read),
+    "JPEG": (rb"\xff\xd8\xff", jpeg.read),
+    "WebP": (rb"RIFF....WEBP", webp.read),
+    "GIF": (rb"GIF8[79]a", pillow.read),
+    "BMP": (rb"BM", pillow.read),
+    "TIFF": (rb"II[*+]\0|MM\0[*+]|II\0\*|MM\*\0", tiff.read),
+    "AVIF": (rb"....ftyp(....){0,16}avi[fs]", pillow.read),
+    "HEIC": (rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", heif.read),
+    "JPEG 2000": (rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51", jpeg2000.read),
+    "Netpbm": (rb"P[1-6]\s", netpbm.read),
 }
 
 
 def image_size(data: bytes) -> tuple[int, int]:
-    """The width and height as stored, read from the header alone."""
+    """The width and height of what `decode_image` returns, read from the headers alone."""
     with _opened(data) as image:
         return image.size
 
 
 def decode_image(data: bytes) -> Image.Image:
     with _opened(data) as image:
-        image.load()
-        turn = _turn_upright(image)
-        picture = _on_white(to_eight_bits(image, data))
-        return picture if turn is None else picture.transpose(turn)
+        picture = flatten(to_srgb(image.decode()))
+    picture.info = {}  # So that nothing applies the orientation or the profile again.
+    return picture
 
 
 @contextmanager
-def _opened(data: bytes) -> Iterator[Image.Image]:
+def _opened(data: bytes) -> Iterator[LazyImage]:
+    name = _format_of(data)
+    _, read = _FORMATS[name]
     try:
-        with Image.open(BytesIO(data), formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
+        image = read(data)
+        if image.size[0] * image.size[1] > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
         return
-    except UnidentifiedImageError:
-        problem = f"the file is not an image in a known format ({', '.join(_FORMATS)})"
-        if data.startswith(_TIFF_SIGNATURES):
-            problem = "the TIFF is damaged or has unsupported samples, such as floating-point RGB"
+    except MediaError:
+        raise
     except Image.DecompressionBombError:
-        problem = f"the image has more than {MAX_PIXELS:,} pixels"
-    except Exception as error:  # Pillow's decoders share no exception type.
-        problem = f"the image is truncated or damaged ({one_line(error)})"
-    raise MediaError(problem)
+        raise MediaError(f"the image has more than {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        cause = "its header cannot be read"
+    except Exception as error:  # The decoders share no exception type.
+        cause = one_line(error)
+    raise MediaError(f"the {name} file is truncated, damaged or of an unsupported kind ({cause})")
 
 
-def _turn_upright(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _TURNS_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Damaged metadata does not spoil the picture.
-        return None
-
-
-def _on_white(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        paper = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(paper, image.convert("RGBA"))
-    return image.convert("RGB")
+def _format_of(data: bytes) -> str:
+    for name, (signature, _) in _FORMATS.items():
+        if re.match(signature, data, re.DOTALL):
+            return name
+    if b"%PDF-" in data[:1024]:  # PDF readers allow that much before it.
+        raise MediaError("the file is a PDF, not an image; send one image for each page")
+    raise MediaError(f"the file is not an image in a known format ({', '.join(_FORMATS)})")

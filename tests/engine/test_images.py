@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import numpy as np
 import openai
+import pillow_heif
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
@@ -15,6 +16,8 @@ from limpet.engine.errors import RequestError
 from .pictures import file_of, noise, user
 from .prompt_maker import making
 from .tiny_model import FAMILIES
+
+pillow_heif.register_heif_opener()  # for writing
 
 
 async def test_every_spelling_of_a_file_is_one_cache_entry(engine):
@@ -98,7 +101,9 @@ def formats():
     yield "LZW TIFF", file_of(noise(1), "TIFF", compression="tiff_lzw"), noise(1)
     yield "CMYK TIFF", file_of(noise(1).convert("CMYK"), "TIFF"), noise(1)
     yield "one bit", file_of(Image.fromarray(IS_CLEAR), "TIFF"), picture(255 - ALPHA)
-    for kind in ["GIF", "PNG", "WEBP", "TIFF"]:
+    yield "PPM", file_of(noise(1), "PPM"), noise(1)
+    yield "JPEG 2000", file_of(noise(1), "JPEG2000"), noise(1)
+    for kind in ["GIF", "PNG", "WEBP"]:
         frames = {"save_all": True, "append_images": [picture(255 - GREY)], "lossless": True}
         yield f"first frame of {kind}", file_of(picture(GREY), kind, **frames), picture(GREY)
 
@@ -122,6 +127,7 @@ def transparencies():
     yield "16-bit RGBA", png(rgba * 257, 6), clean_colour
     yield "16-bit LA", png(la * 257, 4), clean_grey
     yield "translucent", file_of(picture(np.dstack([0 * COLOUR, GREY]))), picture(255 - GREY)
+    yield "white on clear", file_of(picture(np.dstack([0 * GREY + 255, ALPHA]))), picture(ALPHA)
 
     level, colour = int(GREY[0, 0]), COLOUR[0, 0]
     keyed_grey = on_white(GREY, np.equal(GREY, level))
@@ -144,6 +150,7 @@ def depths():
         # Dimmed, so that stretching the levels would give another picture.
         yield f"{dtype} TIFF", tiff(GREY * 3 // 4 * scale, dtype), picture(GREY * 3 // 4)
     yield "big-endian RGB TIFF", tiff(COLOUR * 257, ">u2", photometric=2), noise(1)
+    yield "floating-point RGB TIFF", tiff(COLOUR / 255, "<f4", photometric=2), noise(1)
     yield "white is zero", tiff(GREY * 257, "<u2", photometric=0), picture(255 - GREY)
     yield "signed", tiff(GREY * 8 - 1000, "<i2"), picture(GREY)
     yield "NaN", tiff(np.where(IS_CLEAR, np.nan, GREY), "<f4"), picture(GREY * ~IS_CLEAR)
@@ -166,14 +173,16 @@ async def test_a_transparent_picture_gets_the_answer_of_its_clean_equal(engine):
     assert answer != await engine.say(user(picture(COLOUR)))
 
 
-@pytest.mark.parametrize(("kind", "mode"), [("JPEG", "RGB"), ("JPEG", "CMYK"), ("AVIF", "RGB")])
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("JPEG", "RGB"), ("JPEG", "CMYK"), ("AVIF", "RGB"), ("HEIF", "RGB")]
+)
 async def test_a_lossy_photo_is_upright_and_true_in_colour(tiny_folder, kind, mode):
     clean = noise(1, (3, 2)).resize((96, 64), Image.Resampling.BICUBIC)
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     on_its_side = clean.transpose(Image.Transpose.ROTATE_90).convert(mode)
     async with making(tiny_folder) as maker:
-        seen = await maker.pixels(file_of(on_its_side, kind, exif=exif, quality=95))
+        seen = await maker.pixels(file_of(on_its_side, kind, exif=exif.tobytes(), quality=95))
         assert (seen - await maker.pixels(clean)).abs().mean() < 0.03
 
 
@@ -196,7 +205,8 @@ async def test_a_strip_is_not_scaled_up_to_gigabytes(tiny_folders):
             await maker.make(user(Image.new("1", (100_000, 1))))
 
 
-async def test_a_tiff_that_cannot_be_read_is_named_as_one(tiny_folder):
-    async with making(tiny_folder) as maker:
-        with pytest.raises(RequestError, match=r"TIFF .* floating-point RGB"):
-            await maker.make(user(tiff(COLOUR / 255, "<f4", photometric=2)))
+async def test_a_document_gets_a_400_that_says_what_to_send(engine):
+    for kind in ["TIFF", "PDF"]:
+        pages = file_of(noise(1), kind, save_all=True, append_images=[noise(2), noise(3)])
+        with pytest.raises(openai.BadRequestError, match=f"{kind}.* send one image for each page"):
+            await engine.say(user(pages))
