@@ -22,7 +22,14 @@ MOVED: dict[str, dict[str, str]] = {
     },
     "engine.generation.tensors": {"*": "engine.model.tensors"},
     "engine.generation.text": {"*": "engine.generation.detokenizer"},
+    "engine.media.videos": {
+        "MAX_DECODED_PIXELS": "engine.media.frames.limits",
+        "MAX_FRAME_PIXELS": "engine.media.frames.limits",
+        "MAX_FRAMES": "engine.media.frames.limits",
+        "MAX_SAMPLED_PIXELS": "engine.media.frames.limits",
+    },
     "engine.model.attention": {"to_device": "engine.model.tensors"},
+    "engine.model.preprocessing": {"DEFAULT_FPS": "engine.model.frame_sampling"},
     "engine.prompting": {
         "*": "engine.input_processor",
         "PromptMaker": "engine.input_processor:InputProcessor",

@@ -6,14 +6,23 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from urllib.parse import unquote_to_bytes
 
 from ..errors import MediaError
 from ..records import Kind, MediaFile, MediaRef
+from .frames import limits
 
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _SECOND_PREFIX = re.compile(r"\s*data(:|%3a)", re.IGNORECASE)
+_JPEG_SIGNATURE = b"\xff\xd8"
+
+
+@dataclass(frozen=True)
+class FrameFiles(MediaFile):
+    """A video that came as one image for each frame. `data` holds those files end to end."""
+
+    lengths: tuple[int, ...] = ()
 
 
 def read_files(
@@ -37,24 +46,46 @@ def _read_file(
     item: MediaRef, downloads: Mapping[str, bytes], options: Mapping[str, object], salt: str | None
 ) -> MediaFile:
     try:
-        data = downloads[item.url] if item.is_remote else _read_data_url(item.url)
+        data, lengths = (downloads[item.url], ()) if item.is_remote else _read_data_url(item)
     except MediaError as error:
         raise error.at(item.param, item.kind) from None
     # A JSON array marks its own end, so no two pairs of salt and file hash the same bytes.
-    scope = json.dumps([item.kind, options, salt], sort_keys=True)
+    scope = json.dumps([item.kind, options, salt, *lengths], sort_keys=True)
     digest = hashlib.sha256(scope.encode())
     digest.update(data)
+    if lengths:
+        return FrameFiles(digest.digest(), item.kind, data, item.param, options, lengths=lengths)
     return MediaFile(digest.digest(), item.kind, data, item.param, options)
 
 
-def _read_data_url(url: str) -> bytes:
-    header, comma, payload = url.partition(",")
+def _read_data_url(item: MediaRef) -> tuple[bytes, tuple[int, ...]]:
+    """Its bytes and, if it is vLLM's list of frames, the length of each."""
+    header, comma, payload = item.url.partition(",")
     header = header.lstrip()[:1000].lower()
+    fields = [field.strip() for field in header.split(";")]
     if header.startswith("data:") and _SECOND_PREFIX.match(payload):
-        raise MediaError("the data URL's prefix is doubled; send data:...;base64, only once")
-    if not (comma and header.startswith("data:") and "base64" in map(str.strip, header.split(";"))):
+        raise _doubled_prefix()
+    if not (comma and header.startswith("data:") and "base64" in fields):
         raise MediaError("expected an http(s) URL, or a data URL such as data:image/png;base64,...")
+    if (item.kind, fields[0]) != ("video", "data:video/jpeg"):
+        return _decode_base64(payload), ()
 
+    if payload.count(",") >= limits.MAX_LISTED_FRAMES:
+        raise MediaError(f"the list has more than {limits.MAX_LISTED_FRAMES:,} frames")
+    parts = payload.split(",")
+    if any(map(_SECOND_PREFIX.match, parts)):
+        raise _doubled_prefix()
+    files = [_decode_base64(part) for part in parts]
+    if len(files) == 1 and not files[0].startswith(_JPEG_SIGNATURE):
+        return files[0], ()  # A video file under the wrong media type.
+    return b"".join(files), tuple(map(len, files))
+
+
+def _doubled_prefix() -> MediaError:
+    return MediaError("the data URL's prefix is doubled; send data:...;base64, only once")
+
+
+def _decode_base64(payload: str) -> bytes:
     # The lenient decoder would skip what it does not know, and return wrong bytes.
     with suppress(ValueError):
         return binascii.a2b_base64(payload, strict_mode=True)

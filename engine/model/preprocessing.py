@@ -10,14 +10,15 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from ..errors import MediaError, StartupError, one_line
+from ..media.frames.timeline import Timeline
 from ..media.images import MAX_PIXELS, decode_image, image_size
+from ..media.sources import FrameFiles
 from ..media.videos import Video
 from ..records import Kind, MediaFile, PreparedMedia
+from .frame_sampling import FrameSampler
 from .loading import LoadedModel
 from .processor_options import options_by_kind
 
-# For a processor with no rate of its own (Qwen2-VL's), which would otherwise keep every frame.
-DEFAULT_FPS = 2
 _TEXT_OUTPUTS = {
     "attention_mask",
     "input_ids",
@@ -51,19 +52,19 @@ class Preprocessor:
         self._try_options()
 
     def measure(self, file: MediaFile) -> TokenBounds:
-        """Refuse or size up a file by its headers, without decoding it."""
+        """Refuse or size up a file by its headers, and by no more than a video's first frame."""
         options = self._options_of(file)
         if file.kind == "image":
             return self._measure_image(*image_size(file.data), options)
-        return self._measure_video(self._sample(Video(file.data), options), options)
+        _, metadata = self._sample(file, options)
+        return self._measure_video(metadata, options)
 
     def prepare(self, file: MediaFile) -> PreparedMedia:
         options = self._options_of(file)
         if file.kind == "image":
             output = self._process_image(decode_image(file.data), options)
         else:
-            video = Video(file.data)
-            metadata = self._sample(video, options)
+            video, metadata = self._sample(file, options)
             frames = torch.from_numpy(video.decode(metadata.frames_indices or []))
             output = self._process_video(frames, metadata, options)
         [[placeholder]] = output["text_replacement_offsets"]
@@ -99,28 +100,23 @@ class Preprocessor:
             ).num_video_tokens
         return TokenBounds.around(features, frames)
 
-    def _sample(self, video: Video, options: _Options) -> VideoMetadata:
-        metadata = self._choose_frames(
-            video.frame_count, video.fps, video.width, video.height, options
-        )
+    def _sample(self, file: MediaFile, options: _Options) -> tuple[Video, VideoMetadata]:
+        lengths = file.lengths if isinstance(file, FrameFiles) else ()
+        video = Video(file.data, lengths)
+        size = video.width, video.height
+        metadata = self._choose_frames(video.timeline, size, options, is_sampled=bool(lengths))
         video.check_sample(metadata.frames_indices or [])
-        return metadata
+        return video, metadata
 
     def _choose_frames(
-        self, count: int, fps: float, width: int, height: int, options: _Options
+        self, timeline: Timeline, size: tuple[int, int], options: _Options, is_sampled: bool = False
     ) -> VideoMetadata:
-        metadata = VideoMetadata(count, fps, width, height, duration=count / fps)
-        sampler = self._processor.video_processor
-        if not any(options.get(name) or getattr(sampler, name) for name in ("fps", "num_frames")):
-            options = options | {"fps": DEFAULT_FPS}
-        indices = range(count)
-        if options.get("do_sample_frames", True):
-            with _blaming(f"{count}-frame video"):
-                indices = sampler.sample_frames(metadata, **options).tolist()
-                if not indices:
-                    raise ValueError("it samples no frames")
-        metadata.frames_indices = list(indices)
-        return metadata
+        count, fps = timeline.length, timeline.fps
+        with _blaming("video"):
+            ticks = FrameSampler(self._processor.video_processor).choose(
+                timeline, options, is_sampled
+            )
+        return VideoMetadata(count, fps, *size, duration=count / fps, frames_indices=ticks)
 
     def _process_image(self, image: Image.Image, options: _Options) -> Any:
         return self._process("image", images=[image], images_kwargs=options)
@@ -155,7 +151,8 @@ class Preprocessor:
                 metadata = VideoMetadata(2, 1, side, side, duration=2, frames_indices=[0, 1])
                 frames = torch.zeros(2, 3, side, side, dtype=torch.uint8)
                 self._process_video(frames, metadata, options)
-                self._measure_video(self._choose_frames(10_000, 25, side, side, options), options)
+                metadata = self._choose_frames(Timeline.constant(10_000, 25), (side, side), options)
+                self._measure_video(metadata, options)
         except Exception as error:
             cause = one_line(error.__cause__ or error)
             raise StartupError(f"--mm-processor-kwargs: {cause}") from error

@@ -4,9 +4,10 @@ import base64
 from io import BytesIO
 
 import av
+import numpy as np
 from PIL import Image
 
-from .pictures import noise
+from .pictures import file_of, noise
 
 
 def clip(frames=12, rate=4, size=(48, 32), container="mp4", codec="libx264", **settings):
@@ -21,21 +22,60 @@ def clip(frames=12, rate=4, size=(48, 32), container="mp4", codec="libx264", **s
     )
 
 
-def clip_of(pictures, rate, container, codec, rotation=0, muxing=None, ticks=None, **options):
-    """`ticks` are the frames' times, in units of 1/`rate` seconds."""
+def clip_of(
+    pictures, rate, container, codec, muxing=None, ticks=None, end=None, track=None, **options
+):
+    """`ticks` are the frames' times and `end` is the clip's, in units of 1/`rate` seconds.
+
+    `track` sets the encoder's attributes, or calls its methods.
+    """
+    frames = [av.VideoFrame.from_image(p) if isinstance(p, Image.Image) else p for p in pictures]
     buffer = BytesIO()
     with av.open(buffer, "w", format=container, container_options=muxing) as file:
         stream = file.add_stream(codec, rate=rate, options=options)
-        stream.width, stream.height = pictures[0].size
-        stream.pix_fmt = "rgb8" if codec == "gif" else "yuv420p"
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for picture, tick in zip(pictures, ticks or range(len(pictures)), strict=True):
-            frame = av.VideoFrame.from_image(picture)
+        stream.width, stream.height = frames[0].width, frames[0].height
+        stream.pix_fmt = {"gif": "rgb8", "apng": "rgb24"}.get(codec, "yuv420p")
+        for name, value in (track or {}).items():
+            if name.startswith("set_"):
+                getattr(stream, name)(*value)
+            else:
+                setattr(stream.codec_context, name, value)
+        packets = []
+        for frame, tick in zip(frames, ticks or range(len(frames)), strict=True):
             frame.pts = tick
-            file.mux(stream.encode(frame))
-        file.mux(stream.encode())
+            packets += stream.encode(frame)
+        packets += stream.encode()
+        if end:
+            last = max(packets, key=lambda packet: packet.pts)
+            last.duration = end - last.pts
+        file.mux(packets)
     return buffer.getvalue()
+
+
+def animation(pictures, kind, delays, **options):
+    """As Pillow writes it, with only what changes in each frame. `delays` are in milliseconds."""
+    first, *rest = pictures
+    return file_of(first, kind, save_all=True, append_images=rest, duration=delays, **options)
+
+
+def greys(levels, size=(48, 32)):
+    return [Image.new("RGB", size, (level,) * 3) for level in levels]
+
+
+def every_frame(data):
+    with av.open(BytesIO(data)) as file:
+        frames = [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
+    return np.stack(frames).transpose(0, 3, 1, 2)
+
+
+def with_box(mp4, path, box):
+    """Adds `box` at the end of the one that `path` names. The movie's header must come last."""
+    data, at = bytearray(mp4), mp4.rindex(b"moov")
+    for name in path.encode().split():
+        at = data.index(name, at)
+        size = int.from_bytes(data[at - 4 : at])
+        data[at - 4 : at] = (size + len(box)).to_bytes(4)
+    return bytes(data[: at - 4 + size] + box + data[at - 4 + size :])
 
 
 def plain_clip(*colours, rate=1, size=(64, 48)):
@@ -44,4 +84,9 @@ def plain_clip(*colours, rate=1, size=(64, 48)):
 
 def video(data):
     url = "data:video/mp4;base64," + base64.b64encode(data).decode()
+    return {"type": "video_url", "video_url": {"url": url}}
+
+
+def frame_list(*files):
+    url = "data:video/jpeg;base64," + ",".join(base64.b64encode(file).decode() for file in files)
     return {"type": "video_url", "video_url": {"url": url}}

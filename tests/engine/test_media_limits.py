@@ -117,7 +117,6 @@ async def test_media_far_past_the_context_is_refused_by_its_headers(tiny_folders
         ("Qwen2VL", {"fps": "fast"}, "fps"),
         ("Qwen2VL", {"images_kwargs": {"fps": 1}}, "unknown option 'fps'"),
         ("Qwen2VL", {"videos_kwargs": 1}, "JSON object"),
-        ("Qwen3VL", {"fps": 1, "num_frames": 4}, "mutually exclusive"),
     ],
 )
 async def test_bad_processor_options_stop_the_start(tiny_folders, family, options, cause):

@@ -1,0 +1,1 @@
+"""A video's frames: where they come from, and when and how a player shows each."""
