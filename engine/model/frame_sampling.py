@@ -29,9 +29,8 @@ class FrameSampler:
         else:
             ticks = timeline.first_ticks()
         # Qwen-VL reads frames in pairs, and takes no fewer than one pair.
-        least = options.get("temporal_patch_size") or getattr(
-            self._processor, "temporal_patch_size", 1
-        )
+        usual = getattr(self._processor, "temporal_patch_size", 1)
+        least: int = options.get("temporal_patch_size") or usual
         return ticks + ticks[-1:] * (least - len(ticks))
 
     def _sample(self, timeline: Timeline, options: _Options, is_sampled: bool) -> list[int]:
@@ -40,11 +39,12 @@ class FrameSampler:
             ticks, fps = timeline.first_ticks(), timeline.fps
         elif self._needs_rate:
             return self._ask(timeline, options, fps, count)
-        elif fps or not (count := count or self._processor.num_frames):
-            ticks = self._ask(timeline, options, fps or self._processor.fps or DEFAULT_FPS, None)
+        elif not fps and (count or self._processor.num_frames):
+            ticks, count = list(range(timeline.length)), count or self._processor.num_frames
         else:
-            ticks = list(range(timeline.length))
+            ticks = self._ask(timeline, options, fps or self._processor.fps or DEFAULT_FPS, None)
 
+        # If those are too many, the most that is allowed is spread over the video instead.
         most = min(filter(None, (count, options.get("max_frames"), len(ticks))))
         if most == len(ticks):
             return ticks
