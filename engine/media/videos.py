@@ -13,6 +13,7 @@ from .frames.lists import FrameList
 from .frames.timeline import Timeline
 from .frames.tracks import Track
 from .frames.webp import AnimatedWebp, is_animated_webp
+from .transparency import flatten
 
 
 class _Source(Protocol):
@@ -54,11 +55,5 @@ class Video:
             rows[self.timeline.frame_at(index)].append(row)
         sample = np.empty((len(indices), 3, self.height, self.width), np.uint8)
         for number, picture in self._source.pictures(rows.keys()):
-            sample[rows[number]] = np.asarray(_opaque(picture)).transpose(2, 0, 1)
+            sample[rows[number]] = np.asarray(flatten(picture)).transpose(2, 0, 1)
         return sample
-
-
-def _opaque(picture: Image.Image) -> Image.Image:
-    if picture.mode == "RGB":
-        return picture
-    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")

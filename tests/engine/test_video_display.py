@@ -242,3 +242,8 @@ def test_what_is_transparent_is_not_seen(storage):
     frames = Video(data).decode([0, 1])
     assert np.allclose(frames[:, :, 16, 4], [[255, 0, 0], [0, 0, 255]], atol=8)
     assert np.allclose(frames[:, :, 16, 28], 255, atol=3)
+
+
+def test_white_titles_do_not_vanish_on_their_background():
+    [frame] = Video(TRANSPARENT["prores"]([half_clear("white")])).decode([0])
+    assert frame[0, 16, [4, 28]] == pytest.approx([255, 0], abs=3)

@@ -15,7 +15,7 @@ _FPS = 1  # What vLLM assumes.
 
 
 class FrameList:
-    """Image files of one size, stored end to end. Opening the list decodes only the first."""
+    """Image files of one size, stored end to end. Only those that are sampled are read."""
 
     def __init__(self, data: bytes, lengths: Sequence[int]) -> None:
         limits.check_frame_count(len(lengths))
@@ -23,31 +23,24 @@ class FrameList:
         self._offsets = list(accumulate(lengths, initial=0))
         self.timeline = Timeline.constant(len(lengths), _FPS)
         with _naming(0):
-            self._stored_size = image_size(self._file(0))
-            limits.check_frame_size(*self._stored_size)
-            self.size = decode_image(self._file(0)).size
+            self.size = image_size(self._file(0))
+        limits.check_frame_size(*self.size)
 
     def check(self, numbers: Collection[int]) -> None:
         for number in sorted(numbers):
             with _naming(number):
-                # Either way round, since EXIF may turn it.
-                if sorted(size := image_size(self._file(number))) != sorted(self._stored_size):
-                    raise _other_size(size, self._stored_size)
+                if (size := image_size(self._file(number))) != self.size:
+                    raise MediaError(
+                        "it is {}x{}, but the first is {}x{}".format(*size, *self.size)
+                    )
 
     def pictures(self, numbers: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
         for number in sorted(numbers):
             with _naming(number):
-                picture = decode_image(self._file(number))
-                if picture.size != self.size:
-                    raise _other_size(picture.size, self.size)
-            yield number, picture
+                yield number, decode_image(self._file(number))
 
     def _file(self, number: int) -> bytes:
         return self._data[self._offsets[number] : self._offsets[number + 1]]
-
-
-def _other_size(size: tuple[int, int], first: tuple[int, int]) -> MediaError:
-    return MediaError("it is {}x{}, but the first is {}x{}".format(*size, *first))
 
 
 @contextmanager
