@@ -82,19 +82,18 @@ def _table(transfer: int, primaries: int) -> ImageFilter.Color3DLUT:
 
 def _to_light(signal: _Levels, transfer: int) -> _Levels:
     """Linear light, where paper white is 1. The formulas for PQ and HLG are BT.2100's."""
-    nits: _Levels
+    if transfer not in _HDR:
+        return np.asarray(signal**_GAMMA)
     if transfer == ColorTrc.SMPTE2084:
         power = signal ** (1 / 78.84375)
         ratio = (power - 0.8359375).clip(min=0) / (18.8515625 - 18.6875 * power)
         nits = 10_000 * ratio ** (1 / 0.1593017578125)
-    elif transfer == ColorTrc.ARIB_STD_B67:
+    else:
         bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
         scene = np.where(signal <= 0.5, signal**2 / 3, bright)
         luminance = scene @ [[0.2627], [0.6780], [0.0593]]
         nits = 1000 * luminance**0.2 * scene
-    else:
-        return signal**_GAMMA
-    return nits / _PAPER_WHITE_NITS
+    return np.asarray(nits / _PAPER_WHITE_NITS)
 
 
 def _tone_mapped(light: _Levels) -> _Levels:
