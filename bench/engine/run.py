@@ -1,8 +1,9 @@
-"""Measures each server in turn, alone on its cores, and reports."""
+"""Measures the servers in turns, on the same cores, and reports."""
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -63,18 +64,31 @@ async def _measure(
 ) -> dict[str, list[Figures]]:
     rounds: dict[str, list[Figures]] = {name: [] for name in names}
     prompt_tokens: dict[int, int] = {}
+    # A CPU's speed drifts, so servers alternate round by round. A GPU may not hold both at once.
+    groups = [names] if settings.device == "cpu" else [[name] for name in names]
     with progress_bar() as progress:
-        for name in names:
-            task = progress.add_task(name, total=settings.rounds)
-            async with serving(name, weights, cores, settings) as client:
-                trial = Trial(client, prompt_tokens)
-                await trial.warm_up()
-                for _ in range(settings.rounds):
-                    figures = await trial.round()
-                    seconds = await trial.long_context(settings.context, long_context_options(name))
-                    rounds[name].append(replace(figures, long_context_seconds_per_token=seconds))
+        task = progress.add_task("rounds", total=len(names) * settings.rounds)
+        for group in groups:
+            async with AsyncExitStack() as servers:
+                trials = {}
+                for name in group:
+                    server = serving(name, weights, cores, settings)
+                    trials[name] = Trial(await servers.enter_async_context(server), prompt_tokens)
+                    await trials[name].warm_up()
+                async for name, figures in _take_turns(trials, settings):
+                    rounds[name].append(figures)
                     progress.advance(task)
     return rounds
+
+
+async def _take_turns(
+    trials: Mapping[str, Trial], settings: EngineBenchSettings
+) -> AsyncIterator[tuple[str, Figures]]:
+    for _ in range(settings.rounds):
+        figures = {name: await trial.round() for name, trial in trials.items()}
+        for name, trial in trials.items():
+            seconds = await trial.long_context(settings.context, long_context_options(name))
+            yield name, replace(figures[name], long_context_seconds_per_token=seconds)
 
 
 def _report(rounds: Mapping[str, Sequence[Figures]], settings: EngineBenchSettings) -> None:

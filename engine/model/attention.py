@@ -158,7 +158,8 @@ def _groups(pieces: Sequence[Piece], store: Tensor, kernel: Kernel | None) -> It
     if kernel and single:
         in_place = single
         yield kernel(in_place, store.device)
-    elif store.is_cpu:
+    elif store.is_cpu and store.dtype == torch.float32:
+        # In half precision, torch's matrix product is several times slower on a span than a copy.
         in_place = [slots for slots in single if len(slots) >= 2 * SHORTEST_SPAN]
         yield from map(SpanAttention, in_place)
     if rest := pieces[len(in_place) :]:

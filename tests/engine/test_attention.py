@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
+from unittest.mock import create_autospec
 
 import numpy as np
 import pytest
@@ -102,3 +103,12 @@ async def test_answers_that_grow_side_by_side_each_keep_their_slots_together(eng
         await engine.together(*(engine.say(user(text), max_tokens=400) for text in "ABC"))
     assert len(longest[-1]) > 400
     assert np.count_nonzero(np.diff(longest[-1]) != 1) <= 2
+
+
+@pytest.mark.parametrize(("dtype", "is_in_place"), [("float32", True), ("bfloat16", False)])
+async def test_a_cpu_reads_in_place_where_that_is_quicker(start, monkeypatch, dtype, is_in_place):
+    spy = create_autospec(SpanAttention.attend, side_effect=SpanAttention.attend)
+    monkeypatch.setattr(SpanAttention, "attend", spy)
+    engine = await start(dtype=dtype)
+    await engine.say(user("A"), max_tokens=300)
+    assert spy.called == is_in_place
