@@ -74,6 +74,8 @@ def _load(folder: Path, device: torch.device, settings: EngineSettings) -> Loade
     automatic_dtype = "bfloat16" if device.type == "cuda" else "float32"
     network = _load_network(folder, automatic_dtype if settings.dtype == "auto" else settings.dtype)
     network.to(device).eval()
+    if device.type == "cpu" and network.dtype == torch.float32:
+        _store_by_column(network.get_decoder())
     return LoadedModel(
         network=network,
         processor=processor,
@@ -94,6 +96,13 @@ def _load_network(folder: Path, dtype: str) -> Any:
     if missing := report["missing_keys"]:
         raise ValueError(f"its files lack {len(missing)} weights, such as {min(missing)}")
     return network
+
+
+def _store_by_column(decoder: torch.nn.Module) -> None:
+    """The same weights in another order, in which a CPU multiplies a few tokens by them faster."""
+    for layer in decoder.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = layer.weight.data.T.contiguous().T
 
 
 def _fit_threads_to_cores() -> None:
