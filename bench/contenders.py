@@ -20,6 +20,8 @@ from limpet.router.placement.policies import POLICY_NAMES
 _START_TIMEOUT = 60
 _POLL_INTERVAL = 0.1
 _LOG_TAIL = 500
+# The kernel then stops a server when the benchmark ends, even by a signal that it cannot catch.
+_ENDS_WITH_PARENT = ("setpriv", "--pdeathsig", "TERM") if sys.platform == "linux" else ()
 # For a fair comparison, nginx holds each body in memory for a retry, as the other routers do.
 _NGINX = Template("""
 daemon off; master_process off; pid nginx.pid;
@@ -177,6 +179,7 @@ async def server_process(
     inherited = {key: value for key, value in os.environ.items() if "LIMPET_" not in key}
     with TemporaryFile("w+", errors="replace") as log:
         process = await asyncio.create_subprocess_exec(
+            *_ENDS_WITH_PARENT,
             *(("taskset", "--cpu-list", ",".join(map(str, cores))) if cores else ()),
             *command,
             env={**(inherited if inherit else {}), **(variables or {})},

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from limpet.bench.sharing.settings import SharingSettings
 from limpet.bench.sharing.setups import Setup
 from limpet.bench.sharing.stand_ins import play_questions
 from limpet.bench.sharing.window import Window
-from tests.cli.process import LIMPET, run
+from tests.cli.process import LIMPET, environment, eventually, is_running, run
 
 SMALL = "--clients=20 --seconds=30 --speed=30"
 
@@ -89,6 +90,26 @@ def test_real_engines_get_real_pages_and_none_twice(bench, tmp_path):
     (log,) = tmp_path.glob("*.log")
     pages = [json.loads(line)[1] for line in log.read_text().splitlines()[1:]]
     assert len(set(pages)) == len(pages) >= 2 * (2 + 3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda how: how.name)
+def test_no_router_outlives_the_benchmark(how):
+    def routers():
+        found = Path(f"/proc/{bench.pid}/task/{bench.pid}/children").read_text().split()
+        return [int(pid) for pid in found if is_router(pid)]
+
+    def is_router(pid):
+        program, *arguments = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
+        return "python" in program and "route" in arguments
+
+    command = [LIMPET, "bench", "sharing", "--case", "queue", "--clients", "4"]
+    with subprocess.Popen(command, env=environment()) as bench:
+        try:
+            started = eventually(routers)
+        finally:
+            bench.send_signal(how)
+    eventually(lambda: not any(map(is_running, started)), patience=20)
 
 
 def test_too_few_open_files_are_named_before_the_run():
