@@ -30,7 +30,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	cd .typing && ../$(BIN)/lint-imports --no-logo --no-cache ../pyproject.toml
-	$(BIN)/deptry bench cli compat engine router
+	$(BIN)/deptry bench cli engine router
 	$(BIN)/deptry tests --exclude .venv --ignore DEP002,DEP004
 
 .venv/installed: pyproject.toml

@@ -13,7 +13,8 @@ from .child import Child, places_for
 from .devices import share_out
 from .engine import require_engine_extra
 from .logs import LogSettings
-from .options import Given, variable
+from .options import Given
+from .sources import variable
 
 # Under `up`, these flags are the router's.
 SET_BY_UP = ("host", "port", "api_key")

@@ -19,8 +19,9 @@ from limpet.bench.check.subjects import RouterView
 from limpet.bench.check.verdicts import judge
 from limpet.router.config.errors import SettingsError
 
-from .options import Given, flag, options_of
+from .options import Given, options_of
 from .router_status import Target, fetch_status
+from .sources import flag
 from .terminal import plain, show, table
 
 

@@ -15,8 +15,6 @@ from limpet.router.config.errors import SettingsError
 
 from .sources import PREFIX, flag, read_values, variable
 
-__all__ = ["PREFIX", "Given", "Settings", "flag", "options_of", "variable"]
-
 log = logging.getLogger(__name__)
 
 Settings = TypeVar("Settings", bound=BaseModel)

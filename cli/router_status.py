@@ -2,7 +2,7 @@
 
 import json
 import ssl
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import aiohttp
@@ -93,11 +93,11 @@ class EngineStatus:
     capacity: int | None
     models: list[str]
     hit_rate: HitRates
-    prompt_tokens: PromptTokens | None = None
-    mm_cache: str | None = None
-    limit: int | None = None
-    outage: str | None = None
-    requests: Requests | None = None
+    prompt_tokens: PromptTokens | None
+    mm_cache: str | None
+    limit: int
+    outage: str | None
+    requests: Requests
 
     @property
     def healthy(self) -> bool:
@@ -145,15 +145,13 @@ class RouterStatus:
     decisions: dict[str, int]
     reasons: dict[str, str]
     engines: list[EngineStatus]
-    # A router of an earlier release sends none of these.
-    prompt_tokens: PromptTokens | None = None
-    caches: dict[str, CacheStatus] = field(default_factory=dict)
-    paused: bool = False
-    models: list[ModelStatus] = field(default_factory=list)
-    usage: list[ClientUsage] = field(default_factory=list)
-    verdict: str | None = None
-    causes: list[str] = field(default_factory=list)
-    requests: Requests | None = None
+    prompt_tokens: PromptTokens
+    caches: dict[str, CacheStatus]
+    models: list[ModelStatus]
+    usage: list[ClientUsage]
+    verdict: str
+    causes: list[str]
+    requests: Requests
 
     @property
     def members(self) -> list[EngineStatus]:

@@ -12,7 +12,7 @@ from .router_status import EngineStatus, PromptTokens, Requests, RouterStatus, T
 from .terminal import condition, plain, show, table
 
 _MODELS_SHOWN = 3
-_COLOURS = {"serving": "green", "ready": "green", "failing": "red", "not ready": "red"}
+_COLOURS = {"serving": "green", "failing": "red", "not ready": "red"}
 
 
 @click.command()
@@ -30,14 +30,13 @@ def status(as_json: bool, **flags: Any) -> None:
 
 
 def _summary(target: Target, router: RouterStatus) -> RenderableType:
-    word = router.verdict or ("ready" if router.ready else "not ready")
-    verdict = plain(word, f"bold {_COLOURS.get(word, 'yellow')}")
+    verdict = plain(router.verdict, f"bold {_COLOURS.get(router.verdict, 'yellow')}")
     up = sum(engine.healthy for engine in router.members)
     in_flight = sum(engine.in_flight for engine in router.engines)
     return Group(
         Text.assemble(plain(target.name), " is ", verdict, plain(f" ({router.policy} policy)")),
         *(plain(cause, "yellow") for cause in router.causes),
-        *([plain(_outcomes(router.requests, router))] if router.requests else []),
+        plain(_outcomes(router)),
         plain(_savings(router)),
         plain(
             f"{up} of {len(router.members)} engines up, {in_flight:,} in flight, "
@@ -46,7 +45,8 @@ def _summary(target: Target, router: RouterStatus) -> RenderableType:
     )
 
 
-def _outcomes(requests: Requests, router: RouterStatus) -> str:
+def _outcomes(router: RouterStatus) -> str:
+    requests = router.requests
     share = f" ({_percent(requests.failed_share)})" if requests.failed else ""
     counts = [f"{requests.served:,} served", f"{requests.failed:,} failed{share}"]
     others = {"refused (4xx)": requests.refused, "abandoned": requests.abandoned}
@@ -57,14 +57,14 @@ def _outcomes(requests: Requests, router: RouterStatus) -> str:
 def _savings(router: RouterStatus) -> str:
     tokens, members = router.prompt_tokens, router.members
     reporting = sum(engine.prompt_tokens is not None for engine in members)
-    share = f"{_share(tokens)} of {tokens.total:,}" if tokens and tokens.total else "-"
+    share = f"{_share(tokens)} of {tokens.total:,}" if tokens.total else "-"
     gap = f" (counted by {reporting} of {len(members)} engines)" if reporting < len(members) else ""
     minutes = router.window_seconds / 60
     return f"Prompt tokens not computed in the last {minutes:g} minutes: {share}{gap}"
 
 
 def _engines(router: RouterStatus) -> RenderableType:
-    outcomes = ("Served", "Failed", "Retried") if router.requests else ()
+    outcomes = ("Served", "Failed", "Retried")
     numbers = ("Weight", *outcomes, "In flight", "Limit", "Not computed", "Image cache")
     rows = table("Engine", "State", *numbers, "Models", numbers=numbers)
     for engine in router.engines:
@@ -72,9 +72,9 @@ def _engines(router: RouterStatus) -> RenderableType:
             plain(engine.name),
             condition(engine),
             f"{engine.weight:g}",
-            *(_outcome_cells(engine.requests) if engine.requests else ()),
+            *_outcome_cells(engine.requests),
             f"{engine.in_flight:,}",
-            "-" if engine.limit is None else f"{engine.limit:,}",
+            f"{engine.limit:,}",
             _share(engine.prompt_tokens),
             plain(f"{engine.mm_cache or ''} {_percent(engine.hit_rate.mm)}".strip()),
             _models(engine),

@@ -28,8 +28,9 @@ from .arguments import CommandLine, MixedCommand
 from .builtin_backend import SET_BY_UP, builtin_engines
 from .child import Child
 from .logs import never_block_on_stderr, queued, set_log_level
-from .options import PREFIX, Given, flag, options_of
+from .options import Given, options_of
 from .serving import running_router, stop_signal
+from .sources import PREFIX, flag
 from .vllm_backend import KEY_VARIABLE, vllm_engines
 
 log = logging.getLogger(__name__)

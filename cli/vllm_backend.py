@@ -12,7 +12,8 @@ from limpet.router.config.settings import RouterSettings
 
 from .arguments import CommandLine, Flag
 from .child import LOOPBACK, Child, places_for
-from .options import Given, flag
+from .options import Given
+from .sources import flag
 from .vllm_defaults import default_flags
 from .vllm_devices import vllm_shares
 from .vllm_flags import read_vllm_flags

@@ -12,7 +12,8 @@ from limpet.router.fleet.catalog import Catalog
 from limpet.router.fleet.engine import Listing
 from limpet.router.fleet.fleet import Fleet
 from limpet.router.fleet.location import locate
-from limpet.router.forwarding.dispatcher import Dispatcher, Ticket
+from limpet.router.forwarding.dispatcher import Dispatcher
+from limpet.router.forwarding.ticket import Ticket
 from limpet.router.http.sse import EventSplitter
 from limpet.router.placement.simple import LeastLoaded
 

@@ -12,8 +12,6 @@ from .image_formats import heif, jpeg, jpeg2000, netpbm, pillow, png, tiff, webp
 from .image_formats.lazy_image import MAX_PIXELS, LazyImage
 from .transparency import flatten
 
-__all__ = ["MAX_PIXELS", "decode_image", "image_size"]
-
 # Each format's signature and reader. The first match wins, as an AVIF is also a HEIF.
 _FORMATS: dict[str, tuple[bytes, Callable[[bytes], LazyImage]]] = {
     "PNG": (rb"\x89PNG\r\n\x1a\n", png.read),

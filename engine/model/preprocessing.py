@@ -11,7 +11,8 @@ from transformers.video_utils import VideoMetadata
 
 from ..errors import MediaError, StartupError, one_line
 from ..media.frames.timeline import Timeline
-from ..media.images import MAX_PIXELS, decode_image, image_size
+from ..media.image_formats.lazy_image import MAX_PIXELS
+from ..media.images import decode_image, image_size
 from ..media.sources import FrameFiles
 from ..media.videos import Video
 from ..records import Kind, MediaFile, PreparedMedia

@@ -44,13 +44,13 @@ class Listener:
         handler: Handler,
         settings: RouterSettings,
         *,
-        requires_key: bool = False,
-        count_engines: Callable[[], int] = lambda: 0,
+        requires_key: bool,
+        count_engines: Callable[[], int],
     ) -> None:
         self.is_draining = False
         self._handler = handler
         self._settings = settings
-        self._requires_key = requires_key or bool(settings.api_key)
+        self._requires_key = requires_key
         self._count_engines = count_engines
         self._connections: set[ClientConnection] = set()
         self._requests: set[asyncio.Task[Any]] = set()

@@ -11,13 +11,11 @@ from ..placement.gauges import Gauges
 from ..placement.window import TOLERATED_WAIT, Window
 from .engine import Engine, Listing, State
 from .location import Location
-from .track_record import Symptom
 
 log = logging.getLogger(__name__)
 
 PROBE_TIMED_OUT = "its health check timed out"
 
-_STRIKES = 3
 _SHORTEST_UNIT = 0.1  # seconds
 # In the fleet's units of time.
 _FIRST_EJECTION, _LONGEST_EJECTION, _FORGIVEN_AFTER = 5, 60, 120
@@ -110,15 +108,6 @@ class Fleet:
         engine.record.on_success(time.monotonic(), wait, key)
         if engine.state is State.ON_TRIAL:
             self._bring_up(engine)
-
-    def blame(self, engine: Engine, cause: str, *, sent: float, pause: float) -> None:
-        """For a caller that is sure of a fault: three in a row eject it, whatever its peers do."""
-        if engine.record.last_success > sent or not engine.capacity:
-            return
-        now = time.monotonic()
-        engine.record.on_fault(Symptom.ERROR, now, now)
-        if engine.state is State.ON_TRIAL or engine.record.strikes >= _STRIKES:
-            self.eject(engine, cause, pause)
 
     def eject(self, engine: Engine, cause: str, pause: float | None = None) -> None:
         """Until its trial, which by default is twice as far off with each relapse."""

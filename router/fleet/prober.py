@@ -8,7 +8,8 @@ from contextlib import suppress
 from math import inf
 
 from ..config.settings import RouterSettings
-from ..upstream.call import Died, Unreachable, fetch
+from ..upstream.call import fetch
+from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import Pool
 from .engine import Engine, Listing
 from .fleet import PROBE_TIMED_OUT, Fleet
@@ -31,13 +32,13 @@ class Prober:
         fleet: Fleet,
         pool: Pool,
         settings: RouterSettings,
-        keeps_clients_keys: Callable[[], bool] | None = None,
+        keeps_clients_keys: Callable[[], bool],
     ) -> None:
         self._fleet = fleet
         self._pool = pool
         self._path = settings.health_path
         self._interval = settings.health_interval
-        self._keeps_clients_keys = keeps_clients_keys or (lambda: bool(settings.api_key))
+        self._keeps_clients_keys = keeps_clients_keys
         self._relisting: asyncio.Task[None] | None = None
         self._watchers = Supervisor(self._watch)
         fleet.observers.append(lambda: self._watchers.run_for(map(tuple, fleet.servers.values())))

@@ -39,15 +39,14 @@ class Reloader:
 
     def __init__(
         self,
-        path: Path | None,
         membership: Membership,
-        settings: RouterSettings | None = None,
-        on_clients: Callable[[NamedKeys | None], None] = lambda _: None,
+        settings: RouterSettings,
+        on_clients: Callable[[NamedKeys | None], None],
     ) -> None:
         """Raises SettingsError if the files are not fit to start with."""
-        self._path = path
+        self._path = path = settings.config
         self._membership = membership
-        self._settings = settings or RouterSettings()
+        self._settings = settings
         self._on_clients = on_clients
         self._live = {"engines", "clients"} - self._settings.config_ignores
         self._has_engines = False

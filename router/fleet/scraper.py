@@ -7,7 +7,8 @@ from contextlib import suppress
 from itertools import cycle
 
 from ..placement.window import READINGS_PER_WAIT, tolerated_wait
-from ..upstream.call import Died, Unreachable, fetch
+from ..upstream.call import fetch
+from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import Pool
 from .engine import Engine, State
 from .exposition import Exposition, Reading

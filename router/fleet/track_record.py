@@ -67,11 +67,6 @@ class TrackRecord:
         self._cleared = -inf
         self._gauges: Gauges | None = None
 
-    @property
-    def strikes(self) -> int:
-        """Its errors and cuts since its last success."""
-        return sum(fault.sent >= self.last_success for fault in self.faults)
-
     def on_success(self, now: float, wait: float, key: Hashable = None) -> None:
         self.outcomes.append((now, wait, key))
         self.count += 1

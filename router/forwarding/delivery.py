@@ -16,7 +16,8 @@ from ..http.answers import is_cache_miss, status_of_events
 from ..http.errors import Refusal
 from ..http.usage import read_usage
 from ..placement.pinned import Pinned, PinnedToEngine
-from ..upstream.call import Call, Died, Outgoing, Unreachable
+from ..upstream.call import Call, Outgoing
+from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import Pool
 from . import headers
 from .dispatcher import Dispatcher
@@ -50,11 +51,11 @@ class Delivery:
     exchange: Exchange
     outgoing: Outgoing
     ticket: Ticket
+    trials: Trials
     on_answer: Callable[[Engine, Call], None]  # called when no further attempt can follow
     _has_killed: bool = False
     _has_failed: bool = False
     _suspects: tuple[tuple[Engine, float], ...] = ()  # who failed it, and when it was sent
-    trials: Trials | None = None
     sent: float = 0.0  # the latest attempt
     _engine: Engine | None = None
     _task: asyncio.Task[Any] | None = None
@@ -195,7 +196,7 @@ class Delivery:
             # The request has proved sound, so the engines that failed it earlier were at fault.
             for suspect, sent in self._suspects:
                 suspect.record.on_fault(Symptom.ERROR, sent, now, self.key)
-            if self.fleet.on_trial and self.trials:
+            if self.fleet.on_trial:
                 self.trials.offer(self.ticket, self.outgoing, now - self.sent)
         self.on_answer(engine, call)
 

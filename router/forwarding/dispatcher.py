@@ -17,8 +17,6 @@ from .lanes import Lane, Lanes
 from .queue_limits import QueueTimeout, Stranded
 from .ticket import Ticket
 
-__all__ = ["Dispatcher", "Ticket"]
-
 
 class Dispatcher:
     """Owns the queue, and every engine's count of requests in flight.

@@ -6,7 +6,7 @@ from typing import Any
 from aiohttp import web
 from multidict import CIMultiDict
 
-from ..clients.client import ANONYMOUS, Client
+from ..clients.client import Client
 from ..fleet.fleet import Fleet
 from ..fleet.prober import read_listing
 from ..http.errors import Refusal
@@ -18,14 +18,14 @@ _PATIENCE = 5
 
 
 async def list_models(
-    fleet: Fleet, pool: Pool, given: CIMultiDict[str], client: Client = ANONYMOUS
+    fleet: Fleet, pool: Pool, given: CIMultiDict[str], client: Client
 ) -> web.Response:
     cards = await _gather_cards(fleet, pool, given, client)
     return web.json_response({"object": "list", "data": list(cards.values())})
 
 
 async def show_model(
-    fleet: Fleet, pool: Pool, given: CIMultiDict[str], name: str, client: Client = ANONYMOUS
+    fleet: Fleet, pool: Pool, given: CIMultiDict[str], name: str, client: Client
 ) -> web.Response:
     cards = await _gather_cards(fleet, pool, given, client)
     if card := cards.get(name) or cards.get(f"{name}:latest"):

@@ -1,7 +1,6 @@
 """A request's way through the router: read it, find its media, plan, deliver."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 
 from aiohttp import web
 
@@ -21,10 +20,11 @@ from ..upstream.call import Call, Outgoing
 from ..upstream.pool import Pool
 from . import headers
 from .delivery import Delivery
-from .dispatcher import Dispatcher, Ticket
+from .dispatcher import Dispatcher
 from .exchange import Exchange
 from .observer import Observer
 from .response_owners import ResponseOwners
+from .ticket import Ticket
 from .trials import Trials
 from .uuid_owners import UuidOwners
 
@@ -44,12 +44,9 @@ class Proxy:
     pool: Pool
     request_timeout: float
     observer: Observer
-    uuids: UuidOwners = field(default_factory=UuidOwners)
-    trials: Trials | None = None
-
-    @cached_property
-    def _spool(self) -> Spool:
-        return Spool(self.budget)
+    uuids: UuidOwners
+    trials: Trials
+    spool: Spool
 
     async def forward(self, exchange: Exchange) -> web.StreamResponse:
         request = exchange.request
@@ -60,7 +57,7 @@ class Proxy:
         def free_body() -> None:
             outgoing.body = b""
             reservation.shrink_to(0)
-            self._spool.release(reservation)
+            self.spool.release(reservation)
 
         def on_answer(engine: Engine, call: Call) -> None:
             free_body()  # no retry can follow, and the reply may stream for long
@@ -82,8 +79,8 @@ class Proxy:
             plan = await self._plan(exchange, hints, outgoing)
             ticket = Ticket(plan, hints.model, reservation.size, exchange=exchange)
             try:
-                if self._spool.wants(outgoing.body) and self._may_delay_other_models(hints.model):
-                    outgoing.body = await self._spool.move(outgoing.body, reservation)
+                if self.spool.wants(outgoing.body) and self._may_delay_other_models(hints.model):
+                    outgoing.body = await self.spool.move(outgoing.body, reservation)
                 return await Delivery(
                     fleet=self.fleet,
                     dispatcher=self.dispatcher,

@@ -10,7 +10,8 @@ from multidict import CIMultiDict
 from ..http.errors import Refusal
 from ..http.sse import EventSplitter
 from ..http.usage import SEARCHED
-from ..upstream.call import BROKEN, Call, Died
+from ..upstream.call import Call
+from ..upstream.errors import BROKEN, Died
 
 WAS_CUT = Refusal(502, "stream_cut", "The engine stopped part-way through its answer.")
 WENT_SILENT = Refusal(504, "engine_timeout", "The engine went silent part-way through its answer.")

@@ -10,7 +10,8 @@ from multidict import CIMultiDict
 from ..fleet.engine import Engine, State
 from ..http.routes import RESPONSE_ID
 from ..media.digest import digest_text
-from ..upstream.call import Died, Unreachable, fetch
+from ..upstream.call import fetch
+from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import Pool
 from .headers import for_question
 

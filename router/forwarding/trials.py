@@ -11,7 +11,8 @@ from ..fleet.fleet import Fleet
 from ..fleet.track_record import Symptom
 from ..http.headers import REQUEST_ID
 from ..placement.pinned import Pinned, PinnedToEngine
-from ..upstream.call import Call, Died, Outgoing, Unreachable
+from ..upstream.call import Call, Outgoing
+from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import Pool
 from .dispatcher import Dispatcher
 from .ticket import Ticket

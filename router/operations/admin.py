@@ -33,8 +33,8 @@ class Admin:
         fleet: Fleet,
         membership: Membership,
         pool: Pool,
-        dispatcher: Dispatcher | None = None,
-        policy: Policy | None = None,
+        dispatcher: Dispatcher,
+        policy: Policy,
     ) -> None:
         self._fleet = fleet
         self._membership = membership
@@ -59,9 +59,9 @@ class Admin:
                 return self._list()
             case "POST", "reset-caches":
                 return await self._reset_caches()
-            case "POST", "pause" if self._dispatcher:
+            case "POST", "pause":
                 return await _pause(self._dispatcher)
-            case "POST", "resume" if self._dispatcher:
+            case "POST", "resume":
                 log.info("The admin API resumes the fleet")
                 self._dispatcher.resume()
                 return web.json_response({"paused": False})
@@ -101,7 +101,7 @@ class Admin:
         servers = [ranks[0] for ranks in self._fleet.servers.values()]
         reports = await asyncio.gather(*(reset_caches(self._pool, each) for each in servers))
         for server, report in zip(servers, reports, strict=True):
-            if self._policy and report["success"]:
+            if report["success"]:
                 for engine in self._fleet.servers.get(server.location.name, ()):
                     self._policy.forget(engine.name)
         is_done = all(report["success"] for report in reports)

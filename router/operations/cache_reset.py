@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from ..fleet.engine import Engine
-from ..upstream.call import Died, Unreachable, fetch
+from ..upstream.call import fetch
+from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import Pool
 
 # The prefix cache goes last, or stale entries of the other two could fill it again.

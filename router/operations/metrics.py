@@ -54,12 +54,9 @@ class Metrics(Observer, Collector):
         self._registry.register(self)
         fleet.observers.append(self._zero_new_series)
 
-    def count_decision(self, engine: str, reason: str) -> None:
-        self._decisions.series[engine, reason] += 1
-        self.recent_decisions.add(reason)
-
     def on_attempt(self, exchange: Exchange) -> None:
-        self.count_decision(exchange.engine, exchange.reason)
+        self._decisions.series[exchange.engine, exchange.reason] += 1
+        self.recent_decisions.add(exchange.reason)
 
     def on_retry(self, exchange: Exchange, cause: RetryCause) -> None:
         self._retries.series[exchange.engine, cause] += 1

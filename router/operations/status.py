@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from math import inf
 from typing import Any
 
@@ -50,10 +50,10 @@ class Status:
     budget: Budget
     caches: FleetCacheStats
     decisions: SlidingCounter
-    usage: UsageLedger | None = None
-    outcomes: Outcomes = field(default_factory=Outcomes)
-    is_ready: Callable[[], bool] = lambda: True
-    is_stopping: Callable[[], bool] = lambda: False
+    usage: UsageLedger
+    outcomes: Outcomes
+    is_ready: Callable[[], bool]
+    is_stopping: Callable[[], bool]
 
     def document(self) -> dict[str, Any]:
         recent, tallies = self.caches.fleet_recent.totals(), self.outcomes.by_engine()
@@ -83,7 +83,7 @@ class Status:
             "models": self._models(),
             "usage": [
                 {"client": client, "model": model} | asdict(totals)
-                for (client, model), totals in (self.usage.used() if self.usage else {}).items()
+                for (client, model), totals in self.usage.used().items()
             ],
         }
 

@@ -8,6 +8,7 @@ from ..clients.body_reader import BodyReader
 from ..clients.budget import Budget
 from ..clients.listener import Listener
 from ..clients.registry import ClientRegistry
+from ..clients.spool import Spool
 from ..config.client_keys import NamedKeys
 from ..config.settings import MIB, RouterSettings
 from ..config.tls import towards_engines
@@ -26,6 +27,7 @@ from ..forwarding.proxy import Proxy
 from ..forwarding.quotas import Quotas
 from ..forwarding.response_owners import ResponseOwners
 from ..forwarding.trials import Trials
+from ..forwarding.uuid_owners import UuidOwners
 from ..operations.access_log import AccessLog
 from ..operations.admin import Admin
 from ..operations.cache_stats import FleetCacheStats
@@ -105,7 +107,7 @@ class Router:
         # Engines join only now, when all that observes the fleet is in place.
         membership = stack.enter_context(closing(Membership(fleet, settings)))
         if settings.config or settings.clients:
-            reloader = Reloader(settings.config, membership, settings, on_clients)
+            reloader = Reloader(membership, settings, on_clients)
             watch = partial(reloader.watch, settings.health_interval)
             stack.callback(supervise("config reload", watch).cancel)
 
@@ -127,6 +129,8 @@ class Router:
             pool=pool,
             request_timeout=settings.request_timeout,
             observer=Observers(*observers),
+            uuids=UuidOwners(),
+            spool=Spool(budget),
             trials=stack.enter_context(closing(Trials(fleet, dispatcher, pool))),
         )
         status = Status(

@@ -43,9 +43,9 @@ class RequestHandler:
         metrics: Metrics,
         is_ready: Callable[[], bool],
         *,
-        clients: ClientRegistry | None = None,
-        quotas: Quotas | None = None,
-        is_nearly_full: Callable[[], bool] = lambda: False,
+        clients: ClientRegistry,
+        quotas: Quotas,
+        is_nearly_full: Callable[[], bool],
     ) -> None:
         self._proxy = proxy
         self._admin = admin
@@ -56,8 +56,8 @@ class RequestHandler:
         self._is_nearly_full = is_nearly_full
         self._paths = INFERENCE_PATHS.union(settings.extra_path)
         self._origins = settings.allowed_origins
-        self._clients = clients or ClientRegistry(settings)
-        self._quotas = quotas or Quotas()
+        self._clients = clients
+        self._quotas = quotas
         self._admin_key = Keys([settings.admin_key])
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:

@@ -9,11 +9,9 @@ from typing import Protocol, Self
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from .connection import Body, EngineConnection
-from .errors import BROKEN, Died, Shortage, Unreachable, describe
+from .errors import Died, Shortage, Unreachable, describe
 from .pool import Endpoint, Pool
 from .reply import Reply
-
-__all__ = ["BROKEN", "Call", "Died", "Outgoing", "Unreachable", "Upstream", "describe", "fetch"]
 
 _STALE_WITHIN = 1.0
 _HELD_BACK = 2**20

@@ -86,25 +86,6 @@ async def test_it_shows_who_used_what_and_who_waits(rig):
     await held
 
 
-async def test_a_router_of_the_first_release_can_be_read(rig):
-    await rig.start(1)
-    document = await (await rig.client.get("/status.json")).json()
-    [engine] = document["engines"]
-    del document["prompt_tokens"], document["caches"]
-    del document["paused"], document["models"], document["usage"], engine["limit"]
-    del engine["prompt_tokens"], engine["kind"], engine["mm_cache"]
-    del document["verdict"], document["causes"], document["requests"]
-    del engine["requests"], engine["outage"], engine["outage_seconds"]
-
-    async def answer(request):
-        return web.json_response(document)
-
-    old = await rig.new_engine("old", answer=answer)
-    lines = rows(await output("status", f"127.0.0.1:{old.port}"))
-    assert "is ready" in lines[0]
-    assert "e0 up 1 0 - - - m" in lines
-
-
 async def test_names_are_shown_as_text(rig):
     model = "\x1b[2J\x9b\n\u202e:smile:[/]é"
     rig.engines = [await rig.new_engine("[red]a[/red]", models=[model])]

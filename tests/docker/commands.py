@@ -6,7 +6,8 @@ from unittest.mock import patch
 import click
 
 from limpet.cli.main import limpet
-from limpet.cli.options import PREFIX, Given, variable
+from limpet.cli.options import Given
+from limpet.cli.sources import PREFIX, variable
 from limpet.engine.settings import EngineSettings
 from limpet.router.config.settings import RouterSettings
 

@@ -43,10 +43,6 @@ def test_the_router_and_prometheus_follow_the_engines_by_dns():
     assert (lookup["names"], lookup["type"], lookup["port"]) == (["engine"], "A", str(engine.port))
 
 
-def test_the_released_name_is_a_link_to_the_compose_file():
-    assert (ROOT / "compose.yaml").readlink() == Path("docker-compose.yml")
-
-
 def test_the_manifests_name_this_version():
     [image, *_] = read("docker/kubernetes/kustomization.yaml")["images"]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
 
-from limpet.router.forwarding.dispatcher import Dispatcher, Ticket
+from limpet.router.forwarding.dispatcher import Dispatcher
+from limpet.router.forwarding.ticket import Ticket
 from limpet.router.http.errors import Refusal
 from limpet.router.media.hints import RoutingHints
 from limpet.router.placement.pinned import PinnedToEngine, PinnedToKey

@@ -1,7 +1,5 @@
 """Probes, failures and changes of membership come in any order. The fleet stays consistent."""
 
-import time
-
 from hypothesis import strategies as st
 from hypothesis.stateful import invariant, precondition, rule
 
@@ -59,11 +57,10 @@ class FleetMachine(AsyncMachine):
         assert not engine.capacity
 
     @precondition(lambda self: self.known)
-    @rule(data=st.data(), times=st.integers(1, 3), pause=st.sampled_from([0, NEVER]))
-    def fail_requests(self, data, times, pause):
-        engine = self.any_engine(data)
-        for _ in range(times):
-            self.do(lambda: self.fleet.blame(engine, "errors", sent=time.monotonic(), pause=pause))
+    @rule(data=st.data(), pause=st.sampled_from([0, NEVER]))
+    def fail_requests(self, data, pause):
+        if (engine := self.any_engine(data)).capacity:
+            self.do(lambda: self.fleet.eject(engine, "errors", pause))
 
     @precondition(lambda self: self.known)
     @rule(data=st.data())

@@ -8,7 +8,8 @@ import pytest
 
 from limpet.router.fleet.catalog import Catalog
 from limpet.router.fleet.fleet import Fleet
-from limpet.router.forwarding.dispatcher import Dispatcher, Ticket
+from limpet.router.forwarding.dispatcher import Dispatcher
+from limpet.router.forwarding.ticket import Ticket
 from limpet.router.http.sse import EventSplitter
 from limpet.router.placement.pinned import PinnedToKey
 from limpet.router.placement.simple import LeastLoaded

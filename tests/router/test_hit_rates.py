@@ -1,17 +1,14 @@
 """The engines' own cache counters, as the router reports them."""
 
 import shutil
-import ssl
 import subprocess
 import time
-from contextlib import closing
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from limpet.router.operations.sliding_counter import WINDOW, SlidingCounter
-from limpet.router.upstream.pool import Pool
 from tests.bodies import chat, image
 from tests.router.rig import ADMIN_KEY
 from tests.waiting import until
@@ -137,21 +134,6 @@ async def test_metrics_are_found_where_nim_serves_them(rig):
     async with TestServer(app) as nim:
         await rig.new_router(healthy=1, engine=[f"{nim.host}:{nim.port}"])
         await rig.until_metric("limpet_engine_info", 1, kind="vllm")
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-async def test_the_released_cache_monitor_still_scrapes_by_itself(rig):
-    from limpet.router.operations.cache_monitor import CacheMonitor
-
-    rig.engines = [await rig.new_engine("e0", metrics=built_in(5, 10))]
-    fleet = (await rig.new_router()).fleet
-    with (
-        closing(Pool(ssl.create_default_context())) as pool,
-        closing(CacheMonitor(fleet, pool, 0.01)) as monitor,
-    ):
-        fleet.set_drained(fleet.engines[0], True)  # any change makes it look at the fleet
-        await until(lambda: monitor.tallies)
-        assert monitor.tallies[fleet.engines[0]].latest.counts["mm_hits"] == 5
 
 
 @pytest.mark.parametrize(

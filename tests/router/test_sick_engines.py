@@ -76,7 +76,7 @@ async def test_at_most_half_of_a_fleet_is_ejected(rig):
     engines = rig.router.fleet.engines
     for engine, seen in zip(rig.engines[:2], engines, strict=False):
         engine.fail_with(500)
-        await send_until(rig, lambda seen=seen: seen.ejections or seen.record.strikes > 30)
+        await send_until(rig, lambda seen=seen: seen.ejections or len(seen.record.faults) > 30)
     await send_until(rig, lambda: engines[0].ejections > 1)
     assert [engine.ejections for engine in engines[1:]] == [0, 0]
 

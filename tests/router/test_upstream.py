@@ -14,7 +14,8 @@ import pytest
 from multidict import CIMultiDict
 
 from limpet.router.upstream import connection
-from limpet.router.upstream.call import Call, Died, Outgoing, Unreachable, fetch
+from limpet.router.upstream.call import Call, Outgoing, fetch
+from limpet.router.upstream.errors import Died, Unreachable
 from limpet.router.upstream.pool import Endpoint, Pool
 from tests.waiting import until
 

@@ -1,1 +1,0 @@
-../../compat/__init__.py

@@ -1,1 +1,0 @@
-../../compat/adapters.py

@@ -1,1 +1,0 @@
-../../compat/count_placement.py

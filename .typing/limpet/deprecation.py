@@ -1,1 +1,0 @@
-../../compat/deprecation.py

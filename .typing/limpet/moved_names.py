@@ -1,1 +1,0 @@
-../../compat/moved_names.py

@@ -1,1 +1,0 @@
-../../compat/simulated_router.py
