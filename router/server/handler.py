@@ -18,6 +18,7 @@ from ..forwarding.model_list import list_models, show_model
 from ..forwarding.proxy import Proxy
 from ..forwarding.quotas import Quotas
 from ..http import cors
+from ..http.browsers import refuse_foreign_pages
 from ..http.errors import Refusal
 from ..http.headers import PRIORITY, REQUEST_ID
 from ..http.routes import INFERENCE_PATHS, READ_ONLY_PATHS, STORED_RESPONSE
@@ -65,6 +66,8 @@ class RequestHandler:
         if self._origins:
             exchange.permissions = cors.permissions(request, self._origins)
         try:
+            if not self._clients.requires_key:
+                refuse_foreign_pages(request, self._origins)
             if self._is_for_an_engine(exchange):
                 self._admit(exchange)
                 return await self._proxy.forward(exchange)
