@@ -74,7 +74,8 @@ def up(line: CommandLine, /, **flags: Any) -> None:
     set_log_level(given)
     named = _named_keys(given, settings)
     needs_key = bool(settings.api_key) or named is not None
-    own_keys = {key for key in (*settings.api_key, *(named or ()), settings.admin_key) if key}
+    operators = filter(None, [settings.admin_key, settings.metrics_key])
+    own_keys = {*settings.api_key, *(named or ()), *operators}
     key = _engine_key(settings, own_keys, needs_key)
     inherited = _inherited_variables(own_keys, named or {})
     model = given.parse(EngineSettings, only=["model", "served_model_name"]).served_names[0]
@@ -131,7 +132,7 @@ def _engine_key(settings: RouterSettings, own_keys: set[SecretStr], needs_key: b
     if not settings.engine_api_key:
         return secrets.token_urlsafe(32) if needs_key else None
     if settings.engine_api_key in own_keys:
-        others = "--api-key and --admin-key, and from each client's key"
+        others = "--api-key, --admin-key and --metrics-key, and from each client's key"
         raise click.UsageError(f"--engine-api-key must differ from {others}")
     return settings.engine_api_key.get_secret_value()
 

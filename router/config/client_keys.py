@@ -42,8 +42,9 @@ def read_named_keys(settings: RouterSettings, file: ConfigFile | None) -> NamedK
             key = _key_of(client, source)
             if key in named:
                 raise ValueError(f"its key is also that of {named[key].name}")
-            if key in settings.api_key or key == settings.admin_key:
-                raise ValueError("its key must differ from --api-key and --admin-key")
+            if key in settings.api_key or key in (settings.admin_key, settings.metrics_key):
+                others = "--api-key, --admin-key and --metrics-key"
+                raise ValueError(f"its key must differ from {others}")
         except ValueError as error:
             cause = f"clients: {client.name}: {error}"
             fault = source.fault(("clients", index), cause) if source else SettingsError(cause)

@@ -117,6 +117,9 @@ class RouterSettings(BaseModel):
     admin_key: Key | None = Field(
         default=None, description="Turns on the admin API, with this key."
     )
+    metrics_key: Key | None = Field(
+        default=None, description="A key that shows every client's series in /metrics."
+    )
     engine_ca_file: FilePath | None = Field(
         default=None, description="A further certificate authority to trust for HTTPS engines."
     )
@@ -136,4 +139,6 @@ class RouterSettings(BaseModel):
             raise ValueError("--ssl-keyfile needs --ssl-certfile")
         if self.admin_key in self.api_key:
             raise ValueError("--admin-key must differ from --api-key, or every client is an admin")
+        if self.metrics_key in self.api_key:
+            raise ValueError("--metrics-key must differ from --api-key, or every client sees all")
         return self

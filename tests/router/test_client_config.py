@@ -13,7 +13,8 @@ BROKEN = {
     "{name: b, api_key: hunter1}": "b: its key is also that of a",
     "{name: b, api_key_env: SAME}": "b: its key is also that of a",
     "{name: b, api_key: hunter-plain}": "must differ from --api-key",
-    "{name: b, api_key: hunter-admin}": "must differ from --api-key and --admin-key",
+    "{name: b, api_key: hunter-admin}": "must differ from --api-key, --admin-key",
+    "{name: b, api_key: hunter-metrics}": "and --metrics-key",
     "{name: Anonymous, api_key: hunter2}": "name: anonymous stands for",
     "{name: 'b hunter2', api_key: k}": "name: expected up to 64",
     f"{{name: {'b' * 65}, api_key: k}}": "name: expected up to 64",
@@ -67,7 +68,11 @@ async def test_a_broken_client_is_refused_with_its_line(file, monkeypatch, entry
     for name, content in (KEY_FILES | {"huge": b"k" * 10_000}).items():
         file.with_name(name).write_bytes(content)
     file.write_text(listing("{name: a, api_key: hunter1}", entry))
-    keys = {"api_key": ["hunter-plain"], "admin_key": "hunter-admin"}
+    keys = {
+        "api_key": ["hunter-plain"],
+        "admin_key": "hunter-admin",
+        "metrics_key": "hunter-metrics",
+    }
     with pytest.raises(SettingsError) as refusal:
         await Router(RouterSettings(config=file, port=0, **keys)).__aenter__()
     assert ", line 3: " in str(refusal.value)
