@@ -17,7 +17,7 @@ from .options import Given
 from .sources import variable
 
 # Under `up`, these flags are the router's.
-SET_BY_UP = ("host", "port", "api_key")
+SET_BY_UP = ("host", "port", "api_key", "allowed_origins")
 
 
 def builtin_engines(

@@ -1,5 +1,6 @@
 """What `limpet up` would start, for a given command line."""
 
+import re
 import shlex
 
 import pytest
@@ -71,6 +72,8 @@ def test_each_engine_gets_gpus_of_its_own(up, flags, gpus):
         (f"{VLLM} --allowed-origins '[*]'", "not a JSON list"),
         (f"{VLLM} --admin-key a hunter2", "named twice"),
         (f"{VLLM} --api-key hunter2 --engine-api-key hunter2", "must differ"),
+        (f"{VLLM} --metrics-key hunter2 --engine-api-key hunter2", "and --metrics-key"),
+        (f"{VLLM} --metrics-key hunter2 --api-key hunter2", "--metrics-key must differ"),
         ("--backend vllm", "name the model"),
         ("--backend sglang", "'builtin' or 'vllm'"),
         ("-tp 2", "No such option: -tp. vLLM's flags need --backend vllm"),
@@ -166,6 +169,13 @@ def test_origins_are_the_routers_in_either_form(up, origins):
     assert plan.router.allowed_origins == ["https://a", "https://b"]
     assert plan.router.host == "127.0.0.2"
     assert passed_on(plan) == []
+
+
+def test_origins_and_the_operators_keys_do_not_reach_built_in_engines(up):
+    keys = {"LIMPET_ADMIN_KEY": "hunter1", "LIMPET_METRICS_KEY": "hunter2", "A_KEY": "hunter2"}
+    plan = up("m -dp 1 --allowed-origins https://page.test", **keys)
+    assert plan.router.allowed_origins == ["https://page.test"]
+    assert not re.search("hunter|page.test", str(plan.engines[0].environment))
 
 
 def test_the_log_level_reaches_the_engines(up, monkeypatch):
