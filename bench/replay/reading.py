@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from limpet.router.media.hints import read_hints
 from ..contenders import BenchError
 from .lines import STDIN, read_entries
 from .log_entries import read_entry
+from .parameters import read_parameters
 from .records import BadLine, Request, Uncomputed
 from .signatures import find_signed
 
@@ -24,7 +25,6 @@ _INPUT_FIELDS = frozenset(
     {"messages", "input", "inputs", "prompt", "query", "queries", "text", "texts", "text_1"}
     | {"data_1", "image_data", "images", "input_ids", "token_ids", "tokens"}
 )
-_ANSWER_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
 @dataclass
@@ -104,12 +104,12 @@ def _read_request(document: dict[str, Any], line: str) -> Request:
         body, line = inner, json.dumps(inner)
     if _INPUT_FIELDS.isdisjoint(body):
         raise BadLine("not a request: it has no messages, input or prompt")
-    hints = read_hints(line.encode())
-    limits = (body.get(name) for name in _ANSWER_LIMITS)
+    parameters = read_parameters(body)
+    hints = replace(read_hints(line.encode()), is_streamed=bool(parameters.stream))
     runs_no_model = str(document.get("url")).partition("?")[0] in NO_MODEL_PATHS
     return Request(
         hints,
         signed=tuple(find_signed(body, hints.media)),
-        max_tokens=next((limit for limit in limits if isinstance(limit, int) and limit > 0), None),
+        max_tokens=parameters.answer_limit,
         uncomputed=Uncomputed.NO_MODEL if runs_no_model else None,
     )

@@ -12,10 +12,12 @@ import pytest
 from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
+from rich.progress import Progress
 
 from limpet.bench.replay import lines as line_reader
 from limpet.bench.replay.arrays import ArraySplitter
 from limpet.bench.replay.log_entries import read_entry
+from limpet.bench.replay.reading import read_files
 from limpet.bench.stand_in import Costs, StandIn
 from limpet.cli.main import limpet
 from limpet.router.media.hints import read_hints
@@ -108,6 +110,13 @@ def test_format_1_still_opens():
         pytest.param(b"1" * 5000, "too long", id="long-number"),
         ({"secret": 1}, "not a request"),
         ({"custom_id": "secret", "response": {}}, "the batch's input file"),
+        (chat(max_tokens="secret"), "max_tokens: Input should be a valid integer"),
+        (chat(max_tokens=64.5), "max_tokens: Input should be a valid integer"),
+        (chat(max_tokens=0), "max_tokens: Input should be greater than 0"),
+        (chat(max_completion_tokens=-1), "max_completion_tokens: Input should be greater"),
+        (chat(sampling_params={"max_tokens": "secret"}), "sampling_params: max_tokens: "),
+        (chat(sampling_params="secret"), "sampling_params: Input should be an object"),
+        (as_batch(chat(stream="secret")), "stream: Input should be a valid boolean"),
         ({"limpet_log": 2, "secret": 1}, "upgrade Limpet"),
         ({"limpet_log": "secret"}, "not a format's number"),
         (logged(1, 0, media=["secret"]), "media"),
@@ -333,3 +342,35 @@ async def test_a_real_routers_log_replays_to_the_hits_that_its_engines_got(
     assert result.rate(policy) == real > 0
     last = read_entry(json.loads(log.read_text().splitlines()[-1]), file=0)
     assert last.hints == read_hints(encode(bodies[-1]))
+
+
+def read_body(tmp_path, **fields):
+    (file := tmp_path / "body.jsonl").write_bytes(jsonl([chat() | fields]))
+    [request] = read_files([str(file)], Progress(disable=True)).requests
+    return request
+
+
+@pytest.mark.parametrize(
+    ("fields", "limit"),
+    [
+        *(({"max_tokens": written}, 64) for written in (64, 64.0, "64", " 64.0 ")),
+        ({"max_tokens": None}, None),
+        ({"max_completion_tokens": "8", "max_tokens": 64}, 8),
+        ({"max_completion_tokens": None, "max_tokens": 64}, 64),
+        ({"max_output_tokens": 8.0}, 8),
+        ({"sampling_params": {"max_tokens": "8"}}, 8),
+        ({"sampling_params": {"max_new_tokens": 8.0}}, 8),
+        ({"sampling_params": [{"max_new_tokens": 8}, {"max_new_tokens": 9}]}, 9),
+        ({"sampling_params": {"max_new_tokens": 0}}, 1),
+        ({"max_tokens": 0, "echo": "true"}, 1),
+    ],
+)
+def test_an_answers_limit_is_read_as_an_engine_reads_it(tmp_path, fields, limit):
+    assert read_body(tmp_path, **fields).max_tokens == limit
+
+
+def test_so_is_the_flag_for_a_stream(tmp_path):
+    for written in (True, 1, "true", "yes"):
+        assert read_body(tmp_path, stream=written).hints.is_streamed
+    for written in (False, None, 0.0, "false", "False", "0", "off"):
+        assert not read_body(tmp_path, stream=written).hints.is_streamed
