@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import re
 import secrets
 import shlex
 import sys
@@ -20,6 +21,7 @@ from limpet.engine.settings import EngineSettings
 from limpet.router.config.address import EngineAddress
 from limpet.router.config.client_keys import NamedKeys, read_named_keys
 from limpet.router.config.errors import SettingsError
+from limpet.router.config.file import ConfigFile
 from limpet.router.config.settings import FLAGLESS, RouterSettings
 from limpet.router.fleet.supervisor import supervise
 from limpet.router.server import Router
@@ -55,6 +57,8 @@ _ROUTER_OPTIONS = RouterSettings.model_fields.keys() - FLAGLESS
 _OWN_FLAGS = {*map(flag, [*UpSettings.model_fields, *_ROUTER_OPTIONS, "model"])}
 # `up` has no --engine, and --log-level is a flag of vLLM's as well.
 _NOT_FOR_VLLM = _OWN_FLAGS - {"--engine", "--log-level"}
+# A key may be as plain as `1`, so only a variable with such a name is taken for a copy of one.
+_NAMES_A_SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 
 
 @click.command(cls=MixedCommand, options_metavar="[MODEL] [OPTIONS]")
@@ -77,7 +81,7 @@ def up(line: CommandLine, /, **flags: Any) -> None:
     operators = filter(None, [settings.admin_key, settings.metrics_key])
     own_keys = {*settings.api_key, *(named or ()), *operators}
     key = _engine_key(settings, own_keys, needs_key)
-    inherited = _inherited_variables(own_keys, named or {})
+    inherited = _inherited_variables(own_keys, named or {}, given.file)
     model = given.parse(EngineSettings, only=["model", "served_model_name"]).served_names[0]
     if chosen.backend == "vllm":
         children = vllm_engines(given, line, _NOT_FOR_VLLM, chosen.engines, inherited, key)
@@ -137,15 +141,18 @@ def _engine_key(settings: RouterSettings, own_keys: set[SecretStr], needs_key: b
     return settings.engine_api_key.get_secret_value()
 
 
-def _inherited_variables(own_keys: set[SecretStr], named: NamedKeys) -> dict[str, str]:
-    """Leaves out Limpet's own, and copies of its keys such as a client's OPENAI_API_KEY."""
+def _inherited_variables(
+    own_keys: set[SecretStr], named: NamedKeys, file: ConfigFile | None
+) -> dict[str, str]:
+    """Leaves out Limpet's own, those that gave a key, and copies such as OPENAI_API_KEY."""
     keys = {key.get_secret_value() for key in own_keys}
     holders = {client.api_key_env for client in named.values()}
+    holders |= file.key_variables if file else set()
     return {
         name: value
         for name, value in os.environ.items()
         if not (name.startswith(PREFIX) or name in holders)
-        and not ("KEY" in name.upper() and value in keys)
+        and not (_NAMES_A_SECRET.search(name) and value.strip() in keys)
     }
 
 

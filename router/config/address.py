@@ -14,11 +14,15 @@ from pydantic import (
 )
 from yarl import URL
 
+from .placeholders import ADVICE, is_placeholder
+
 _DEFAULT_PORTS = {"http": 80, "https": 443, "dns+http": 80, "dns+https": 443}
 _BEFORE_AN_OPTION = re.compile(r",(?=[a-z_-]+=)")
 
 
 def check_key(key: SecretStr) -> SecretStr:
+    if is_placeholder(key.get_secret_value()):
+        raise ValueError(ADVICE)
     if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
         raise ValueError("a key must be printable ASCII with no spaces, and not empty")
     return key
@@ -82,5 +86,7 @@ def _base_url(text: str) -> URL:
     is_odd = url.query_string or url.fragment or "@" in url.path
     if is_odd or not re.fullmatch(r"[\w.:%-]+", url.raw_host or ""):
         raise ValueError("expected a URL such as http://gpu1:8000")
+    if is_placeholder(url.password or ""):
+        raise ValueError(f"the URL's password: {ADVICE}")
     url = url.with_port(url.port or _DEFAULT_PORTS[url.scheme])
     return url.with_path(url.path.rstrip("/").removesuffix("/v1"))

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,18 @@ from pydantic import ValidationError
 from yaml.constructor import SafeConstructor
 
 from .errors import SettingsError
+from .placeholders import ADVICE
+from .variables import Loader, expand, names_in
 
 _LARGEST = 2**20
 _MOST_VALUES = 100_000  # aliases can make a small file a huge one
 _CHARACTERS_A_STEP = 1000  # so that aliases of a long text reach that limit sooner
 _MERGE = "<<"
 _UNUSABLE_CHARACTER = re.compile("[\0\ud800-\udfff]")  # no path, host or variable can hold one
+_NUMBER_OR_SWITCH = re.compile(
+    r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?|true|false"
+)
+_YAMLS_OWN_TAG = re.compile(r"tag:yaml\.org,2002:[a-z]+")
 
 Place = tuple[str | int, ...]
 
@@ -33,6 +39,7 @@ class ConfigFile:
     path: Path
     values: dict[str, Any]
     lines: dict[Place, int]
+    key_variables: set[str] = field(default_factory=set)  # those that a key was made from
 
     def fault(self, place: Place, cause: str) -> SettingsError:
         while place not in self.lines:
@@ -90,7 +97,7 @@ def parse_config(path: Path, content: bytes) -> ConfigFile:
 
 
 def _compose(content: bytes) -> yaml.Node | None:
-    loader = yaml.SafeLoader(content)
+    loader = Loader(content)
     try:
         return loader.get_single_node()
     except (ValueError, OverflowError):  # PyYAML lets these through, as for "\UFFFFFFFF"
@@ -108,6 +115,9 @@ class _Converter:
     def convert(self, node: yaml.Node, place: Place, *, in_json: bool = False) -> Any:
         self._count_steps(1 + len(node.value) // _CHARACTERS_A_STEP)
         self._file.lines.setdefault(place, node.start_mark.line + 1)
+        # A tag is not part of the value, so `!ENV TEAM_KEY` would make the name a key.
+        if not in_json and _holds_keys(place) and not _YAMLS_OWN_TAG.fullmatch(node.tag):
+            raise self._file.fault(place, f"a tag is not read, and {ADVICE}")
         if isinstance(node, yaml.SequenceNode):
             items = enumerate(node.value)
             return [self.convert(item, (*place, index), in_json=in_json) for index, item in items]
@@ -120,7 +130,19 @@ class _Converter:
     def _text(self, node: yaml.Node, place: Place) -> str | None:
         if _UNUSABLE_CHARACTER.search(node.value):
             raise self._file.fault(place, "an escape gives a character that no setting can hold")
-        return None if node.tag.endswith(":null") else node.value
+        if _holds_keys(place):
+            self._file.key_variables.update(names_in(node.value))
+        return None if node.tag.endswith(":null") else self._expanded(node.value, place)
+
+    def _expanded(self, written: str, place: Place) -> str:
+        """Comes after YAML has read the value, so that nothing in a variable is taken for YAML."""
+        try:
+            text = expand(written)
+        except ValueError as error:
+            raise self._file.fault(place, str(error)) from None
+        if text != written and _UNUSABLE_CHARACTER.search(text):
+            raise self._file.fault(place, "a variable is not UTF-8 text")
+        return text
 
     def _typed(self, node: yaml.Node, place: Place) -> Any:
         try:
@@ -129,7 +151,10 @@ class _Converter:
         except Exception:  # each of PyYAML's types fails in a way of its own, and quotes the value
             cause = "this is not a valid number, date or tag; if it is text, put it in quotes"
             raise self._file.fault(place, cause) from None
-        return value
+        if not isinstance(value, str) or (text := self._expanded(value, place)) == value:
+            return value
+        is_unquoted = isinstance(node, yaml.ScalarNode) and not node.style
+        return json.loads(text) if is_unquoted and _NUMBER_OR_SWITCH.fullmatch(text) else text
 
     def _mapping(self, node: yaml.MappingNode, place: Place, *, in_json: bool) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -146,8 +171,8 @@ class _Converter:
         """With merges resolved: a mapping's own entry wins, and then that of the earliest merge."""
         entries: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise _error_at(key, "expected a name before the colon")
+            if not isinstance(key, yaml.ScalarNode):  # which is how YAML reads `{{ name }}`
+                raise _error_at(key, "expected a name before the colon; a variable is ${NAME}")
             if (name := key.value.replace("-", "_")) in entries:
                 raise _error_at(key, f"{name if name == _MERGE else shown(name)} is given twice")
             entries[name] = key, value
@@ -165,6 +190,10 @@ class _Converter:
         self._steps += steps
         if self._steps > _MOST_VALUES:
             raise self._file.fault((), f"it has over {_MOST_VALUES:,} values")
+
+
+def _holds_keys(place: Place) -> bool:
+    return any(isinstance(part, str) and part.endswith("_key") for part in place)
 
 
 def _error_at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
