@@ -10,7 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ..chat_client import ChatClient, chat_client
-from ..contenders import free_port, server_process
+from ..contenders import server_process
+from ..ports import reserved_port
 from .settings import EngineBenchSettings
 
 LIMPET, PEER = "limpet engine", "transformers serve"
@@ -39,9 +40,8 @@ def is_peer_installed() -> bool:
 async def serving(
     name: str, weights: Path, cores: Sequence[int], settings: EngineBenchSettings
 ) -> AsyncIterator[ChatClient]:
-    port = free_port()
-    url, threads = f"http://127.0.0.1:{port}", str(len(cores))
-    with TemporaryDirectory() as model:
+    with reserved_port() as port, TemporaryDirectory() as model:
+        url, threads = f"http://127.0.0.1:{port}", str(len(cores))
         tiling = link_model(weights, Path(model), settings.tiling)
         launch = _limpet(model, tiling) if name == LIMPET else _peer(model)
         command = [sys.executable, *launch.arguments, "--host=127.0.0.1", f"--port={port}"]

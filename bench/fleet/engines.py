@@ -13,7 +13,8 @@ import aiohttp
 from limpet.router.operations.cache_counters import read_counters
 from limpet.router.operations.cache_reset import RESET_ROUTES
 
-from ..contenders import BenchError, free_port, server_process
+from ..contenders import BenchError, server_process
+from ..ports import reserved_port
 from .settings import FleetBenchSettings
 from .vllm_dp import Launch, as_one_server, comparable_binding, launches_of
 from .work_done import WorkDone
@@ -88,22 +89,23 @@ async def data_parallel_server(
     engines: Sequence[Launch], settings: FleetBenchSettings
 ) -> AsyncIterator[Engines]:
     """One `vllm serve -dp N` in the place of N engines, which must have stopped."""
-    launch, port = as_one_server(engines), free_port()
-    url = f"http://127.0.0.1:{port}"
-    async with (
-        server_process(
-            "vllm serve -dp",
-            [*launch.command, "--port", str(port)],
-            f"{url}/health",
-            cores=launch.cores,
-            variables=launch.environment,
-            inherit=False,
-            start_timeout=_START_TIMEOUT,
-            stop_grace=_STOP_GRACE,
-        ),
-        _session(settings) as session,
-    ):
-        yield Engines([url], session, ranks=len(engines))
+    launch = as_one_server(engines)
+    with reserved_port() as port:
+        url = f"http://127.0.0.1:{port}"
+        async with (
+            server_process(
+                "vllm serve -dp",
+                [*launch.command, "--port", str(port)],
+                f"{url}/health",
+                cores=launch.cores,
+                variables=launch.environment,
+                inherit=False,
+                start_timeout=_START_TIMEOUT,
+                stop_grace=_STOP_GRACE,
+            ),
+            _session(settings) as session,
+        ):
+            yield Engines([url], session, ranks=len(engines))
 
 
 def _session(settings: FleetBenchSettings) -> aiohttp.ClientSession:
@@ -121,19 +123,20 @@ async def _limpet_up(settings: FleetBenchSettings) -> AsyncIterator[tuple[int, l
     """Yields its id and its engines' URLs. Its router stays idle: each contender starts afresh."""
     flags = settings.up
     for_engines = _WITH_RESET_ROUTES | comparable_binding() if settings.starts_vllm else {}
-    port, key = free_port(), secrets.token_hex()
-    url = f"http://127.0.0.1:{port}"
-    async with (
-        server_process(
-            "limpet up",
-            [sys.executable, "-m", "limpet.cli", "up", *shlex.split(flags), f"--port={port}"],
-            f"{url}/ready",
-            variables={"LIMPET_ADMIN_KEY": key, **for_engines},
-            start_timeout=_START_TIMEOUT,
-            stop_grace=_STOP_GRACE,
-        ) as pid,
-        aiohttp.ClientSession(headers={"x-api-key": key}) as session,
-    ):
-        async with session.get(f"{url}/admin/engines") as reply:
-            listed = (await reply.json())["engines"]
-        yield pid, [engine["url"] for engine in listed]
+    key = secrets.token_hex()
+    with reserved_port() as port:
+        url = f"http://127.0.0.1:{port}"
+        async with (
+            server_process(
+                "limpet up",
+                [sys.executable, "-m", "limpet.cli", "up", *shlex.split(flags), f"--port={port}"],
+                f"{url}/ready",
+                variables={"LIMPET_ADMIN_KEY": key, **for_engines},
+                start_timeout=_START_TIMEOUT,
+                stop_grace=_STOP_GRACE,
+            ) as pid,
+            aiohttp.ClientSession(headers={"x-api-key": key}) as session,
+        ):
+            async with session.get(f"{url}/admin/engines") as reply:
+                listed = (await reply.json())["engines"]
+            yield pid, [engine["url"] for engine in listed]
