@@ -11,9 +11,10 @@ from limpet.engine.settings import EngineSettings
 
 from .child import Child, places_for
 from .devices import share_out
-from .engine import require_engine_extra
+from .engine import SOCKET_FLAG, require_engine_extra
 from .logs import LogSettings
 from .options import Given
+from .ports import CAN_HAND_OVER, Reservation
 from .sources import variable
 
 # Under `up`, these flags are the router's.
@@ -30,11 +31,16 @@ def builtin_engines(
     environment |= given.variables_for(LogSettings, without=())
     if key:
         environment[variable("api_key")] = json.dumps([key])
-    command = [sys.executable, "-m", "limpet.cli", "engine", "--port"]
+    places = places_for(share_out(settings.device, count), hand_over=CAN_HAND_OVER)
     return [
-        Child(name, port, [*command, str(port)], environment, share)
-        for name, port, share in places_for(share_out(settings.device, count))
+        Child(name, reservation.port, _command(reservation), environment, share, reservation)
+        for name, reservation, share in places
     ]
+
+
+def _command(reservation: Reservation) -> list[str]:
+    handed = [f"{SOCKET_FLAG}={descriptor}" for descriptor in reservation.descriptors]
+    return [sys.executable, "-m", "limpet.cli", "engine", *handed, "--port", str(reservation.port)]
 
 
 def _download(model: str) -> None:

@@ -1,16 +1,14 @@
 """One engine process, kept alive."""
 
 import asyncio
-import ctypes
 import logging
 import os
 import signal
-import socket
 import sys
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import BinaryIO
@@ -19,18 +17,17 @@ import click
 
 from limpet.router.fleet.supervisor import supervise
 
+from . import launcher
 from .devices import Share
+from .ports import LOOPBACK, Reservation
 from .root_cause import root_cause
 
 log = logging.getLogger(__name__)
-
-LOOPBACK = "127.0.0.1"
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 _STABLE_AFTER = 60.0
 _STOP_GRACE = 20.0  # the router has drained by then, so this is only for letting go of the device
 _LINES_KEPT = 2000  # several times the tracebacks of one failure
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass
@@ -42,6 +39,7 @@ class Child:
     command: Sequence[str]
     environment: Mapping[str, str] = field(repr=False)  # it may hold keys
     share: Share
+    reservation: Reservation | None = None  # of `port`
     _last_words: str = ""
 
     @property
@@ -57,7 +55,7 @@ class Child:
             try:
                 ending = _describe(await self._run_once(printed))
                 self._last_words = root_cause(printed)
-            except OSError as error:  # such as a command that is gone, or no memory for a fork
+            except OSError as error:  # such as no memory for a fork
                 ending, self._last_words = (
                     f"failed ({error.strerror})",
                     f"cannot run {self.command[0]}",
@@ -74,33 +72,34 @@ class Child:
 
     async def _run_once(self, printed: deque[str]) -> int:
         async with _pipe() as (reader, write_end):
-            with write_end:
-                process = await asyncio.create_subprocess_exec(
-                    *self.command,
-                    env={**self.environment, **self.share.environment()},
-                    stdin=asyncio.subprocess.DEVNULL,
-                    stdout=write_end,
-                    stderr=write_end,
-                    start_new_session=True,  # Ctrl-C must reach the router first, so that it drains
-                    preexec_fn=self._confine,
-                )
-            log.info(
-                "Started %s (pid %d) on %s, at %s", self.name, process.pid, self.share, self.url
-            )
             output = supervise(f"output of {self.name}", partial(self._echo, reader, printed))
             try:
-                return await process.wait()
+                with self.reservation.lent() if self.reservation else nullcontext():
+                    with write_end:
+                        process = await self._start(write_end)
+                    try:
+                        return await process.wait()
+                    finally:
+                        await _stop(process)
             finally:
-                await _stop(process)
                 await asyncio.wait([output], timeout=1)
                 output.cancel()
 
-    def _confine(self) -> None:
-        if sys.platform == "linux":
-            # The kernel stops the engine when this process ends, even by SIGKILL.
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-            if self.share.cores:
-                os.sched_setaffinity(0, self.share.cores)
+    async def _start(self, output: BinaryIO) -> asyncio.subprocess.Process:
+        cores = " ".join(map(str, self.share.cores))
+        process = await asyncio.create_subprocess_exec(
+            # The flags keep the engine's PYTHONPATH and packages from acting on the launcher.
+            *(sys.executable, "-I", "-S", launcher.__file__, str(os.getpid()), cores),
+            *self.command,
+            env={**self.environment, **self.share.environment()},
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=self.reservation.descriptors if self.reservation else (),
+            start_new_session=True,  # Ctrl-C must reach the router first, so that it drains
+        )
+        log.info("Started %s (pid %d) on %s, at %s", self.name, process.pid, self.share, self.url)
+        return process
 
     async def _echo(self, reader: asyncio.StreamReader, printed: deque[str]) -> None:
         while not reader.at_eof():
@@ -128,12 +127,14 @@ async def _pipe() -> AsyncIterator[tuple[asyncio.StreamReader, BinaryIO]]:
             yield reader, writer
 
 
-def places_for(shares: Sequence[Share]) -> list[tuple[str, int, Share]]:
-    """Gives each share an engine's name and a free port."""
-    with ExitStack() as held:
-        sockets = [held.enter_context(socket.create_server((LOOPBACK, 0))) for _ in shares]
-        ports = [bound.getsockname()[1] for bound in sockets]
-    return [(f"engine-{n}", ports[n], share) for n, share in enumerate(shares)]
+def places_for(
+    shares: Sequence[Share], *, hand_over: bool
+) -> Iterator[tuple[str, Reservation, Share]]:
+    """Gives each share an engine's name, and a port that is held until the command ends."""
+    command = click.get_current_context()
+    for number, share in enumerate(shares):
+        reservation = command.with_resource(closing(Reservation(hand_over=hand_over)))
+        yield f"engine-{number}", reservation, share
 
 
 async def _stop(process: asyncio.subprocess.Process) -> None:

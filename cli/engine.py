@@ -4,28 +4,41 @@ from importlib.util import find_spec
 from typing import Any
 
 import click
+from pydantic import BaseModel
 
 from limpet.engine.errors import StartupError
 from limpet.engine.settings import EngineSettings
+from limpet.router.config.address import Key
 
 from .logs import LogSettings, set_log_level
 from .options import Given, options_of
 from .spellings import VllmSpellings
 
+# How `limpet up` hands over a bound socket, in the place of --host and --port.
+SOCKET_FLAG = "--socket-fd"
+
+
+class _Keys(BaseModel):
+    """Holds an engine's keys to the router's rules, which the engine may not import."""
+
+    api_key: list[Key] = []
+
 
 @click.command(cls=VllmSpellings)
 @options_of(EngineSettings)
 @options_of(LogSettings)
-def engine(**flags: Any) -> None:
+@click.option(SOCKET_FLAG, type=int, hidden=True)
+def engine(socket_fd: int | None, **flags: Any) -> None:
     """Run one engine: a model on one device, with its own caches."""
     given = Given(flags)
+    given.parse(_Keys)
     settings = given.parse(EngineSettings)
     set_log_level(given)
     require_engine_extra()
     from limpet.engine.server import serve
 
     try:
-        serve(settings)
+        serve(settings, socket_fd)
     except StartupError as error:
         raise click.ClickException(str(error)) from None
 

@@ -8,11 +8,13 @@ from pathlib import Path
 import click
 
 from limpet.engine.settings import EngineSettings
+from limpet.router.config.placeholders import ADVICE, is_placeholder
 from limpet.router.config.settings import RouterSettings
 
 from .arguments import CommandLine, Flag
-from .child import LOOPBACK, Child, places_for
+from .child import Child, places_for
 from .options import Given
+from .ports import LOOPBACK
 from .sources import flag
 from .vllm_defaults import default_flags
 from .vllm_devices import vllm_shares
@@ -54,6 +56,8 @@ def vllm_engines(
     for name, nearest in _BUILT_IN_ONLY.items():
         if source := given.source(name):
             raise click.UsageError(f"{source} is for the built-in engine; with vLLM, see {nearest}")
+    if not key and is_placeholder(inherited.get(KEY_VARIABLE, "")):
+        raise click.UsageError(f"{KEY_VARIABLE}: {ADVICE}")
     passed_on = [flag for flag in line.flags if flag.name not in limpets]
     flags = read_vllm_flags([*_set_elsewhere(given, passed_on), *passed_on], limpets)
     workers = flags.gpus_per_engine
@@ -71,10 +75,12 @@ def vllm_engines(
 
     keys = {KEY_VARIABLE: key, "HF_TOKEN": flags.hub_token}
     common = _fit_to_inherit(inherited) | {name: value for name, value in keys.items() if value}
-    return [
-        Child(name, port, [*command, str(port)], common | _kept_apart(common, name, number), share)
-        for number, (name, port, share) in enumerate(places_for(shares))
-    ]
+    children = []
+    # vLLM takes no socket from its parent, so it binds beside the reservation.
+    for number, (name, reservation, share) in enumerate(places_for(shares, hand_over=False)):
+        port, environment = reservation.port, common | _kept_apart(common, name, number)
+        children.append(Child(name, port, [*command, str(port)], environment, share, reservation))
+    return children
 
 
 def _set_elsewhere(given: Given, on_the_line: list[Flag]) -> Iterator[Flag]:

@@ -27,15 +27,19 @@ _MACOS_FILES = 10_240  # It reports no hard limit, but refuses more than this.
 _M_ARENA_MAX = -8
 
 
-def serve(settings: EngineSettings) -> None:
-    """Serve until SIGTERM or SIGINT, and return once every accepted request is answered."""
+def serve(settings: EngineSettings, socket_fd: int | None = None) -> None:
+    """Serve until SIGTERM or SIGINT, and return once every accepted request is answered.
+
+    `socket_fd` is an inherited socket that is already bound, to use in the place of a new one.
+    """
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     _raise_open_file_limit()
     _share_one_heap()
-    # Loading can take minutes, so learn first whether the port is to be had.
-    _listen(settings).close()
+    if socket_fd is None:
+        # Loading can take minutes, so learn first whether the port is to be had.
+        _listen(settings).close()
     model = load_model(settings)
-    with _listen(settings) as listening:
+    with _listen(settings) if socket_fd is None else _listen_on(socket_fd) as listening:
         uvloop.run(_serve(model, settings, listening))
 
 
@@ -89,3 +93,12 @@ def _listen(settings: EngineSettings) -> socket.socket:
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
         raise StartupError(f"cannot listen on {settings.host}:{settings.port}: {cause}") from error
+
+
+def _listen_on(socket_fd: int) -> socket.socket:
+    bound = socket.socket(fileno=socket_fd)
+    # An earlier engine's connections linger on the port. Set any sooner, this would let another
+    # server take the port while the model loads.
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    bound.listen(_BACKLOG)
+    return bound

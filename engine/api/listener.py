@@ -52,6 +52,11 @@ class Listener:
         for chore in self._chores:
             chore.cancel()
         await asyncio.wait(self._chores)
+        # `limpet up` holds this socket too, so closing it would leave it listening. This refuses
+        # clients at once, and keeps other servers off the port.
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        with suppress(OSError):  # macOS cannot shut down a listening socket
+            self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
         await self._runner.cleanup()
 

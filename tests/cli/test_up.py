@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import openai
 import pytest
@@ -12,6 +13,7 @@ from PIL import Image, ImageDraw
 
 from tests.bodies import image_part, user
 from tests.cli.process import Server, eventually, get, is_running, run
+from tests.cli.test_up_ports import can_take, is_refused, on_linux
 from tests.scraping import total
 
 KEY = "hunter2,hunter3"
@@ -115,3 +117,15 @@ def test_no_engine_outlives_a_fleet_that_is_stopped_while_starting(how):
         assert get(f"{up.url}/v1/models")[0] == 503
         up.stop(how)
         eventually(lambda: not any(map(is_running, up.engine_pids())))
+
+
+@on_linux
+def test_no_server_can_take_the_port_of_an_engine_that_is_loading():
+    with Server("up", "--engines", 1, "--device", "cpu") as up:
+        [pid] = up.wait_for(up.engine_pids)
+        os.kill(pid, signal.SIGSTOP)  # so that it cannot finish loading
+        try:
+            port = urlsplit(up.engine_url("engine-0")).port
+            assert (can_take(port), is_refused(port)) == (False, True)
+        finally:
+            os.kill(pid, signal.SIGCONT)

@@ -1,15 +1,18 @@
 """Clients that hold a connection and ask nothing must not keep the rest out."""
 
+import os
 import resource
 import socket
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from unittest.mock import patch
 
 import aiohttp
 import pytest
 from aiohttp import web
 
+from limpet.cli.ports import Reservation
 from limpet.engine.api import connection, listener
+from tests.cli.test_up_ports import can_take, is_refused, on_linux
 
 CAPACITY = 4
 
@@ -49,3 +52,14 @@ async def test_mute_clients_make_way_in_a_crowd(address, monkeypatch):
         http = await stack.enter_async_context(aiohttp.ClientSession())
         async with http.get("http://{}:{}/other".format(*address)) as reply:
             assert reply.status == 200
+
+
+@on_linux
+async def test_clients_are_refused_once_it_ends_though_the_parent_holds_the_socket():
+    with closing(Reservation(hand_over=True)) as reservation:
+        inherited = socket.socket(fileno=os.dup(*reservation.descriptors))
+        inherited.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        inherited.listen()
+        async with listener.Listener(web.AppRunner(web.Application()), inherited):
+            assert not is_refused(reservation.port)
+        assert (can_take(reservation.port), is_refused(reservation.port)) == (False, True)
