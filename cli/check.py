@@ -70,7 +70,7 @@ def _view(target: Target) -> RouterView:
     except click.ClickException as error:
         raise _CouldNotCheck(error.message) from None
     key = next(iter(target.api_key), None)
-    return RouterView(URL(target.router), key, status.policy, status.members)
+    return RouterView(URL(target.router), key, status.policy, status.members, status.cache_salt)
 
 
 class _CouldNotCheck(click.ClickException):

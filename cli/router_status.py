@@ -133,6 +133,15 @@ class ClientUsage:
 
 
 @dataclass(frozen=True)
+class UncachedRequests:
+    """One client's recent requests that did without a cache, and how to get it back."""
+
+    client: str
+    requests: int
+    remedy: str
+
+
+@dataclass(frozen=True)
 class RouterStatus:
     """The fields of `/status.json` that the commands use."""
 
@@ -152,6 +161,8 @@ class RouterStatus:
     verdict: str
     causes: list[str]
     requests: Requests
+    uncached: list[UncachedRequests]
+    cache_salt: str | None  # of the key that asked
 
     @property
     def members(self) -> list[EngineStatus]:

@@ -25,7 +25,7 @@ def status(as_json: bool, **flags: Any) -> None:
     if as_json:
         click.echo(json.dumps(document, indent=2))
     else:
-        parts = (_engines, _model_loads, _caches, _decisions, _usage)
+        parts = (_engines, _model_loads, _caches, _uncached, _decisions, _usage)
         show(_summary(target, router), *filter(None, (part(router) for part in parts)))
 
 
@@ -131,6 +131,15 @@ def _caches(router: RouterStatus) -> RenderableType:
     rows = table("Cache", "Hits", "Meaning", numbers=("Hits",))
     for name, cache in router.caches.items():
         rows.add_row(plain(name), _percent(cache.hit_rate), plain(cache.meaning, "dim"))
+    return rows
+
+
+def _uncached(router: RouterStatus) -> RenderableType | None:
+    if not router.uncached:
+        return None
+    rows = table("Client", "Uncached", "Why, and the remedy", numbers=("Uncached",))
+    for each in router.uncached:
+        rows.add_row(plain(each.client), f"{each.requests:,}", plain(each.remedy, "yellow"))
     return rows
 
 

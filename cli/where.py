@@ -11,7 +11,7 @@ from rich.console import RenderableType
 
 from limpet.router.fleet.catalog import ModelIndex
 from limpet.router.fleet.engine import State
-from limpet.router.media.digest import digest_file, digest_media
+from limpet.router.media.digest import digest_file, digest_media, digest_salt, salted
 from limpet.router.media.hints import RoutingHints
 from limpet.router.placement.policy import Choice
 from limpet.router.placement.rendezvous import rank
@@ -22,7 +22,7 @@ from .router_status import EngineStatus, Target, fetch_status
 from .terminal import condition, plain, printable, show, table
 
 _URL = re.compile(r"data:|[a-z][a-z0-9+.-]*://", re.IGNORECASE)
-_CAVEAT = "A session id, a uuid, other images, earlier turns or a change in load can move it."
+_CAVEAT = "A session id, a uuid, a cache salt, other images, earlier turns or load can move it."
 
 
 @click.command()
@@ -35,10 +35,14 @@ def where(image: str, model: str | None, **flags: Any) -> None:
     IMAGE is a file, keyed as if it were sent inline, or a URL, which is keyed by its text and never
     fetched. The answer is for a request with only that image. A session id, a uuid, other images,
     earlier turns or load can move a request, and its x-limpet-reason header then says why.
+
+    Each named client has homes of its own, so give that client's key.
     """
     target = Given(flags).parse(Target)
     key = digest_media(image) if _URL.match(image) else _key_of_file(Path(image))
     router, _ = fetch_status(target)
+    if router.cache_salt:
+        key = salted(key, digest_salt(router.cache_salt))
     ranking = rank(key, _engines_for(model, router.members))
     usable = [engine for engine in ranking if engine.has_room]
 
@@ -77,6 +81,8 @@ def _engines_for(model: str | None, engines: list[EngineStatus]) -> Sequence[Eng
         problem = "the engines differ, so name one"
     elif (serving := index.get(model)) is not None:
         return serving
+    elif len(index.models) == 1 and index.is_all_listed:
+        return engines  # they may know it as an alias
     else:
         problem = "no engine serves it"
     raise click.UsageError(f"--model: {problem}. {printable(index.describe_models())}")

@@ -1,5 +1,6 @@
 """Finds a way to each engine: by its own address, or through a router by a session id."""
 
+import json
 import re
 import ssl
 from collections import Counter
@@ -64,6 +65,7 @@ class RouterView:
     key: SecretStr | None
     policy: str
     members: Sequence[Member]
+    cache_salt: str | None  # that of the key, which gives it homes of its own
 
     def client(self, session: aiohttp.ClientSession) -> Client:
         headers = {"Authorization": f"Bearer {self.key.get_secret_value()}"} if self.key else {}
@@ -104,7 +106,7 @@ async def _addresses(address: EngineAddress) -> Sequence[str | None]:
 
 
 def behind_router(router: RouterView, client: Client) -> list[Subject]:
-    sessions = _sessions_by_home(router.members)
+    sessions = _sessions_by_home(router.members, router.cache_salt)
     places = [_server_and_rank(member.name) for member in router.members]
     ranks = Counter(server for server, number in places if number is not None)
     subjects = []
@@ -125,12 +127,13 @@ def _server_and_rank(name: str) -> tuple[str, int | None]:
     return (ranked[1], int(ranked[2])) if ranked else (name, None)
 
 
-def _sessions_by_home(members: Sequence[Member]) -> dict[str, str]:
+def _sessions_by_home(members: Sequence[Member], cache_salt: str | None) -> dict[str, str]:
     """A session id for each engine, found with the router's own hashing and no request."""
     sessions: dict[str, str] = {}
+    body = json.dumps({"cache_salt": cache_salt}).encode()
     for number in range(_SESSIONS_TRIED_PER_ENGINE * len(members)):
         session = f"limpet-check-{number}"
-        key = read_hints(b"{}", session_id=session).session or 0
+        key = read_hints(body, session_id=session).session or 0
         sessions.setdefault(rank(key, members)[0].name, session)
         if len(sessions) == len(members):
             break

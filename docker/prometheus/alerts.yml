@@ -62,6 +62,15 @@ groups:
         annotations:
           summary: "Engine {{ $labels.engine }} is down or ejected on {{ $value }} of the routers."
 
+      - alert: LimpetConfigBroken
+        expr: limpet_config_broken == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Router {{ $labels.instance }} cannot use its edited config, so a key that the edit
+            revokes still works.
+
       # The bar is the fleet's own past, since traffic with no repeats is not a fault.
       - alert: LimpetHitRateCollapsed
         expr: |

@@ -1,22 +1,18 @@
-"""Reads a request's body within the budget, and its hints without stalling other requests."""
+"""Reads a request's body within the budget."""
 
 import asyncio
 import ctypes
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 
 from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from ..config.settings import MIB, RouterSettings
-from ..http.codings import BROKEN_CODING, Decoder, decoders_for
 from ..http.errors import Refusal
-from ..media.hints import RoutingHints, read_hints
-from ..media.skeleton import Buffer, Skeleton
+from ..media.skeleton import Buffer
 from .budget import Reservation
 from .connection import READ_AHEAD, connection_of
 
-_LIGHT_STRUCTURE, _LIGHT_BODY = 64 * 1024, 2 * MIB
 _SMALL_BODY = 16 * 1024
 _STEP = 256 * 1024
 # A Content-Length is only a claim. A short body is reserved whole at its first byte, and a longer
@@ -29,21 +25,16 @@ _uncleared_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctyp
     ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
 )
 
-# Few threads, since each competes with the event loop for the GIL.
-_INSPECTORS = ThreadPoolExecutor(2, "inspector")
-
 
 class BodyReader:
     """Reads bodies up to `--max-body-mb`, and only as far as their reservations have room."""
 
     def __init__(self, settings: RouterSettings) -> None:
         self._limit = int(settings.max_body_mb * MIB)
-        header = settings.session_header
-        self._session_header = None if header.lower() == "none" else header
 
     async def read(self, request: web.BaseRequest, reservation: Reservation) -> Buffer:
         length = request.content_length
-        self._check_size(length or 0)
+        check_size(length or 0, self._limit)
         if request.content.is_eof() and length is not None:
             await reservation.grow_to(length)
             return request.content.read_nowait()
@@ -60,54 +51,21 @@ class BodyReader:
         except (HttpProcessingError, web.RequestPayloadError):
             raise Refusal(400, "broken_body", "The body's chunked encoding is broken.") from None
 
-    async def inspect(
-        self, request: web.BaseRequest, body: Buffer, reservation: Reservation
-    ) -> RoutingHints:
-        given, size = request.headers, reservation.size
-        if coding := given.get("content-encoding"):
-            for decoder in decoders_for(coding):
-                body = await self._decode(body, decoder, reservation)
-        # Finding a skeleton is quick, and its size tells whether the rest will be.
-        source = Skeleton(body) if len(body) <= _LIGHT_BODY else body
-        session = given.get(self._session_header, "") if self._session_header else ""
-        arguments = source, given.get("content-type", ""), session
-        if isinstance(source, Skeleton) and source.size <= _LIGHT_STRUCTURE:
-            hints = read_hints(*arguments)
-        else:
-            loop = asyncio.get_running_loop()
-            hints = await loop.run_in_executor(_INSPECTORS, read_hints, *arguments)
-        reservation.shrink_to(size)
-        return hints
-
     async def _read_chunked(self, request: web.BaseRequest, reservation: Reservation) -> Buffer:
         body, content = bytearray(), request.content
         while not content.at_eof():
             with _uploading(request):  # the wait for the budget, below, is no stall
                 while len(body) <= reservation.size and (chunk := await content.readany()):
                     body += chunk
-            self._check_size(len(body))
+            check_size(len(body), self._limit)
             await reservation.grow_to(len(body) + (0 if content.at_eof() else _STEP))
         reservation.shrink_to(len(body))
         return body
 
-    async def _decode(self, packed: Buffer, decoder: Decoder, reservation: Reservation) -> Buffer:
-        """Only to read hints from: the engine gets the original. Empty if broken or too large."""
-        plain, held = bytearray(), reservation.size
-        try:
-            for piece in decoder(packed):
-                plain += piece
-                if len(plain) > self._limit:
-                    return b""
-                await reservation.grow_to(held + len(plain))
-                await asyncio.sleep(0)
-        except BROKEN_CODING:
-            return b""
-        return plain
 
-    def _check_size(self, size: int) -> None:
-        if size > self._limit:
-            limit = f"{self._limit / MIB:g} MiB"
-            raise Refusal(413, "body_too_large", f"The body is over the limit of {limit}.")
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise Refusal(413, "body_too_large", f"The body is over the limit of {limit / MIB:g} MiB.")
 
 
 async def read_small(request: web.BaseRequest) -> bytes:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ..http.errors import Refusal
 from ..placement.priority import RANKS, Priority
+from ..scoping.scope import Scope
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +17,7 @@ class Client:
     models: frozenset[str] | None = None  # None allows any
     max_concurrent: int | None = None
     tokens_per_minute: int | None = None
+    scope: Scope | None = None  # None on a router with no named clients
 
     def may_use(self, model: str | None) -> bool:
         """A request that names no model could reach any, so it needs a key for all."""
@@ -29,6 +31,11 @@ class Client:
             allowed = ", ".join(sorted(self.models or ()))
             message = f"With this key, a request must name one of these models: {allowed}."
             raise Refusal(403, "model_not_allowed", message)
+
+    def require_response(self, response_id: str) -> None:
+        """Answers for another's response as for one that does not exist."""
+        if self.scope and not self.scope.owns_response(response_id, self.models):
+            raise Refusal(404, "response_not_found", "This key has no response with that id.")
 
     def grant_priority(self, asked: str | None) -> Priority:
         """For a request with this `x-limpet-priority`."""

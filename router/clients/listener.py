@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import partial
 from ipaddress import ip_address
@@ -23,6 +23,7 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 _IDLE_FOR = 620  # longer than the load balancers in front, so that they close first
 _QUIET_FOR = 1.0  # after which a kept-alive client is unlikely to be sending its next request
 _LOOK_EVERY = 0.02
+_LAST_WORDS = 2  # seconds past the grace period, for the refusals of the requests that are left
 
 
 def _is_not_a_bad_request(record: logging.LogRecord) -> bool:
@@ -47,13 +48,13 @@ class Listener:
         requires_key: bool,
         count_engines: Callable[[], int],
     ) -> None:
-        self.is_draining = False
+        self.is_draining = self.is_out_of_grace = False
         self._handler = handler
         self._settings = settings
         self._requires_key = requires_key
         self._count_engines = count_engines
         self._connections: set[ClientConnection] = set()
-        self._requests: set[asyncio.Task[Any]] = set()
+        self._requests: dict[asyncio.Task[Any], ClientConnection] = {}
 
     async def __aenter__(self) -> Self:
         settings, self._tls = self._settings, towards_clients(self._settings)
@@ -105,6 +106,20 @@ class Listener:
                 self._disconnect()  # at once, before another request can begin
         except TimeoutError:
             log.warning("The grace period ended with %d requests open", len(self._requests))
+            await self._give_up()
+
+    async def _give_up(self) -> None:
+        """Cancels each request, so that its handler can refuse it, and lets the refusals arrive."""
+        self.is_out_of_grace = True
+        self._acceptor.close()
+        clients = list(self._requests.values())
+        for task in self._requests:
+            task.cancel()
+        # A client that is still uploading reads its refusal only once it has sent the rest.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_WORDS):
+                for connection in clients:
+                    await connection.closed.wait()
 
     async def _until_quiet(self) -> None:
         """A client that was promised keep-alive gets time to send one more request."""
@@ -165,14 +180,14 @@ class Listener:
             return web.Response()  # never sent: the client has left
         connection = connection_of(request)
         connection.begin_request()
-        self._requests.add(task)
+        self._requests[task] = connection
         try:
             return await self._handler(request)
         finally:
-            self._requests.discard(task)
+            del self._requests[task]
             connection.end_request()
 
 
-async def _finish(tasks: set[asyncio.Task[Any]]) -> None:
+async def _finish(tasks: Collection[asyncio.Task[Any]]) -> None:
     if tasks:
         await asyncio.wait(tasks)

@@ -1,12 +1,15 @@
 """Finds whose key a request carries."""
 
 import logging
+from dataclasses import replace
 
 from multidict import MultiMapping
 
 from ..config.client_keys import NamedKeys
 from ..config.clients import ClientSettings
 from ..config.settings import RouterSettings
+from ..placement.priority import Priority
+from ..scoping.scope import Scope
 from .client import ANONYMOUS, Client
 from .keys import digest, offered_digests, wrong_key
 
@@ -18,14 +21,24 @@ class ClientRegistry:
 
     def __init__(self, settings: RouterSettings) -> None:
         self.requires_key = bool(settings.api_key or settings.clients)
-        self._unnamed = {digest(key.get_secret_value()): ANONYMOUS for key in settings.api_key}
-        self._holders = self._unnamed
+        self.has_named = False
+        self._unnamed = [digest(key.get_secret_value()) for key in settings.api_key]
+        self._holders = dict.fromkeys(self._unnamed, ANONYMOUS)
 
     def configure(self, named: NamedKeys | None) -> None:
         """Replaces the named clients. None is for settings that do not speak of any."""
         self.requires_key |= named is not None
-        self._holders = self._unnamed | {
-            digest(key.get_secret_value()): _client(entry) for key, entry in (named or {}).items()
+        # For good, since the engines still hold the things of a client that has been removed.
+        self.has_named |= bool(named)
+        entries = (named or {}).items()
+        groups = {each.cache_group or f"client {each.name}" for _, each in entries}
+        is_alone = len(groups) + bool(self._unnamed) <= 1
+        anonymous = ANONYMOUS
+        if self.has_named:
+            scope = Scope(ANONYMOUS.name, None, Priority.NORMAL, is_alone)
+            anonymous = replace(ANONYMOUS, scope=scope)
+        self._holders = dict.fromkeys(self._unnamed, anonymous) | {
+            digest(key.get_secret_value()): _client(entry, is_alone) for key, entry in entries
         }
         if self.requires_key and not self._holders:
             log.warning(
@@ -37,14 +50,16 @@ class ClientRegistry:
         """Raises a Refusal if a key is required, and theirs is nobody's."""
         if not self.requires_key:
             return ANONYMOUS
-        for offered in offered_digests(headers):
-            # The time that this takes depends on digests, which say nothing about a key.
-            if client := self._holders.get(offered):
-                return client
-        raise wrong_key()
+        if (client := self.find(headers)) is None:
+            raise wrong_key()
+        return client
+
+    def find(self, headers: MultiMapping[str]) -> Client | None:
+        # The time that this takes depends on digests, which say nothing about a key.
+        return next(filter(None, map(self._holders.get, offered_digests(headers))), None)
 
 
-def _client(entry: ClientSettings) -> Client:
+def _client(entry: ClientSettings, is_alone: bool) -> Client:
     return Client(
         name=entry.name,
         priority=entry.priority,
@@ -52,4 +67,5 @@ def _client(entry: ClientSettings) -> Client:
         models=entry.models,
         max_concurrent=entry.max_concurrent,
         tokens_per_minute=entry.tokens_per_minute,
+        scope=Scope(entry.name, entry.cache_group, entry.priority, is_alone),
     )

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import mmap
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from ..media.skeleton import Buffer
+from ..upstream.connection import Piece
 from .budget import Budget, Reservation
 
 # Less than a lone client may hold, so that the rest of its share goes on reading.
@@ -27,13 +28,13 @@ class Spool:
         self._sizes: dict[Reservation, int] = {}
         self._has_warned = False
 
-    def wants(self, body: Buffer) -> bool:
-        return self._budget.held > _CROWDED * self._budget.limit and 0 < len(body) <= self._room
+    def wants(self, size: int) -> bool:
+        return self._budget.held > _CROWDED * self._budget.limit and 0 < size <= self._room
 
-    async def move(self, body: Buffer, reservation: Reservation) -> Buffer | mmap.mmap:
+    async def move(self, body: Sequence[Piece], reservation: Reservation) -> Sequence[Piece]:
         """Returns the same bytes from a file and frees the reservation, unless the disk refuses."""
-        self._sizes[reservation] = len(body)
-        self._room -= len(body)
+        self._sizes[reservation] = size = sum(map(len, body))
+        self._room -= size
         try:
             mapped = await asyncio.get_running_loop().run_in_executor(_WRITERS, _to_file, body)
         except OSError as error:
@@ -47,15 +48,15 @@ class Spool:
                 )
             return body
         reservation.shrink_to(0)
-        return mapped
+        return [memoryview(mapped)]
 
     def release(self, reservation: Reservation) -> None:
         """The file itself goes with the last reference to its bytes."""
         self._room += self._sizes.pop(reservation, 0)
 
 
-def _to_file(body: Buffer) -> mmap.mmap:
+def _to_file(body: Sequence[Piece]) -> mmap.mmap:
     with tempfile.TemporaryFile() as file:
-        file.write(body)
+        file.writelines(body)
         file.flush()
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -21,12 +21,12 @@ class TokenBucket:
         self._refill(now)
         self._spent = max(0.0, self._spent + tokens) if self._per_minute else 0.0
 
-    def wait(self, now: float) -> float:
-        """Seconds until it holds a token."""
+    def wait(self, now: float, refund: int = 0) -> float:
+        """Seconds until it holds a token, or would if `refund` tokens came back."""
         if not self._per_minute:
             return 0.0
         self._refill(now)
-        return max(0.0, self._spent + 1 - self._per_minute) * 60 / self._per_minute
+        return max(0.0, self._spent - refund + 1 - self._per_minute) * 60 / self._per_minute
 
     def _refill(self, now: float) -> None:
         earned = (now - self._updated) * (self._per_minute or 0) / 60

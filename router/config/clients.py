@@ -27,10 +27,13 @@ class ClientSettings(BaseModel):
     models: frozenset[Annotated[_Text, Field(max_length=512)]] | None = None
     max_concurrent: int | None = Field(default=None, ge=1)
     tokens_per_minute: int | None = Field(default=None, ge=1, le=10**15)
+    cache_group: str | None = None
 
-    @field_validator("name")
+    @field_validator("name", "cache_group")
     @classmethod
-    def _fits_in_a_label(cls, name: str) -> str:
+    def _fits_in_a_label(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
             raise ValueError("expected up to 64 of A-Z a-z 0-9 _ . -, a letter or digit first")
         if name.lower() == "anonymous":

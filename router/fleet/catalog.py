@@ -1,13 +1,14 @@
 """Which engines serve which model. An engine that is down keeps the models that it last listed."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, Generic, Protocol, TypeVar
 
 from ..http.errors import Refusal
 from .engine import Engine, State
 from .fleet import Fleet
 
-_NAMES_SHOWN = 50
+_NAMES_SHOWN, _NAMES_KEPT = 50, 4096
 
 
 class _HasState(Protocol):
@@ -23,11 +24,15 @@ E = TypeVar("E", bound=_HasState)
 class ModelIndex(Generic[E]):
     """The rule for which engines may serve a model, applied to a fleet at one moment.
 
-    `models_of` gives an engine's models, or None if it has yet to list them.
+    `models_of` gives an engine's models, or None if it has yet to list them. `former` names models
+    that the fleet once had.
     """
 
     def __init__(
-        self, engines: Sequence[E], models_of: Callable[[E], Collection[str] | None]
+        self,
+        engines: Sequence[E],
+        models_of: Callable[[E], Collection[str] | None],
+        former: Iterable[str] = (),
     ) -> None:
         wildcards = [engine for engine in engines if not models_of(engine)]  # may serve any model
         self._by_model: dict[str, list[E]] = {}
@@ -36,33 +41,34 @@ class ModelIndex(Generic[E]):
                 if model not in self._by_model:
                     self._by_model[model] = wildcards.copy()
                 self._by_model[model].append(engine)
+        self.models = set(self._by_model)
+        self.is_mixed = any(len(serving) < len(engines) for serving in self._by_model.values())
+        self.is_all_listed = not wildcards
 
-        self._for_other_names: Sequence[E] | None = None
         takes_any = any(models_of(engine) is not None for engine in wildcards)
         may_grow = not self._by_model or any(engine.state == State.LISTING for engine in engines)
-        if takes_any or may_grow:
-            self._for_other_names = wildcards
-        elif len(self._by_model) == 1:
-            # Engines may accept aliases that they do not list. With one model there is no wrong
-            # engine to choose, so the request goes on and the engine accepts or refuses the name.
-            self._for_other_names = engines
+        self._for_other_names = wildcards if takes_any or may_grow else None
+        # A former model can only come back on an engine that has yet to say what it serves.
+        self._by_model |= dict.fromkeys(set(former) - self.models, wildcards)
+        self._longest = max(map(len, self._by_model), default=0)
 
     def get(self, model: str) -> Sequence[E] | None:
-        """Its engines, as the same object each time, or None if no engine will serve it."""
-        if engines := self._by_model.get(model):
+        """Its engines, as the same object each time, or None if the fleet has never had it."""
+        if (engines := self._by_model.get(model)) is not None:
             return engines
-        listed = (engines for name in _other_names(model) if (engines := self._by_model.get(name)))
-        return next(listed, self._for_other_names)
+        found = (self._by_model.get(name) for name in _other_names(model, self._longest))
+        return next((each for each in found if each is not None), self._for_other_names)
 
     def describe_models(self) -> str:
-        names = sorted(self._by_model)
+        names = sorted(self.models)
         known = ", ".join(names[:_NAMES_SHOWN]) + (", ..." if names[_NAMES_SHOWN:] else "")
         return f"The models are: {known}."
 
 
-def _other_names(model: str) -> Iterator[str]:
+def _other_names(model: str, longest: int) -> Iterator[str]:
     """Ollama lists `eye` as `eye:latest`. SGLang takes `base:adapter`, and may list only `base`."""
     yield f"{model}:latest"
+    model = model[: longest + 1]
     while model := model.rpartition(":")[0]:
         yield model
 
@@ -72,22 +78,71 @@ class Catalog:
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
+        self._ever_listed: dict[str, None] = {}  # the latest last
+        self._aliases: dict[str, set[str]] = {}  # each with the one model that the fleet then had
         self._rebuild()
         fleet.observers.append(self._rebuild)
 
+    @property
+    def is_mixed(self) -> bool:
+        """Whether a request can reach an engine that lacks its model."""
+        return self._index.is_mixed
+
+    def serves(self, model: str | None, *, may_be_alias: bool) -> bool:
+        """Whether a new request for it has any engine to wait for."""
+        if model is None:
+            return True
+        if (engines := self._index.get(model)) is not None:
+            return bool(engines) or not self._fleet.engines
+        if not may_be_alias or len(self._index.models) != 1:
+            return False
+        # Engines may accept aliases that they do not list. With one model there is no wrong engine
+        # to choose, so the name is left to them. But an engine that is starting may bring another.
+        if self._index.is_all_listed:
+            self._aliases.pop(model, None)
+            self._aliases[model] = self._index.models
+            _trim(self._aliases)
+        return self._is_alias(model)
+
     def is_unknown(self, model: str | None) -> bool:
-        return model is not None and self._index.get(model) is None
+        """A request that is already waiting ends only then, and not when its engines leave."""
+        return model is not None and self._index.get(model) is None and not self._is_alias(model)
 
     def engines_for(self, model: str | None) -> Sequence[Engine]:
-        """Those that may serve it, whether or not they can now. Raises a Refusal if none will."""
+        """Those that may serve it, whether or not they can now. Raises a Refusal if unknown."""
         if model is None:
             return self._fleet.engines
         if (engines := self._index.get(model)) is not None:
             return engines
+        if self._is_alias(model):
+            return self._fleet.engines
+        raise self.not_found(model)
+
+    def not_found(self, model: str) -> Refusal:
         message = f"No engine serves the model {model[:200]!r}. {self._index.describe_models()}"
-        raise Refusal(404, "model_not_found", message)
+        return Refusal(404, "model_not_found", message)
+
+    def _is_alias(self, model: str) -> bool:
+        return self._aliases.get(model) == self._index.models
 
     def _rebuild(self) -> None:
+        for model in dict.fromkeys(m for engine in self._fleet.engines for m in _lasting(engine)):
+            self._ever_listed.pop(model, None)
+            self._ever_listed[model] = None
+        _trim(self._ever_listed)
         self._index = ModelIndex(
-            self._fleet.engines, lambda engine: engine.listing.cards if engine.listing else None
+            self._fleet.engines,
+            lambda engine: engine.listing.cards if engine.listing else None,
+            self._ever_listed,
         )
+
+
+def _lasting(engine: Engine) -> Iterable[str]:
+    """Leaves out vLLM's adapters. It refuses one that it lacks, or has a resolver load it."""
+    cards = engine.listing.cards if engine.listing else {}
+    return (name for name in cards if not (engine.kind == "vllm" and cards[name].get("parent")))
+
+
+def _trim(names: dict[str, Any]) -> None:
+    for name in list(islice(names, max(0, len(names) - _NAMES_KEPT))):
+        del names[name]

@@ -5,6 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal["vllm", "limpet", "sglang", "llama.cpp", "nim"]
+# What each writes as `owned_by` in its list of models, which it serves even with metrics off.
+OWNERS: dict[str, Kind] = {
+    "vllm": "vllm",
+    "limpet": "limpet",
+    "sglang": "sglang",
+    "llamacpp": "llama.cpp",
+}
 # A hit in a processor cache skips only work on the CPU. One in an encoder cache skips the GPU's.
 MediaCache = Literal["processor", "encoder"]
 

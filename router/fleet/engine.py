@@ -8,8 +8,12 @@ from math import inf
 from typing import Any
 
 from ..placement.window import Window
+from .dialects import Kind
 from .location import Location
 from .track_record import TrackRecord
+
+_FIRST_PACE = 50.0
+_TELLING_ANSWER = 32  # tokens; a shorter one's time is mostly its prompt's
 
 
 class State(StrEnum):
@@ -30,6 +34,7 @@ class Listing:
 
     cards: dict[str, Any] = field(default_factory=dict)
     needs_clients_key: bool = False
+    kind: Kind | None = None
 
 
 class Engine:
@@ -40,6 +45,8 @@ class Engine:
         self.name = location.name if rank is None else f"{location.name}@{rank}"
         self.state = State.STARTING
         self.listing: Listing | None = None
+        self.kind: Kind | None = None  # by its list of models, or else by its metrics
+        self.pace = _FIRST_PACE  # tokens a second that one answer gains
         self.trouble = ""  # why it is not up
         self.since = time.monotonic()  # when it last stopped being up, or else joined
         self.is_drained = False
@@ -64,6 +71,11 @@ class Engine:
         self.base_path = location.url.raw_path.rstrip("/")
         pin = {} if self.rank is None else {"X-data-parallel-rank": str(self.rank)}
         self.headers = location.headers | pin
+
+    def learn_pace(self, tokens: float, seconds: float) -> None:
+        if tokens >= _TELLING_ANSWER and seconds > 0:
+            # Averaged as seconds for each token, so that one instant answer cannot swamp the rest.
+            self.pace = 1 / (0.9 / self.pace + 0.1 * seconds / tokens)
 
     @property
     def healthy(self) -> bool:

@@ -79,6 +79,7 @@ class Fleet:
         An ejected engine stays ejected, since it passed its probes all along.
         """
         before, engine.listing = engine.listing, listing
+        engine.kind = (listing and listing.kind) or engine.kind
         if listing is None:
             self._move(engine, engine.state, "it does not list its models")
         elif engine.state in (State.STARTING, State.DOWN, State.LISTING):

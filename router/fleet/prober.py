@@ -11,6 +11,7 @@ from ..config.settings import RouterSettings
 from ..upstream.call import fetch
 from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import Pool
+from .dialects import OWNERS
 from .engine import Engine, Listing
 from .fleet import PROBE_TIMED_OUT, Fleet
 from .supervisor import Supervisor, supervise
@@ -129,6 +130,8 @@ class Prober:
 def read_listing(body: bytes) -> Listing:
     try:
         cards = json.loads(body)["data"]
-        return Listing({card["id"]: card for card in cards if isinstance(card["id"], str)})
+        by_name = {card["id"]: card for card in cards if isinstance(card["id"], str)}
+        owner = next((str(card.get("owned_by")) for card in by_name.values()), "")
+        return Listing(by_name, kind=OWNERS.get(owner))
     except (ValueError, TypeError, KeyError, RecursionError):
         return Listing()

@@ -35,7 +35,7 @@ class _Reading:
 
 
 class Reloader:
-    """Follows the files. A broken edit is logged once, and changes nothing."""
+    """Follows the files. A broken edit changes nothing, and stays in `fault` until mended."""
 
     def __init__(
         self,
@@ -50,6 +50,7 @@ class Reloader:
         self._on_clients = on_clients
         self._live = {"engines", "clients"} - self._settings.config_ignores
         self._has_engines = False
+        self.fault: str | None = None
         content = read_bytes(path) if path else b""
         self._first = self._running = self._parse(content)
         # Kept here, so that a restarted `watch` carries on.
@@ -85,9 +86,11 @@ class Reloader:
             self._apply(file)
         except SettingsError as error:
             log.error("Keeping the running engines and clients: %s", error)
+            self.fault = str(error)
             with suppress(SettingsError):  # a broken edit must not hold up a key's rotation
                 self._on_clients(read_named_keys(self._settings, self._running))
             return
+        self.fault = None
         log.info("Reloaded %s", self._path or "the key files")
         if file and self._first:
             for name in sorted((file.values.keys() | self._first.values.keys()) - self._live):

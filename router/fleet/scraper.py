@@ -68,6 +68,7 @@ class Scraper:
     def _announce(self, ranks: Sequence[Engine], exposition: Exposition) -> None:
         for engine in ranks:
             if (reading := exposition.reading(engine.rank)).kind:
+                engine.kind = (engine.listing and engine.listing.kind) or reading.kind
                 for listen in self.listeners:
                     listen(engine, reading)
             else:

@@ -14,17 +14,23 @@ from ..fleet.fleet import Fleet
 from ..fleet.track_record import Symptom
 from ..http.answers import is_cache_miss, status_of_events
 from ..http.errors import Refusal
-from ..http.usage import read_usage
+from ..http.routes import RESPONSE_ID
+from ..http.usage import Usage, UsageReader
+from ..media.demand import Demand
 from ..placement.pinned import Pinned, PinnedToEngine
+from ..scoping.bodies import Opening
 from ..upstream.call import Call, Outgoing
 from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import Pool
 from . import headers
-from .dispatcher import Dispatcher
+from .background import BackgroundResponses
+from .dispatcher import Dispatcher, Slot
 from .exchange import Exchange
 from .observer import Observer, RetryCause
 from .relay import WENT_SILENT, relay
+from .response_owners import read_response_id
 from .ticket import Ticket
+from .token_estimate import estimate_usage
 from .trials import Trials
 from .true_status import true_status
 
@@ -51,7 +57,9 @@ class Delivery:
     exchange: Exchange
     outgoing: Outgoing
     ticket: Ticket
+    opening: Opening | None  # of a named client's body
     trials: Trials
+    background: BackgroundResponses
     on_answer: Callable[[Engine, Call], None]  # called when no further attempt can follow
     _has_killed: bool = False
     _has_failed: bool = False
@@ -90,14 +98,44 @@ class Delivery:
     async def run(self) -> web.StreamResponse:
         self._task = asyncio.current_task()
         while True:
-            async with self.dispatcher.slot(self.ticket) as (engine, reason):
-                self.exchange.engine, self.exchange.reason = engine.name, reason
-                self.observer.on_attempt(self.exchange)
-                if self.exchange.added_headers:
-                    self.outgoing.headers.update(self.exchange.added_headers)
-                if (response := await self._attempt(engine)) is not None:
+            async with (slot := self.dispatcher.slot(self.ticket)) as (engine, reason):
+                self._address_to(engine, reason)
+                try:
+                    response = await self._attempt(engine)
+                finally:
+                    if self.outgoing.at_most_once:
+                        self._follow_in_background(engine, slot)
+                if response is not None:
                     return response
             self.exchange.engine = self.exchange.reason = ""
+
+    def _address_to(self, engine: Engine, reason: str) -> None:
+        exchange = self.exchange
+        if self.opening:
+            self.outgoing.opening = self.opening.for_engine(engine.kind)
+            exchange.uncached = self.opening.uncached_on(engine.kind)
+        exchange.engine, exchange.reason = engine.name, reason
+        self.observer.on_attempt(exchange)
+        if exchange.added_headers:
+            self.outgoing.headers.update(exchange.added_headers)
+
+    def _follow_in_background(self, engine: Engine, slot: Slot) -> None:
+        """Work that outlasts its reply keeps its slot, and is reported only when it ends."""
+        exchange, call = self.exchange, self._relayed
+        # The router knows a named client's id even if that client left before the reply.
+        response_id = (call and read_response_id(call.start)) or (
+            self.opening and self.opening.response_id
+        )
+        if not (response_id and exchange.estimate and RESPONSE_ID.fullmatch(response_id)):
+            return
+        exchange.is_in_background, release = True, slot.keep()
+
+        def on_end(usage: Usage | None) -> None:
+            exchange.usage, exchange.estimate = usage, None if usage else self._estimate(engine)
+            release()
+            self.observer.on_finish(exchange)
+
+        self.background.follow(engine, response_id, self.outgoing.headers, on_end)
 
     async def _attempt(self, engine: Engine) -> web.StreamResponse | None:
         self._engine, self.sent = engine, time.monotonic()
@@ -124,6 +162,9 @@ class Delivery:
             if not (self._is_recalled and self._task and self._task.uncancel() == 0):
                 if not self.is_answered:  # its client gave up waiting
                     self._record_fault(engine, Symptom.SILENCE)
+                    # A stream shows its first token at once, so it has had none.
+                    size = 0 if self.ticket.is_streamed else None
+                    self.exchange.estimate = self._estimate(engine, size=size)
                 raise
             cause, self._is_recalled = "silent", False
             self._taken_back += 1
@@ -197,19 +238,21 @@ class Delivery:
             for suspect, sent in self._suspects:
                 suspect.record.on_fault(Symptom.ERROR, sent, now, self.key)
             if self.fleet.on_trial:
-                self.trials.offer(self.ticket, self.outgoing, now - self.sent)
+                self.trials.offer(self.ticket, self.outgoing, self.opening, now - self.sent)
         self.on_answer(engine, call)
 
         passed = headers.for_client(call.headers)
         headers.describe(passed, exchange)
+        reader = UsageReader(is_stream=self.ticket.is_streamed)
         try:
-            response, fault = await relay(exchange.request, call, passed)
+            response, fault = await relay(exchange.request, call, passed, reader)
         except (asyncio.CancelledError, ConnectionError):
-            self._count_tokens(call, status)
             if is_serving:
+                self._count_tokens(engine, call, reader, is_whole=call.saw_last_event)
                 self._record_departure(engine, call, now)
             raise
-        self._count_tokens(call, status)
+        if is_serving:
+            self._count_tokens(engine, call, reader, is_whole=not fault)
         exchange.status = fault.status if fault else status
         if is_serving and fault:
             self._record_fault(engine, Symptom.SILENCE if fault is WENT_SILENT else Symptom.CUT)
@@ -217,13 +260,26 @@ class Delivery:
             self.fleet.credit(engine, now - self.sent, self.key)
         return response
 
-    def _count_tokens(self, call: Call, status: int) -> None:
+    def _count_tokens(
+        self, engine: Engine, call: Call, reader: UsageReader, *, is_whole: bool
+    ) -> None:
         exchange = self.exchange
-        exchange.events = call.events
-        if status < 400 and call.end:
-            exchange.usage = usage = read_usage(call.start, call.end)
-            if usage and usage.prompt:
-                self.ticket.plan.on_usage(usage.prompt)
+        exchange.usage = usage = reader.finish()
+        if usage and usage.prompt:
+            self.ticket.plan.on_usage(usage.prompt)
+        # A background response's first reply only echoes the request, whatever it seems to count.
+        is_unfinished = self.outgoing.at_most_once and not call.saw_last_event
+        if is_unfinished or not (usage and is_whole):
+            size = reader.size if is_whole else None
+            exchange.estimate = self._estimate(engine, call.events, size)
+        if is_whole and exchange.demand:
+            output = (usage.output if usage else call.events) / exchange.demand.answers
+            engine.learn_pace(output, time.monotonic() - self.sent)
+
+    def _estimate(self, engine: Engine, events: int = 0, size: int | None = None) -> Usage:
+        demand, hints = self.exchange.demand, self.exchange.hints
+        paced = engine.pace * (time.monotonic() - self.sent)
+        return estimate_usage(demand or Demand(hints.tokens if hints else 0), paced, events, size)
 
     def _record_departure(self, engine: Engine, call: Call, answered: float) -> None:
         """A client that leaves part-way may have had enough, or may have tired of a silence."""

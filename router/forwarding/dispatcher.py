@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from heapq import heapify, heappop, heappush
 from math import inf
 
@@ -68,9 +68,9 @@ class Dispatcher:
         self._serve(self._lanes)
         self._review()
 
-    def slot(self, ticket: Ticket) -> AbstractAsyncContextManager[Choice[Engine]]:
+    def slot(self, ticket: Ticket) -> "Slot":
         """The only owner of a load count, so that no way out of a request can leak one."""
-        return _Slot(self, ticket)
+        return Slot(self, ticket)
 
     def try_slot(self, ticket: Ticket, engine: Engine) -> bool:
         """Takes a slot on that engine, if it has one now. The caller must then enter `slot`."""
@@ -210,14 +210,21 @@ class Dispatcher:
             ticket.woken.set_result(None)
 
 
-class _Slot:
+class Slot:
     """A ticket's hold on an engine. As a generator it would cost several times as much."""
 
     def __init__(self, dispatcher: Dispatcher, ticket: Ticket) -> None:
         self._dispatcher, self._ticket = dispatcher, ticket
+        self._is_kept = False
 
     async def __aenter__(self) -> Choice[Engine]:
         return await self._dispatcher._acquire(self._ticket)
 
     async def __aexit__(self, *_: object) -> None:
-        self._dispatcher._release(self._ticket)
+        if not self._is_kept:
+            self._dispatcher._release(self._ticket)
+
+    def keep(self) -> Callable[[], None]:
+        """Makes it outlast its `async with` block, until the returned function is called."""
+        self._is_kept = True
+        return partial(self._dispatcher._release, self._ticket)

@@ -6,11 +6,17 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from ..clients.client import ANONYMOUS, Client
+from ..http.routes import NO_MODEL_PATHS, READ_ONLY_PATHS
 from ..http.usage import Usage
+from ..media.demand import Demand
 from ..media.hints import RoutingHints
 from ..placement.priority import Priority
+from ..scoping.bodies import Uncached
 
 CLIENT_LEFT = 499
+
+_RUN_NO_MODEL = NO_MODEL_PATHS | READ_ONLY_PATHS
+_NOTHING = Usage(0)
 
 
 @dataclass(slots=True)
@@ -34,7 +40,10 @@ class Exchange:
     client: Client = ANONYMOUS
     priority: Priority = Priority.NORMAL
     usage: Usage | None = None
-    events: int = 0  # of its stream, each about one token
+    estimate: Usage | None = None  # the router's own, if that is missing or may be unfinished
+    demand: Demand | None = None  # only a named client's is read
+    uncached: Uncached | None = None
+    is_in_background: bool = False  # its reply is over, but an engine still works on it
     added_headers: dict[str, str] | None = None  # for the engine, in place of the client's own
 
     @property
@@ -42,9 +51,16 @@ class Exchange:
         return time.monotonic() - self.arrived
 
     @property
+    def runs_model(self) -> bool:
+        """False for tokenizing, and for fetching or cancelling a stored response."""
+        return not (self.stored_response or self.route in _RUN_NO_MODEL)
+
+    @property
+    def output_tokens(self) -> int:
+        return max((self.usage or _NOTHING).output, (self.estimate or _NOTHING).output)
+
+    @property
     def tokens(self) -> int:
         """What it cost: by the engine's count, or else by the router's estimate."""
-        if self.usage:
-            return self.usage.prompt + self.usage.output
-        is_served = self.status < 400 or (self.status == CLIENT_LEFT and self.engine)
-        return (self.hints.tokens if self.hints and is_served else 0) + self.events
+        prompt = max((self.usage or _NOTHING).prompt, (self.estimate or _NOTHING).prompt)
+        return prompt + self.output_tokens

@@ -2,7 +2,17 @@
 
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from ..http.headers import ENGINE, HOP_BY_HOP, KEY_HEADERS, PRIORITY, REASON, REQUEST_ID
+from ..http.headers import (
+    ENGINE,
+    HOP_BY_HOP,
+    KEY_HEADERS,
+    PRIORITY,
+    REASON,
+    REQUEST_ID,
+    SGLANG_PRIORITY,
+    VLLM_PRIORITY,
+)
+from ..placement.priority import Priority
 from .exchange import Exchange
 
 # The router has the whole body by the time that it sends, and addresses the engine itself.
@@ -26,7 +36,22 @@ def for_engine(exchange: Exchange) -> CIMultiDict[str]:
     withheld = _NOT_FOR_ENGINES_WITH_KEYS if exchange.has_our_key else _NOT_FOR_ENGINES
     headers = _without(exchange.request.headers, withheld)
     headers[REQUEST_ID] = exchange.id
+    if scope := exchange.client.scope:
+        headers.popall("accept-encoding", None)  # the usage in a compressed reply could not be read
+        if scope.priority is not Priority.HIGH:
+            headers.popall(SGLANG_PRIORITY, None)
+            if asked := headers.get(VLLM_PRIORITY):
+                headers[VLLM_PRIORITY] = str(scope.cap_priority(asked))
+            else:
+                headers.popall(VLLM_PRIORITY, None)
     return headers
+
+
+def describe_scoped_body(headers: CIMultiDict[str], *, is_form: bool) -> None:
+    """So that an engine reads it just as the router wrote it."""
+    for name in ("content-encoding", "content-md5", "content-digest", "digest"):
+        headers.popall(name, None)
+    headers["Content-Type"] = headers.get("content-type", "") if is_form else "application/json"
 
 
 def for_question(headers: CIMultiDict[str]) -> CIMultiDict[str]:

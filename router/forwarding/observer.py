@@ -11,7 +11,7 @@ class Observer:
     """Hears of each step of a request. Its methods run on the request's path: none may block."""
 
     def on_hints(self, exchange: Exchange) -> None:
-        """Its body is read, and it is about to queue. Raising a Refusal turns it away."""
+        """Its body is read, and it is about to queue."""
 
     def on_attempt(self, exchange: Exchange) -> None:
         """The request is about to go to `exchange.engine`, for `exchange.reason`."""

@@ -6,23 +6,28 @@ from aiohttp import web
 
 from ..clients.body_reader import BodyReader
 from ..clients.budget import Budget, Reservation
+from ..clients.inspection import Inspector
 from ..clients.spool import Spool
 from ..fleet.catalog import Catalog
 from ..fleet.engine import Engine
 from ..fleet.fleet import Fleet
 from ..fleet.prober import Prober
+from ..http.errors import Refusal
 from ..http.headers import REQUEST_ID
 from ..media.hints import RoutingHints
 from ..placement.deferred import Deferred
 from ..placement.pinned import PinnedToEngine
 from ..placement.policy import Plan, Policy
+from ..scoping.bodies import Opening
 from ..upstream.call import Call, Outgoing
 from ..upstream.pool import Pool
 from . import headers
+from .background import BackgroundResponses
 from .delivery import Delivery
 from .dispatcher import Dispatcher
 from .exchange import Exchange
 from .observer import Observer
+from .quotas import Quotas
 from .response_owners import ResponseOwners
 from .ticket import Ticket
 from .trials import Trials
@@ -35,6 +40,8 @@ class Proxy:
 
     budget: Budget
     body_reader: BodyReader
+    inspector: Inspector
+    quotas: Quotas
     policy: Policy
     owners: ResponseOwners
     fleet: Fleet
@@ -47,6 +54,7 @@ class Proxy:
     uuids: UuidOwners
     trials: Trials
     spool: Spool
+    background: BackgroundResponses
 
     async def forward(self, exchange: Exchange) -> web.StreamResponse:
         request = exchange.request
@@ -55,7 +63,7 @@ class Proxy:
         )
 
         def free_body() -> None:
-            outgoing.body = b""
+            outgoing.body = ()
             reservation.shrink_to(0)
             self.spool.release(reservation)
 
@@ -67,19 +75,19 @@ class Proxy:
                 self.uuids.learn(hints, engine.name)
 
         with Reservation(self.budget, exchange.client.name, exchange.priority) as reservation:
-            outgoing.body = await self.body_reader.read(request, reservation)
-            exchange.hints = hints = await self.body_reader.inspect(
-                request, outgoing.body, reservation
-            )
-            exchange.client.require_model(hints.model)
-            self.observer.on_hints(exchange)
-            outgoing.at_most_once = hints.is_background and exchange.route == "/v1/responses"
-            if hints.request_id and REQUEST_ID not in request.headers:
-                _defer_to_body_id(exchange, outgoing, hints.request_id)
-            plan = await self._plan(exchange, hints, outgoing)
-            ticket = Ticket(plan, hints.model, reservation.size, exchange=exchange)
+            ticket = None
             try:
-                if self.spool.wants(outgoing.body) and self._may_delay_other_models(hints.model):
+                hints, opening = await self._read(exchange, outgoing, reservation)
+                await self._check_model(exchange, hints)
+                self.observer.on_hints(exchange)
+                if exchange.client.tokens_per_minute:
+                    await self.quotas.take_advance(exchange)
+                outgoing.at_most_once = hints.is_background and exchange.route == "/v1/responses"
+                if hints.request_id and REQUEST_ID not in request.headers:
+                    _defer_to_body_id(exchange, outgoing, hints.request_id)
+                plan = await self._plan(exchange, hints, outgoing)
+                ticket = Ticket(plan, hints.model, reservation.size, exchange=exchange)
+                if self.spool.wants(outgoing.size) and self._may_delay_other_models(hints.model):
                     outgoing.body = await self.spool.move(outgoing.body, reservation)
                 return await Delivery(
                     fleet=self.fleet,
@@ -90,12 +98,49 @@ class Proxy:
                     exchange=exchange,
                     outgoing=outgoing,
                     ticket=ticket,
-                    on_answer=on_answer,
+                    opening=opening,
                     trials=self.trials,
+                    background=self.background,
+                    on_answer=on_answer,
                 ).run()
             finally:
                 free_body()  # or a traceback would keep it until the next collection
-                exchange.queued_for = ticket.waited
+                exchange.queued_for += ticket.waited if ticket else 0
+
+    async def _read(
+        self, exchange: Exchange, outgoing: Outgoing, reservation: Reservation
+    ) -> tuple[RoutingHints, Opening | None]:
+        """Gives `outgoing` its body: the client's own bytes, or else those scoped to the client."""
+        request, client = exchange.request, exchange.client
+        body = await self.body_reader.read(request, reservation)
+        if not (client.scope and body):
+            outgoing.body = (body,)
+            exchange.hints = await self.inspector.read_hints(request, body, reservation)
+            return exchange.hints, None
+        scoped = await self.inspector.scope(
+            request, body, reservation, exchange.route, client.scope
+        )
+        outgoing.body, exchange.hints, exchange.demand = scoped.rest, scoped.hints, scoped.demand
+        headers.describe_scoped_body(outgoing.headers, is_form=bool(scoped.opening.delimiter))
+        for adapter in scoped.adapters:
+            client.require_model(adapter)
+        if scoped.hints.previous_response:
+            client.require_response(scoped.hints.previous_response)
+        return scoped.hints, scoped.opening
+
+    async def _check_model(self, exchange: Exchange, hints: RoutingHints) -> None:
+        client, catalog, model = exchange.client, self.catalog, hints.model
+        if not (exchange.stored_response or exchange.route == "/version"):  # these name no model
+            client.require_model(model)
+        if hints.is_unread and catalog.is_mixed:
+            message = "The fleet has several models, and this body's `model` cannot be read."
+            raise Refusal(400, "unreadable_body", message)
+        # An engine may take any name for its own model, which such a key is not allowed.
+        may_be_alias = client.models is None
+        if model and not catalog.serves(model, may_be_alias=may_be_alias):
+            await self.prober.relist()
+            if not catalog.serves(model, may_be_alias=may_be_alias):
+                raise catalog.not_found(model)
 
     def _may_delay_other_models(self, model: str | None) -> bool:
         """Only a body tells its model, so any unread request may be for an engine that is idle."""
@@ -103,8 +148,6 @@ class Proxy:
         return fleet.can_serve and len(self.catalog.engines_for(model)) < len(fleet.engines)
 
     async def _plan(self, exchange: Exchange, hints: RoutingHints, outgoing: Outgoing) -> Plan:
-        if self.catalog.is_unknown(hints.model):
-            await self.prober.relist()
         engines = self.catalog.engines_for(hints.model)
         response_id = exchange.stored_response or hints.previous_response
         if response_id and (

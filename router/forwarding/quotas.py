@@ -1,18 +1,20 @@
 """Holds each named client to its requests at once and its tokens a minute."""
 
+import asyncio
 import math
 import time
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ..clients.client import ANONYMOUS
 from ..clients.token_bucket import TokenBucket
 from ..http.errors import Refusal
-from ..http.routes import NO_MODEL_PATHS
+from ..media.demand import Demand
 from .exchange import Exchange
 from .observer import Observer
 
-_ANSWER_GUESS = 256  # tokens, or a burst of tiny prompts would cost next to nothing until it ended
+_SHORTEST_GUESS = 256  # tokens, for an answer with no stated limit
+_FADING = 0.9  # of the longest recent answer, with each one after it
 
 
 @dataclass(slots=True)
@@ -20,8 +22,25 @@ class _Account:
     """What one client is using."""
 
     bucket: TokenBucket = field(default_factory=TokenBucket)
-    # Its open requests by `id`, with the tokens that each has paid in advance.
-    advances: dict[int, int] = field(default_factory=dict)
+    # Its open requests by `id`. Those about a stored response count apart, so that background work
+    # that fills the limit can still be fetched and cancelled.
+    open: dict[bool, set[int]] = field(default_factory=lambda: {False: set(), True: set()})
+    advances: dict[int, int] = field(default_factory=dict)  # the tokens that each has paid so far
+    advanced: int = 0  # their sum
+    longest_answer: float = 0  # lately
+    line: asyncio.Lock = field(default_factory=asyncio.Lock)  # held by the first that waits
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def check_tokens(self) -> None:
+        """Refuses only for tokens that are surely spent: any advance may come back."""
+        if wait := self.bucket.wait(time.monotonic(), refund=self.advanced):
+            seconds = math.ceil(wait)
+            message = f"This key is past its tokens a minute. Try again in {seconds} s."
+            raise Refusal(429, "rate_limit_exceeded", message, {"Retry-After": str(seconds)})
+
+    def guess_cost(self, demand: Demand) -> int:
+        answer = demand.longest_answer or max(_SHORTEST_GUESS, round(self.longest_answer))
+        return demand.prompt + demand.answers * answer
 
 
 class Quotas(Observer):
@@ -32,41 +51,50 @@ class Quotas(Observer):
 
     def admit(self, exchange: Exchange) -> None:
         """Raises a Refusal if the client is past a quota. It needs no body."""
-        if (client := exchange.client) is ANONYMOUS:
+        if not (client := exchange.client).scope:
             return
-        account, now = self._accounts[client.name], time.monotonic()
-        account.bucket.set_limit(client.tokens_per_minute, now)
-        if _runs_a_model(exchange) and (wait := account.bucket.wait(now)):
-            raise _out_of_tokens(wait)
-        if client.max_concurrent and len(account.advances) >= client.max_concurrent:
+        account = self._accounts[client.name]
+        account.bucket.set_limit(client.tokens_per_minute, time.monotonic())
+        if exchange.runs_model:
+            account.check_tokens()
+        requests = account.open[bool(exchange.stored_response)]
+        if client.max_concurrent and len(requests) >= client.max_concurrent:
             message = f"This key is at its limit of {client.max_concurrent} requests at once."
             raise Refusal(429, "concurrency_limit_exceeded", message, {"Retry-After": "1"})
-        account.advances[id(exchange)] = 0
+        requests.add(id(exchange))
 
-    def on_hints(self, exchange: Exchange) -> None:
-        """Checks again, since a whole burst is admitted before any of it has a known size."""
-        if not (exchange.client.tokens_per_minute and exchange.hints and _runs_a_model(exchange)):
+    async def take_advance(self, exchange: Exchange) -> None:
+        """Charges the most that a request is likely to cost, so that a burst cannot overspend.
+
+        While earlier advances leave no tokens, it waits for them to settle. Raises a Refusal if
+        they then turn out to be spent.
+        """
+        if not (exchange.client.tokens_per_minute and exchange.demand and exchange.runs_model):
             return
-        account, now = self._accounts[exchange.client.name], time.monotonic()
-        if wait := account.bucket.wait(now):
-            raise _out_of_tokens(wait)
-        account.advances[id(exchange)] = advance = exchange.hints.tokens + _ANSWER_GUESS
-        account.bucket.spend(advance, now)
+        account, began = self._accounts[exchange.client.name], time.monotonic()
+        try:
+            async with account.line:
+                while wait := account.bucket.wait(time.monotonic()):
+                    account.check_tokens()
+                    account.settled.clear()
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(wait):
+                            await account.settled.wait()
+                account.advances[id(exchange)] = advance = account.guess_cost(exchange.demand)
+                account.advanced += advance
+                account.bucket.spend(advance, time.monotonic())
+        finally:
+            exchange.queued_for += time.monotonic() - began
 
     def on_finish(self, exchange: Exchange) -> None:
-        if exchange.client is ANONYMOUS:
+        if not exchange.client.scope:
             return
         account = self._accounts[exchange.client.name]
-        if advance := account.advances.pop(id(exchange), 0):
-            account.bucket.spend(exchange.tokens - advance, time.monotonic())
-
-
-def _runs_a_model(exchange: Exchange) -> bool:
-    """Fetching or cancelling a stored response has no body, and repeats a usage that is paid."""
-    return exchange.request.body_exists and exchange.route not in NO_MODEL_PATHS
-
-
-def _out_of_tokens(wait: float) -> Refusal:
-    seconds = math.ceil(wait)
-    message = f"This key is past its tokens a minute. Try again in {seconds} s."
-    return Refusal(429, "rate_limit_exceeded", message, {"Retry-After": str(seconds)})
+        account.open[bool(exchange.stored_response)].discard(id(exchange))
+        if (advance := account.advances.pop(id(exchange), None)) is None:
+            return
+        account.advanced -= advance
+        account.bucket.spend(exchange.tokens - advance, time.monotonic())
+        answer = exchange.output_tokens / (exchange.demand.answers if exchange.demand else 1)
+        account.longest_answer = max(answer, _FADING * account.longest_answer)
+        account.settled.set()

@@ -9,24 +9,23 @@ from multidict import CIMultiDict
 
 from ..http.errors import Refusal
 from ..http.sse import EventSplitter
-from ..http.usage import SEARCHED
+from ..http.usage import UsageReader
 from ..upstream.call import Call
 from ..upstream.errors import BROKEN, Died
 
 WAS_CUT = Refusal(502, "stream_cut", "The engine stopped part-way through its answer.")
 WENT_SILENT = Refusal(504, "engine_timeout", "The engine went silent part-way through its answer.")
-_END_OF_STREAM = 4096  # bytes kept for its usage, which is in one of its last events
 _MOST_UNSENT = 64 * 1024  # past this, the engine is not read until the client has caught up
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # for SO_LINGER: on, for no time
 
 
 async def relay(
-    request: web.BaseRequest, call: Call, headers: CIMultiDict[str]
+    request: web.BaseRequest, call: Call, headers: CIMultiDict[str], usage: UsageReader
 ) -> tuple[web.StreamResponse, Refusal | None]:
     """Returns the response, and what went wrong with it on the engine's side."""
     has_length = "content-length" in headers
     if has_length and call.content.at_eof():
-        call.end = call.start
+        usage.feed(call.start)
         return web.Response(status=call.status, headers=headers, body=call.start), None
 
     is_events = headers.get("content-type", "").startswith("text/event-stream") and not (
@@ -39,11 +38,12 @@ async def relay(
     await response.prepare(request)
     if (transport := request.transport) is None:
         raise ConnectionResetError("the client has left")
-    body = _BodyWriter(call, transport, events, is_chunked="transfer-encoding" in response.headers)
+    is_chunked = "transfer-encoding" in response.headers
+    body = _BodyWriter(call, transport, events, usage, is_chunked=is_chunked)
     try:
         fault = await _copy(call, body, request)
-    finally:  # also for a client that hangs up as soon as it has read `[DONE]`
-        call.end = body.end
+    finally:  # many clients hang up as soon as they have read `[DONE]`
+        call.saw_last_event = bool(events and events.has_ended)
 
     if events and not fault:
         rest = events.finish(is_framed="transfer-encoding" in call.headers)
@@ -61,7 +61,7 @@ async def relay(
 
 
 class _BodyWriter:
-    """Writes a prepared response's body to the client's socket, and keeps the end of it.
+    """Writes a prepared response's body to the client's socket, and shows it to `usage`.
 
     `StreamResponse.write` is a coroutine, so it would take a task's turn for every token.
     """
@@ -71,6 +71,7 @@ class _BodyWriter:
         call: Call,
         transport: asyncio.Transport,
         events: EventSplitter | None,
+        usage: UsageReader,
         *,
         is_chunked: bool,
     ) -> None:
@@ -78,18 +79,12 @@ class _BodyWriter:
         self._transport = transport
         self._events = events
         self._is_chunked = is_chunked
-        self._end, self._kept = bytearray(), _END_OF_STREAM if events else SEARCHED
-
-    @property
-    def end(self) -> bytes:
-        return bytes(self._end[-self._kept :])
+        self._read_usage = usage.feed
 
     def write(self, piece: bytes) -> bool:
         """Holds back an event that is not whole. Returns whether the client has fallen behind."""
-        end, transport = self._end, self._transport
-        end += piece
-        if len(end) > 2 * self._kept:
-            del end[: -self._kept]
+        transport = self._transport
+        self._read_usage(piece)
         if self._events:
             piece = self._events.feed(piece)
             self._call.events += piece.count(b"data:")

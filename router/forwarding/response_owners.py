@@ -17,8 +17,13 @@ from .headers import for_question
 
 _CAPACITY = 65_536
 _PATIENCE = 10
-_ID_FIELD = re.compile(rb'"id"\s*:\s*"(resp[\w-]+)"')
+_ID_FIELD = re.compile(rb'"id"\s*:\s*"([\w-]+)"')  # the first is the response's own
 _ID_IS_WITHIN = 4096
+
+
+def read_response_id(reply_start: bytes) -> str | None:
+    found = _ID_FIELD.search(reply_start, 0, _ID_IS_WITHIN)
+    return found[1].decode() if found else None
 
 
 class ResponseOwners:
@@ -30,8 +35,8 @@ class ResponseOwners:
 
     def learn(self, reply_start: bytes, engine: Engine) -> None:
         """Reads the id at the start of a reply. If it misses one, `find` will ask."""
-        if found := _ID_FIELD.search(reply_start, 0, _ID_IS_WITHIN):
-            self._remember(found[1].decode(), engine)
+        if response_id := read_response_id(reply_start):
+            self._remember(response_id, engine)
 
     async def find(
         self, response_id: str, engines: Sequence[Engine], headers: CIMultiDict[str]

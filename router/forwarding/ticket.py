@@ -7,7 +7,6 @@ from typing import Any
 
 from ..clients.client import ANONYMOUS, Client
 from ..fleet.engine import Engine
-from ..http.routes import NO_MODEL_PATHS
 from ..placement.fair_queue import Flow
 from ..placement.policy import Choice, Plan
 from ..placement.priority import Priority
@@ -55,9 +54,7 @@ class Ticket:
 
     @property
     def runs_model(self) -> bool:
-        """False for tokenizing or for cancelling a response, which no window should hold up."""
-        exchange = self.exchange
-        return not (exchange and (exchange.stored_response or exchange.route in NO_MODEL_PATHS))
+        return self.exchange.runs_model if self.exchange else True
 
     def charge(self, flow: Flow[Any]) -> None:
         """Bills its client for a turn in the queue, at a guess."""

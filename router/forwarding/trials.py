@@ -9,8 +9,10 @@ from dataclasses import replace
 from ..fleet.engine import Engine, State
 from ..fleet.fleet import Fleet
 from ..fleet.track_record import Symptom
+from ..http.errors import Refusal
 from ..http.headers import REQUEST_ID
 from ..placement.pinned import Pinned, PinnedToEngine
+from ..scoping.bodies import Opening
 from ..upstream.call import Call, Outgoing
 from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import Pool
@@ -39,21 +41,27 @@ class Trials:
         for task, _ in self._running.values():
             task.cancel()
 
-    def offer(self, ticket: Ticket, outgoing: Outgoing, wait: float) -> None:
+    def offer(
+        self, ticket: Ticket, outgoing: Outgoing, opening: Opening | None, wait: float
+    ) -> None:
         """Takes a request that has proved sound: an engine began to answer it after `wait`."""
         if outgoing.at_most_once or isinstance(ticket.plan, Pinned) or self._dispatcher.is_paused:
             return
         held = sum(size for _, size in self._running.values())
-        if held and held + len(outgoing.body) > _MOST_HELD:
+        if held and held + outgoing.size > _MOST_HELD:
             return
         for engine in self._fleet.on_trial:
             if engine.has_room and engine not in self._running and self._suits(engine, ticket):
                 copy = replace(outgoing, headers=outgoing.headers.copy())
+                try:
+                    copy.opening = opening.for_engine(engine.kind, is_copy=True) if opening else b""
+                except Refusal:
+                    continue
                 if REQUEST_ID in copy.headers:  # the ranks of one server may not share an id
                     copy.headers[REQUEST_ID] += "-trial"
                 patience = _LEAST_PATIENCE * self._fleet.time_unit + _SLOWER * wait
                 task = asyncio.create_task(self._run(engine, ticket.model, copy, patience))
-                self._running[engine] = task, len(copy.body)
+                self._running[engine] = task, copy.size
                 return
 
     def _suits(self, engine: Engine, ticket: Ticket) -> bool:

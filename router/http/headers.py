@@ -7,6 +7,8 @@ PRIORITY = istr("x-limpet-priority")
 REASON = istr("x-limpet-reason")
 REQUEST_ID = istr("x-request-id")
 SESSION_ID = istr("x-session-id")
+SGLANG_PRIORITY = istr("x-override-priority")
+VLLM_PRIORITY = istr("X-Vllm-Priority")
 
 KEY_HEADERS = ("authorization", "x-api-key")
 

@@ -22,6 +22,11 @@ class EventSplitter:
         self._latest = b""
         self._is_inside_event = False
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the latest events hold the one that an answer ends with."""
+        return bool(_FINAL.search(self._latest))
+
     def feed(self, chunk: bytes) -> bytes:
         """Returns the events that `chunk` completes, and holds back the rest."""
         held = self._unfinished
@@ -46,7 +51,7 @@ class EventSplitter:
         rest = bytes(self._unfinished)
         if rest.strip() or self._is_inside_event:
             return rest if _FINAL.search(rest) and rest.rstrip().endswith((b"]", b"}")) else None
-        return rest if is_framed or _FINAL.search(self._latest) else None
+        return rest if is_framed or self.has_ended else None
 
     def error_event(self, refusal: Refusal) -> bytes:
         """The OpenAI SDK raises on the `error` key, and Anthropic's on the event's name."""

@@ -7,13 +7,12 @@ import json
 import re
 from typing import Any, NamedTuple
 
-# The counts are nearly always last, and the search stops at them. It may have to go this far,
-# since vLLM puts the prompt's token ids after them, and a reranker its results.
-SEARCHED = 256 * 1024
+# SGLang's and llama.cpp's own counts are looked for only this far from a reply's end.
+_END = 256 * 1024
 _LONGEST_OBJECT = 2048
-_MOST_NULLS = 3  # a stream may have `"usage": null` in the events that follow its counts
 _LARGEST_COUNT = 10**9
 
+_USAGE = re.compile(rb'"usage":(?=\s*\{)')
 _OBJECT = re.compile(rb"\s*\{")
 _NUMBER = re.compile(rb"\s*(\d{1,9})\b")
 _decode = json.JSONDecoder().raw_decode
@@ -27,33 +26,49 @@ class Usage(NamedTuple):
     output: int = 0
 
 
-def read_usage(start_of_reply: bytes, end_of_reply: bytes) -> Usage | None:
-    """None if the reply counts no tokens, as an OpenAI stream does not unless the client asks."""
-    end = end_of_reply[-SEARCHED:]
-    usage = _last_usage(end)
-    if usage and usage.prompt:
-        return usage
-    if first := _first_usage(start_of_reply):
-        # Anthropic's stream counts the prompt in its first event, and the output at its end.
-        return first._replace(output=usage.output) if usage else first
-    if start_of_reply.startswith(b"["):  # a batch, in which each answer has counts of its own
-        return None
-    return usage or _sglang_usage(end) or _llama_cpp_usage(end)
+class UsageReader:
+    """Finds the counts wherever they are in a reply of any size, and keeps only its end.
+
+    It takes the largest of each. A stream may repeat its counts as they grow, or give the prompt's
+    first and the answer's last. And a client cannot lower them with a `usage` of its own that the
+    engine echoes, in a tool's schema for instance.
+    """
+
+    def __init__(self, *, is_stream: bool) -> None:
+        self.size = 0
+        self._kept = 2 * _LONGEST_OBJECT if is_stream else _END  # there may be many streams at once
+        self._end = bytearray()
+        self._is_batch = False
+        self._usage: Usage | None = None
+
+    def feed(self, piece: bytes) -> None:
+        end = self._end
+        end += piece
+        if len(end) > 2 * self._kept:
+            self._scan(len(end) - self._kept)
+
+    def finish(self) -> Usage | None:
+        """None if the reply counts no tokens, as an OpenAI stream does not unless asked to."""
+        end = bytes(self._end)
+        self._scan(len(end))
+        if self._usage or self._is_batch:  # in a batch, each answer has counts of its own
+            return self._usage
+        return _sglang_usage(end) or _llama_cpp_usage(end)
+
+    def _scan(self, stop: int) -> None:
+        """Reads the counts that begin before `stop`, and drops those bytes."""
+        self._is_batch |= not self.size and self._end.startswith(b"[")
+        for found in _USAGE.finditer(self._end):
+            if found.start() < stop and (usage := _usage_from(_object_at(self._end, found.end()))):
+                self._usage = Usage(*map(max, usage, self._usage or usage))
+        self._end = self._end[stop:]
+        self.size += stop
 
 
-def _last_usage(text: bytes) -> Usage | None:
-    at = len(text)
-    for _ in range(1 + _MOST_NULLS):
-        if (at := text.rfind(b'"usage":', 0, at)) < 0:
-            break
-        if fields := _object_at(text, at + len(b'"usage":')):
-            return _usage_from(fields)
-    return None
-
-
-def _first_usage(text: bytes) -> Usage | None:
-    at = text.find(b'"usage":', 0, SEARCHED)
-    return _usage_from(_object_at(text, at + len(b'"usage":'))) if at >= 0 else None
+def read_usage(reply: bytes) -> Usage | None:
+    reader = UsageReader(is_stream=False)
+    reader.feed(reply)
+    return reader.finish()
 
 
 def _usage_from(fields: dict[str, Any]) -> Usage | None:
@@ -94,7 +109,7 @@ def _llama_cpp_usage(text: bytes) -> Usage | None:
     return _checked(cached + computed, cached, _count(timings.get("predicted_n")))
 
 
-def _object_at(text: bytes, at: int) -> dict[str, Any]:
+def _object_at(text: bytes | bytearray, at: int) -> dict[str, Any]:
     """Empty if something else is there."""
     if not (opening := _OBJECT.match(text, at)):
         return {}

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64
 
 from .conversation import is_answer
+from .digest import digest_text
 from .parts import Media, MediaFinder
 from .sizes import BYTES_PER_TEXT_TOKEN, Kind
-from .skeleton import Skeleton, Span, Text
+from .skeleton import Skeleton, Text
 
 # An engine shares no cached prefix between requests that differ in one of these.
 _PARTITIONS = (
@@ -31,6 +32,7 @@ _NOT_IN_THE_PROMPT = frozenset({"type", "cache_control"})
 _FIRST_BLOCK = 256 * BYTES_PER_TEXT_TOKEN
 _GROWTH = 5  # a later block adds a fifth to the text before it
 _MOST_BLOCKS = 128
+_LONGEST_NAME = 128  # characters; however it is escaped, no such text is long enough to be lifted
 _LONGEST_TEXT = 2**20  # characters that are hashed; the rest only adds to the size
 
 
@@ -63,8 +65,7 @@ def read_blocks(
     chain = _Chain()
     for name in filter(document.__contains__, _PARTITIONS):
         if (value := document[name]) is not None:
-            whole = skeleton.text(value) if isinstance(value, str) else value
-            chain.partition(f"{name}={whole.decode() if isinstance(whole, Span) else whole!r}")
+            chain.partition(f"{name}={_shortened(value, skeleton)!r}")
     content = list(map(document.__getitem__, filter(document.__contains__, _CONTENT)))
     pieces = _flatten(content, finder if media else None)
     if media:  # in a field of its own, such as `image_data`, it has no known place in the text
@@ -91,6 +92,19 @@ def chain_of_media(media: Sequence[Media], model: str | None) -> tuple[Block, ..
     for item in media:
         chain.add_media(item)
     return chain.finish()
+
+
+def _shortened(value: Any, skeleton: Skeleton) -> Any:
+    """With the key of each long text in its place, whether or not the skeleton lifted it."""
+    if type(value) is str:
+        text = skeleton.text(value)
+        is_short = isinstance(text, str) and len(text) <= _LONGEST_NAME
+        return text if is_short else digest_text("option", text)
+    if type(value) is list:
+        return [_shortened(item, skeleton) for item in value]
+    if type(value) is dict:
+        return {_shortened(key, skeleton): _shortened(value[key], skeleton) for key in value}
+    return value
 
 
 def _flatten(content: list[Any], finder: MediaFinder | None) -> list[str | bytes | Media | _Mark]:

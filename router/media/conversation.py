@@ -1,9 +1,12 @@
 """Finds the part of a conversation that every later turn repeats."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
-from .digest import digest_text
+from xxhash import xxh3_64
+
 from .skeleton import Skeleton, Span
 
 _TEXT_READ = 65_536  # characters; texts that share so long a prefix belong together anyway
@@ -23,17 +26,17 @@ def read_opening(document: dict[str, Any], skeleton: Skeleton) -> Opening:
     messages = document.get("messages", document.get("input"))
     if not isinstance(messages, list):
         messages = [{"content": messages}]
-    opening: list[Any] = []
-    texts: list[str] = []
-    for turn in messages:
-        if is_answer(turn):
-            break
-        opening.append(turn)
-        # Not the system prompt: it may hold the time, and it tells no two conversations apart.
-        if type(turn) is dict and turn.get("role", "user") == "user":
-            texts += _texts(turn, skeleton)
-    key = digest_text("text", "\0".join(texts)) if texts else None
-    return Opening(opening, key, len(opening) < len(messages))
+    opening = list(takewhile(lambda turn: not is_answer(turn), messages))
+    # Not the system prompt: it may hold the time, and it tells no two conversations apart.
+    turns = (turn for turn in opening if type(turn) is dict and turn.get("role", "user") == "user")
+    hasher = None
+    for text in (text for turn in turns for text in _texts(turn, skeleton)):
+        if hasher is None:
+            hasher = xxh3_64(b"text:")
+        else:
+            hasher.update(b"\0")
+        hasher.update(text.encode(errors="surrogatepass"))
+    return Opening(opening, hasher and hasher.intdigest(), len(opening) < len(messages))
 
 
 def is_answer(turn: Any) -> bool:
@@ -42,10 +45,9 @@ def is_answer(turn: Any) -> bool:
     )
 
 
-def _texts(turn: dict[str, Any], skeleton: Skeleton) -> list[str]:
-    texts, content = [], turn.get("content")
+def _texts(turn: dict[str, Any], skeleton: Skeleton) -> Iterator[str]:
+    content = turn.get("content")
     for part in content if type(content) is list else [content]:
         if type(parsed := part.get("text") if type(part) is dict else part) is str:
             text = skeleton.text(parsed)
-            texts.append(text.decode(_TEXT_READ) if isinstance(text, Span) else text[:_TEXT_READ])
-    return texts
+            yield text.decode(_TEXT_READ) if isinstance(text, Span) else text[:_TEXT_READ]

@@ -6,11 +6,14 @@ they must never change between releases.
 
 import re
 from binascii import a2b_base64, b2a_base64
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
 
 from pydantic_core import from_json
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from .skeleton import Span, Text
+from .skeleton import Span, Text, chunks_of
 
 # Small enough to stay in the CPU's cache from the first scan to the hash; whole base64 groups.
 _SLICE = 3 * 2**16
@@ -24,22 +27,36 @@ _NEEDS_CLEANING = (b"-", b"_", b" ", b"=")
 
 def digest_text(kind: str, text: Text) -> int:
     """The key of a name or a text. Equal texts of different kinds get different keys."""
-    plain = text.decode() if isinstance(text, Span) else text
-    return xxh3_64_intdigest(f"{kind}:{plain}".encode(errors="surrogatepass"))
+    if isinstance(text, str):
+        return xxh3_64_intdigest(f"{kind}:{text}".encode(errors="surrogatepass"))
+    return _digest_chunks(chain([f"{kind}:".encode()], chunks_of(text)))
 
 
 def digest_media(text: Text) -> int:
     """The key of a data URL, of bare base64, or of a remote URL."""
     if isinstance(text, Span):
-        try:
+        with suppress(ValueError):
             return _digest_in_place(text)
-        except ValueError:
-            text = text.decode()
-    encoded = text.encode(errors="surrogatepass")
-    start = _find_payload(encoded[:_MAX_DATA_URL_HEADER])
-    if start is None:
+    chunks = chunks_of(text)
+    first = next(chunks)
+    if (start := _find_payload(first[:_MAX_DATA_URL_HEADER])) is None:
         return digest_text("url", text)
-    return xxh3_64_intdigest(_clean(encoded[start:]))
+    return _digest_chunks(map(_clean, chain([first[start:]], chunks)))
+
+
+def salted(key: int, salt: int | None) -> int:
+    """Requests under different salts can share no cache, so each salt has homes of its own."""
+    return key if salt is None else xxh3_64_intdigest(key.to_bytes(8), seed=salt)
+
+
+def digest_salt(cache_salt: Text) -> int:
+    return digest_text("salt", cache_salt)
+
+
+def is_inline(text: Text) -> bool:
+    """Whether it is the media itself, and not the address of something that may change."""
+    head = text.decode(_MAX_DATA_URL_HEADER) if isinstance(text, Span) else text
+    return head[:5].lower() == "data:"
 
 
 def digest_file(content: memoryview) -> int:
@@ -66,6 +83,13 @@ def decode_head(text: Text, size: int) -> bytes:
         return b""
 
 
+def _digest_chunks(chunks: Iterable[bytes | bytearray]) -> int:
+    hasher = xxh3_64()
+    for chunk in chunks:
+        hasher.update(chunk)
+    return hasher.intdigest()
+
+
 def _find_payload(head: bytes | bytearray) -> int | None:
     """Where the base64 starts, or None in a remote URL."""
     if head[:5].lower() == b"data:":
@@ -83,7 +107,7 @@ def _unescape(piece: bytes | bytearray) -> bytes:
 
 
 def _digest_in_place(span: Span) -> int:
-    """Hashes base64 in bounded steps. Raises ValueError for a string that must be decoded whole."""
+    """Hashes base64 in bounded steps. Raises ValueError for a string that must be decoded first."""
     body, end = span.body, span.end
     head = body[span.start : span.start + _MAX_DATA_URL_HEADER]
     offset = _find_payload(head)

@@ -1,12 +1,13 @@
 """Reduces a request to the few facts that routing needs."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from .blocks import Block, chain_of_media, read_blocks
 from .conversation import read_opening
-from .digest import digest_file, digest_text
-from .multipart import MAX_FIELDS, Field, split_form
+from .digest import digest_file, digest_salt, digest_text, salted
+from .multipart import Form, is_form, split_form
 from .parts import Media, MediaFinder
 from .sizes import size_of_file
 from .skeleton import Buffer, Skeleton, Span
@@ -34,6 +35,7 @@ class RoutingHints:
     blocks: tuple[Block, ...] = ()  # the prompt, in order
     opening_blocks: range = range(0)  # those after the system prompt and before any answer
     is_streamed: bool = False
+    is_unread: bool = False  # so it may name any model
 
     @property
     def tokens(self) -> int:
@@ -44,48 +46,51 @@ class RoutingHints:
 def read_hints(
     body: Buffer | Skeleton, content_type: str = "", session_id: str = ""
 ) -> RoutingHints:
-    """Never fails: a body that cannot be read gives no hints, and an engine judges it."""
-    skeleton, body = (body, body.body) if isinstance(body, Skeleton) else (None, body)
-    session = digest_text("session", session_id) if session_id else None
-    if content_type[:10].lower() == "multipart/":
-        return _read_form(list(split_form(body, content_type)), session)
-    try:
-        skeleton = skeleton or Skeleton(body)
-        document = skeleton.parse()
-        if isinstance(document, dict):
-            return _read_document(document, skeleton, session)
-    except ValueError:
-        pass
-    return RoutingHints(session=session)
+    """Never fails: a body that cannot be read gives no hints, and says so."""
+    skeleton = body if isinstance(body, Skeleton) else Skeleton(body)
+    with suppress(ValueError, RecursionError):
+        if is_form(content_type):
+            return hints_of_form(split_form(skeleton.body, content_type), session_id)
+        return hints_of_document(skeleton.parse(), skeleton, session_id)
+    return RoutingHints(session=_session(session_id, None), is_unread=bool(skeleton.body))
 
 
-def _read_form(fields: list[Field], session: int | None) -> RoutingHints:
-    names = {bytes(field.content[:_LONGEST_NAME]) for field in fields if field.name == b"model"}
-    # Servers differ in which of several they take, and one may lie past the fields that were read.
-    is_certain = len(names) == 1 and len(fields) < MAX_FIELDS
-    model = (names.pop().decode(errors="replace") or None) if is_certain else None
-    files = [field.content for field in fields if field.is_file]
-    media = [Media(digest_file(file), size=size_of_file(len(file))) for file in files]
+def hints_of_form(form: Form, session_id: str, cache_salt: str | None = None) -> RoutingHints:
+    """Raises ValueError if it names several models, since servers differ in which they take."""
+    names = {bytes(each.content[:_LONGEST_NAME]) for each in form.fields if each.name == b"model"}
+    if len(names) > 1:
+        raise ValueError("it names several models")
+    model = b"".join(names).decode(errors="replace") or None
+    salt = digest_salt(cache_salt) if cache_salt else None
+    files = [field.content for field in form.fields if field.is_file]
+    media = [Media(salted(digest_file(file), salt), size=size_of_file(len(file))) for file in files]
     return RoutingHints(
         media=tuple(item.key for item in media),
         model=model,
-        session=session,
+        session=_session(session_id, salt),
         blocks=chain_of_media(media, model),
     )
 
 
-def _read_document(
-    document: dict[str, Any], skeleton: Skeleton, session: int | None
+def hints_of_document(
+    document: dict[str, Any], skeleton: Skeleton, session_id: str
 ) -> RoutingHints:
-    finder = MediaFinder(skeleton)
+    """Raises ValueError for a long string with a bad escape, or a `model` that is no text."""
+    if not isinstance(document.get("model"), str | None):
+        raise ValueError("its model is not a string")
+    salt = None
+    if type(cache_salt := document.get("cache_salt")) is str and cache_salt:
+        salt = digest_salt(skeleton.text(cache_salt))
+    finder = MediaFinder(skeleton, salt)
     media = finder.find_in_request(document)
     opening = read_opening(document, skeleton)
     blocks, opening_blocks = read_blocks(document, skeleton, finder, media)
     hints = RoutingHints(
         model=_name(document.get("model"), skeleton),
-        session=session,
+        session=_session(session_id, salt),
         is_follow_up=opening.is_answered,
-        opening_text=opening.text,
+        opening_text=opening.text and salted(opening.text, salt),
+        previous_response=_name(document.get("previous_response_id"), skeleton),
         is_background=bool(document.get("background")),
         request_id=_name(document.get("request_id"), skeleton),
         blocks=blocks,
@@ -93,9 +98,7 @@ def _read_document(
         is_streamed=bool(document.get("stream")),
     )
     if type(cache_key := document.get("prompt_cache_key")) is str and cache_key:
-        hints.cache_key = digest_text("session", skeleton.text(cache_key))
-    if type(previous := document.get("previous_response_id")) is str:
-        hints.previous_response = previous
+        hints.cache_key = salted(digest_text("session", skeleton.text(cache_key)), salt)
     if media:
         hints.media = tuple(dict.fromkeys(item.key for item in media))
         named = [item for item in media if item.has_uuid]
@@ -107,8 +110,12 @@ def _read_document(
     return hints
 
 
+def _session(session_id: str, salt: int | None) -> int | None:
+    return salted(digest_text("session", session_id), salt) if session_id else None
+
+
 def _name(value: Any, skeleton: Skeleton) -> str | None:
     if type(value) is not str:
         return None
     text = skeleton.text(value)
-    return (text.decode(_LONGEST_NAME) if isinstance(text, Span) else text) or None
+    return (text.decode(_LONGEST_NAME) if isinstance(text, Span) else text[:_LONGEST_NAME]) or None

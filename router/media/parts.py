@@ -1,10 +1,10 @@
 """Finds the media in a parsed request by the shape of its parts, whichever API it is for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .digest import digest_media, digest_text
+from .digest import digest_media, digest_text, salted
 from .sizes import UNSEEN, Size, size_of_media
 from .skeleton import Skeleton
 
@@ -24,9 +24,11 @@ _MEDIA_TYPES = _MEDIA_FIELDS | {"input_image", "input_file", "computer_screensho
 _SIGNS_OF_MEDIA = _MEDIA_FIELDS | {"source", "uuid", "file_id"}
 _PLACES_OF_MEDIA = frozenset({"images", "input", "features"})  # only at the top of a request
 _CONTAINERS = (list, dict)
+# Of lists and objects round a payload. With no bound, nested parts would each be searched anew.
+_DEEPEST_PAYLOAD = 4
 
 # Schemas, examples and tool arguments can look like parts, but no engine loads media from them.
-_NOT_CONTENT = frozenset(
+NOT_CONTENT = frozenset(
     {"tools", "functions", "tool_calls", "response_format", "metadata", "text"}
     | {"structured_outputs", "guided_json", "output_config", "chat_template_kwargs"}
 )
@@ -45,8 +47,9 @@ class Media:
 class MediaFinder:
     """Searches one document. It hashes no payload twice, however often it is asked."""
 
-    def __init__(self, skeleton: Skeleton) -> None:
+    def __init__(self, skeleton: Skeleton, salt: int | None) -> None:
         self._skeleton = skeleton
+        self._salt = salt
         self._by_payload: dict[str, Media] = {}
         self._by_part: dict[int, list[Media]] = {}
 
@@ -66,7 +69,7 @@ class MediaFinder:
             case {"mm_hashes": dict(by_modality)}:  # vLLM's token API
                 lists = (each for each in by_modality.values() if isinstance(each, list))
                 names = (name for names in lists for name in names if isinstance(name, str))
-                found += (Media(self._key_of_uuid(name), has_uuid=True) for name in names)
+                found += (Media(self._key_of_name("uuid", name), has_uuid=True) for name in names)
         return found
 
     def find(self, root: Any) -> list[Media]:
@@ -82,7 +85,7 @@ class MediaFinder:
                     found += media
                     continue
                 for name, value in reversed(node.items()):
-                    if type(value) in _CONTAINERS and name not in _NOT_CONTENT:
+                    if type(value) in _CONTAINERS and name not in NOT_CONTENT:
                         pending.append(value)
         return found
 
@@ -102,37 +105,37 @@ class MediaFinder:
         if not holders and _kind(part) not in _MEDIA_TYPES:
             return []
         if isinstance(uuid := part.get("uuid"), str):
-            has_payload = any(map(_has_payload, holders))
             size = next((media.size for media in self._media_in(holders)), UNSEEN)
-            return [Media(self._key_of_uuid(uuid), True, has_payload, size)]
+            return [
+                Media(self._key_of_name("uuid", uuid), True, any(map(has_payload, holders)), size)
+            ]
         if "file_id" in part:
             holders.append({"file_id": part["file_id"]})
         return list(self._media_in(holders))
 
-    def _key_of_uuid(self, uuid: str) -> int:
-        return digest_text("uuid", self._skeleton.text(uuid))
+    def _key_of_name(self, kind: str, name: str) -> int:
+        return salted(digest_text(kind, self._skeleton.text(name)), self._salt)
 
-    def _media_in(self, holders: list[Any]) -> Iterator[Media]:
-        pending = holders[::-1]
-        while pending:
-            match pending.pop():
+    def _media_in(self, holders: Iterable[Any], depth: int = 0) -> Iterator[Media]:
+        for holder in holders if depth <= _DEEPEST_PAYLOAD else ():
+            match holder:
                 case str(payload) if payload:
                     if payload not in self._by_payload:
                         text = self._skeleton.text(payload)
-                        media = Media(digest_media(text), size=size_of_media(text))
-                        self._by_payload[payload] = media
+                        key = salted(digest_media(text), self._salt)
+                        self._by_payload[payload] = Media(key, size=size_of_media(text))
                     yield self._by_payload[payload]
                 case list(batch):
-                    pending += reversed(batch)
+                    yield from self._media_in(batch, depth + 1)
                 case {"file_id": str(file_id)}:
-                    yield Media(digest_text("file", self._skeleton.text(file_id)))
+                    yield Media(self._key_of_name("file", file_id))
                 case {"image_embeds": embeddings}:
-                    pending.append(embeddings)
+                    yield from self._media_in([embeddings], depth + 1)
                 case dict(fields):
-                    pending += [fields[name] for name in _SOURCES if name in fields]
+                    yield from self._media_in(map(fields.get, reversed(_SOURCES)), depth + 1)
 
 
-def _has_payload(holder: Any) -> bool:
+def has_payload(holder: Any) -> bool:
     """vLLM takes `null`, `{}` and `{"url": null}` alike for a part that leaves its payload out."""
     if isinstance(holder, dict):
         return any(value for name, value in holder.items() if name not in ("detail", "format"))

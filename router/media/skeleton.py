@@ -5,14 +5,17 @@ parsed, which saves copying megabytes in order to hash them.
 """
 
 import json
+import re
 import secrets
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from .top_level import TOKEN_FIELDS, split_top_level
+from .top_level import all_fields, routing_fields
 
 Buffer = bytes | bytearray
+Piece = bytes | memoryview
 
 LONG_STRING = 2048
 MAX_STRUCTURE_BYTES = 8 * 2**20
@@ -23,48 +26,77 @@ _MARK = secrets.token_hex(8)
 _AFTER_A_STRING = b",:]} \t\r\n"
 _BYTES_PER_CHARACTER = len(r"\ud83d\ude00")
 _BACKSLASH = ord("\\")
+_CHUNK = 2**20
+# The closing quote is optional, or each quote of a string that never ends would be a fresh search.
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
+_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """The inside of a JSON string in `body`, still escaped."""
+    """The inside of a JSON string in `body`, still escaped. Bad escapes raise ValueError."""
 
     body: Buffer
     start: int
     end: int
 
-    def decode(self, at_most: int | None = None) -> str:
-        """With `at_most`, that many characters, and the rest is never read."""
-        if at_most is not None:
-            enough = self.start + _BYTES_PER_CHARACTER * (at_most + 1)
-            for end in range(enough, min(enough + _BYTES_PER_CHARACTER, self.end)):
-                with suppress(ValueError):  # it was cut inside a character
-                    return _unquote(self.body[self.start : end])[:at_most]
-        return _unquote(self.body[self.start : self.end])[:at_most]
+    def decode(self, at_most: int) -> str:
+        """That many characters. The rest is never read."""
+        return self._decode_from(self.start, _BYTES_PER_CHARACTER * (at_most + 1))[0][:at_most]
+
+    def chunks(self) -> Iterator[str]:
+        """All of the text, without ever holding a copy of it."""
+        position = self.start
+        while position < self.end:
+            text, position = self._decode_from(position, _CHUNK)
+            yield text
+
+    def as_json(self) -> tuple[Piece, ...]:
+        return b'"', memoryview(self.body)[self.start : self.end], b'"'
+
+    def _decode_from(self, start: int, size: int) -> tuple[str, int]:
+        *ends, last = (min(start + size + n, self.end) for n in range(_BYTES_PER_CHARACTER))
+        for end in ends if last < self.end else ():
+            with suppress(ValueError):  # it was cut inside a character
+                return self._unescape(self.body[start:end]), end
+        return self._unescape(self.body[start:last]), last
+
+    def _unescape(self, inside: Buffer) -> str:
+        text: str = json.loads(f'"{inside.decode(errors="surrogatepass")}"')
+        return text
 
 
-def _unquote(inside: Buffer) -> str:
-    text: str = json.loads(f'"{inside.decode(errors="surrogatepass")}"')
-    return text
+class _Bulk(Span):
+    """The JSON of a long array, such as a prompt's token ids. As text it has a size and a start."""
 
+    def as_json(self) -> tuple[Piece, ...]:
+        return (memoryview(self.body),)
 
-def _parse_fields(source: bytes) -> dict[str, Any]:
-    document = {}
-    for name, value in split_top_level(source).items():
-        if _is_small(value):
-            document[name] = json.loads(value)
-        elif name in TOKEN_FIELDS:  # as text, the ids still give a size and a prefix
-            document[name] = value[:MAX_STRUCTURE_BYTES].decode(errors="replace")
-    return document
-
-
-def _is_small(source: bytes) -> bool:
-    if len(source) <= MAX_VALUES:
-        return True
-    return len(source) <= MAX_STRUCTURE_BYTES and sum(map(source.count, b",[{")) <= MAX_VALUES
+    def _unescape(self, inside: Buffer) -> str:
+        return inside.decode(errors="replace")
 
 
 Text = str | Span
+
+
+def chunks_of(text: Text) -> Iterator[bytes]:
+    """Its UTF-8, however the request spelled it."""
+    for chunk in text.chunks() if isinstance(text, Span) else (text,):
+        yield chunk.encode(errors="surrogatepass")
+
+
+def _count_values(source: Buffer) -> int:
+    """At least as many as parsing would build. Only a count over the limit is worth correcting."""
+    if (count := sum(map(source.count, b",[{"))) <= MAX_VALUES:
+        return count
+    return sum(map(_STRING.sub(b"", source, 2 * MAX_VALUES).count, b",[{"))
+
+
+def _is_small(source: Buffer) -> bool:
+    if len(source) <= MAX_VALUES:
+        return True
+    return len(source) <= MAX_STRUCTURE_BYTES and _count_values(source) <= MAX_VALUES
 
 
 class Skeleton:
@@ -73,27 +105,72 @@ class Skeleton:
     def __init__(self, body: Buffer) -> None:
         self._spans: dict[str, Span] = {}
         self.body = body
-        self.size = len(body)
+        self.size = len(body)  # of what has to be parsed
+        self.is_whole = True  # False once `parse` has had to leave something out
         if self.size > LONG_STRING:
             self._lift_long_strings()
 
-    def parse(self) -> Any:
-        """Returns the document. Raises ValueError if it is not JSON.
+    @property
+    def strings(self) -> list[Span]:
+        """The long ones."""
+        return [span for span in self._spans.values() if type(span) is Span]
 
-        Of one too intricate to read, it returns the top-level fields that routing needs and that
-        are not: a prompt of a million token ids must not hide the `model` beside it.
+    @property
+    def working_memory(self) -> int:
+        """The most bytes that `parse` and `dump` take. A value of 3 bytes can become 100."""
+        return 3 * self.size + min(40 * self.size, 16 * MAX_STRUCTURE_BYTES)
+
+    def parse(self) -> dict[str, Any]:
+        """Returns the document. Raises ValueError unless it is a JSON object.
+
+        Of one too intricate to read, it returns the fields that are not: a prompt of a million
+        token ids must not hide the `model` beside it.
         """
-        source = self._with_placeholders() if self._spans else bytes(self.body)
+        source = self._with_placeholders() if self._spans else self.body
         try:
-            if _is_small(source):
-                return json.loads(source)
-            return _parse_fields(source)
+            document = json.loads(source) if _is_small(source) else self._parse_fields(source)
         except RecursionError:
-            raise ValueError("nested too deeply") from None
+            raise ValueError("it is nested too deeply") from None
+        if type(document) is not dict:
+            raise ValueError("it is not an object")
+        return document
 
     def text(self, parsed: str) -> Text:
         """What a string of the parsed document stands for."""
         return self._spans.get(parsed, parsed)
+
+    def dump(self, value: Any) -> list[Piece]:
+        """The JSON of the document or a part of it. Long strings are views of the body."""
+        # Half an emoji cannot be UTF-8, and Python's escape for it is also JSON's.
+        first, *others = (
+            _encode(value).encode(errors="backslashreplace").split(b'"' + _MARK.encode())
+        )
+        pieces: list[Piece] = [first]
+        for other in others:
+            number, _, rest = other.partition(b'"')
+            pieces += (*self._spans[_MARK + number.decode()].as_json(), rest)
+        return pieces
+
+    def _parse_fields(self, source: Buffer) -> dict[str, Any]:
+        """Reads the shortest first, for as long as all that it has read is within the limits."""
+        fields = all_fields(source) if source.count(b":") <= MAX_VALUES else None
+        if fields is None:
+            fields, self.is_whole = routing_fields(source), False
+        document: dict[str, Any] = dict.fromkeys(fields)
+        spare_bytes, spare_values = MAX_STRUCTURE_BYTES, MAX_VALUES
+        for name, value in sorted(fields.items(), key=lambda field: len(field[1])):
+            if len(value) <= spare_bytes and (values := _count_values(value)) <= spare_values:
+                spare_bytes, spare_values = spare_bytes - len(value), spare_values - values
+                document[name] = json.loads(value)
+            elif value.startswith(b"[") and b"{" not in value and _MARK.encode() not in value:
+                document[name] = self._add_span(_Bulk(value, 0, len(value)))
+            else:
+                self.is_whole = False
+        return document
+
+    def _add_span(self, span: Span) -> str:
+        self._spans[placeholder := f"{_MARK}{len(self._spans)}"] = span
+        return placeholder
 
     def _with_placeholders(self) -> bytes:
         pieces: list[Buffer] = []
@@ -116,7 +193,7 @@ class Skeleton:
                 continue
             end = body.find(b'"', start + LONG_STRING)
             if end >= 0 and self._is_whole_string(start, end):
-                self._spans[f"{_MARK}{len(self._spans)}"] = Span(body, start, end)
+                self._add_span(Span(body, start, end))
                 self.size -= end - start
             start = end + 1
 

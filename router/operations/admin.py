@@ -43,11 +43,19 @@ class Admin:
         self._policy = policy
 
     async def answer(self, request: web.BaseRequest) -> web.Response:
-        match request.method, *map(unquote, request.rel_url.raw_path.split("/")[2:]):
+        call = request.method, *map(unquote, request.rel_url.raw_path.split("/")[2:])
+        body = await read_small(request)
+        # Ignored, `pause?model=x` would pause the whole fleet.
+        if request.query_string:
+            name = shown(next(iter(request.query), ""))
+            raise Refusal(400, "unknown_parameter", f"The admin API has no parameter {name}.")
+        if call != ("POST", "engines") and body.strip() not in (b"", b"{}"):
+            raise Refusal(400, "unknown_parameter", "This call of the admin API takes no body.")
+        match call:
             case "GET", "engines":
                 return self._list()
             case "POST", "engines":
-                self._add(await read_small(request))
+                self._add(body)
                 return self._list(status=201)
             case "DELETE", "engines", name:
                 self._remove(name)

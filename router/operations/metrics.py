@@ -19,19 +19,25 @@ from .cache_stats import FleetCacheStats
 from .log_writer import dropped_lines
 from .model_load import model_loads
 from .series import Counters, Histogram, Histograms
-from .sharing_metrics import client_metrics, model_metrics
+from .sharing_metrics import ClientMetrics, model_metrics
 from .sliding_counter import SlidingCounter
 from .usage_ledger import UsageLedger
+from .viewer import Viewer
 
 
 class Metrics(Observer, Collector):
     """Counts what forwarding reports, and reads the gauges from their owners at each scrape."""
 
     def __init__(
-        self, fleet: Fleet, dispatcher: Dispatcher, budget: Budget, caches: FleetCacheStats
+        self,
+        fleet: Fleet,
+        dispatcher: Dispatcher,
+        budget: Budget,
+        caches: FleetCacheStats,
+        config_fault: Callable[[], str | None],
     ) -> None:
         self._fleet, self._dispatcher, self._budget = fleet, dispatcher, budget
-        self._caches = caches
+        self._caches, self._config_fault = caches, config_fault
         self.recent_decisions = SlidingCounter()
         self.usage = UsageLedger(fleet)
         self._registry = CollectorRegistry()
@@ -70,12 +76,13 @@ class Metrics(Observer, Collector):
         if exchange.first_byte_after is not None:
             self._first_byte.series[engine].observe(exchange.first_byte_after)
 
-    def render(self) -> bytes:
+    def render(self, viewer: Viewer) -> bytes:
         any_wait = Histograms("queue_wait", "Time spent waiting for an engine.")
         any_wait.series[""] = Histogram.merged(self._wait.series.values())
         families = *self._counters, self._first_byte, self._duration, any_wait, self._wait
         counted = "".join(line for family in families for line in family.lines())
         text = counted.encode() + generate_latest(self._registry)
+        text += generate_latest(ClientMetrics(self.usage, viewer))
         self._drop_departed_series()
         return text
 
@@ -90,9 +97,10 @@ class Metrics(Observer, Collector):
         yield gauge("limpet_buffered_bytes", "Reserved for request bodies.", budget.held)
         yield gauge("limpet_buffer_waiting_requests", "Waiting to be read.", budget.waiting)
         yield gauge("limpet_paused", "1 while requests are held.", self._dispatcher.is_paused)
+        meaning = "1 while a broken config or key file leaves the earlier keys in force."
+        yield gauge("limpet_config_broken", meaning, bool(self._config_fault()))
         yield _dropped_lines()
         yield from model_metrics(model_loads(self._fleet, self._dispatcher, self._caches))
-        yield from client_metrics(self.usage)
         yield from _prompt_metrics(self._caches)
         yield from _cache_metrics(self._caches)
 

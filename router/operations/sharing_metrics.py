@@ -1,11 +1,14 @@
 """The metrics by client and by model, built from plain counts at each scrape."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from .model_load import ModelLoad
 from .usage_ledger import Totals, UsageLedger
+from .viewer import Viewer
 
 _MEANINGS = {  # of each field of `Totals`
     "requests": "Finished requests.",
@@ -17,14 +20,23 @@ _MEANINGS = {  # of each field of `Totals`
 }
 
 
-def client_metrics(ledger: UsageLedger) -> Iterator[Metric]:
-    # Prometheus sees no increase up to a series' first sample, so each starts at 0.
-    accounts = ledger.used() | dict.fromkeys(ledger.unused(), Totals())
-    for name, meaning in _MEANINGS.items():
-        family = CounterMetricFamily(f"limpet_client_{name}", meaning, labels=["client", "model"])
-        for account, totals in accounts.items():
-            family.add_metric(account, getattr(totals, name))
-        yield family
+@dataclass(frozen=True)
+class ClientMetrics(Collector):
+    """The series of the clients that one viewer may see."""
+
+    ledger: UsageLedger
+    viewer: Viewer
+
+    def collect(self) -> Iterator[Metric]:
+        # Prometheus sees no increase up to a series' first sample, so each starts at 0.
+        accounts = self.ledger.used() | dict.fromkeys(self.ledger.unused(), Totals())
+        for name, meaning in _MEANINGS.items():
+            labels = ["client", "model"]
+            family = CounterMetricFamily(f"limpet_client_{name}", meaning, labels=labels)
+            for (client, model), totals in accounts.items():
+                if self.viewer.sees(client):
+                    family.add_metric([client, model], getattr(totals, name))
+            yield family
 
 
 def model_metrics(loads: Mapping[str, ModelLoad]) -> list[Metric]:

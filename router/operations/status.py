@@ -11,6 +11,8 @@ from ..fleet.engine import Engine, State
 from ..fleet.fleet import Fleet
 from ..forwarding.dispatcher import Dispatcher
 from ..placement.policy import Reason
+from ..scoping.bodies import Uncached
+from ..scoping.scope import UNSCOPED
 from .cache_counters import CACHES, cached_share, hit_rate
 from .cache_stats import FleetCacheStats
 from .model_load import OTHER_MODEL, model_loads
@@ -18,6 +20,7 @@ from .outcomes import Outcomes, Tally
 from .sliding_counter import WINDOW, SlidingCounter
 from .usage_ledger import UsageLedger
 from .verdict import describe_outage, judge, seconds_out
+from .viewer import Viewer
 
 _MEANINGS = {
     Reason.HOME: "went to its image's home engine",
@@ -32,6 +35,17 @@ _MEANINGS = {
     Reason.STORED_RESPONSE: "needed a response that one engine stores",
     Reason.LEAST_LOADED: "went to the quietest engine",
     Reason.ROUND_ROBIN: "went to the next engine in turn",
+}
+_REMEDIES = {
+    Uncached.URL: (
+        "Media sent by URL is encoded anew each time, so that no other client can detect it. "
+        "To cache it, send it inline, give its part a uuid, or give the client "
+        f"cache_group: {UNSCOPED}."
+    ),
+    Uncached.LLAMA_CPP: (
+        "llama.cpp cannot keep clients apart in its prompt cache, so the router turns that off. "
+        "To have it back, give every client the same cache_group."
+    ),
 }
 _SAVINGS = {
     "prefix": "a hit skips prefill, but not always the vision encoder",
@@ -54,18 +68,24 @@ class Status:
     outcomes: Outcomes
     is_ready: Callable[[], bool]
     is_stopping: Callable[[], bool]
+    config_fault: Callable[[], str | None]
 
-    def document(self) -> dict[str, Any]:
+    def document(self, viewer: Viewer) -> dict[str, Any]:
         recent, tallies = self.caches.fleet_recent.totals(), self.outcomes.by_engine()
         engines = [*self.fleet.engines, *self.fleet.leaving]
+        if (config_fault := self.config_fault()) and not viewer.sees_all:
+            config_fault = "the log has the cause"  # which may name another client
+        scope = viewer.client and viewer.client.scope
         verdict, causes = judge(
             self.fleet.engines,
             self.outcomes.latest(),
             is_ready=self.is_ready(),
             is_paused=self.dispatcher.is_paused,
             is_stopping=self.is_stopping(),
+            config_fault=config_fault,
         )
         return {
+            "ready": self.is_ready(),
             "verdict": verdict,
             "causes": causes,
             "policy": self.policy,
@@ -84,7 +104,15 @@ class Status:
             "usage": [
                 {"client": client, "model": model} | asdict(totals)
                 for (client, model), totals in self.usage.used().items()
+                if viewer.sees(client)
             ],
+            "uncached": [
+                {"client": client, "requests": count, "cause": cause, "remedy": _REMEDIES[cause]}
+                for cause, counter in self.usage.uncached.items()
+                for client, count in sorted(counter.totals().items())
+                if viewer.sees(client)
+            ],
+            "cache_salt": scope.salt if scope else None,
         }
 
     def _models(self) -> list[dict[str, Any]]:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from ..clients.client import ANONYMOUS
 from ..fleet.fleet import Fleet
 from ..forwarding.exchange import Exchange
-from ..http.routes import NO_MODEL_PATHS, READ_ONLY_PATHS
+from ..scoping.bodies import Uncached
 from .model_load import OTHER_MODEL, engines_by_model
+from .sliding_counter import SlidingCounter
 
 KEPT_AFTER_REMOVAL = 300  # seconds, so that the last requests are still scraped
 _MOST_ZEROED = 500
-_RUN_NO_MODEL = NO_MODEL_PATHS | READ_ONLY_PATHS
 
 Account = tuple[str, str]  # a client's name and a model's
 
@@ -33,6 +33,7 @@ class UsageLedger:
     """Owns the `Totals`. No request can add a name: they come from the config and the engines."""
 
     def __init__(self, fleet: Fleet) -> None:
+        self.uncached = {cause: SlidingCounter() for cause in Uncached}  # requests, by client
         self._fleet = fleet
         self._clients = {ANONYMOUS.name}
         self._models = set(engines_by_model(fleet))
@@ -52,7 +53,9 @@ class UsageLedger:
         self._last_used[account] = time.monotonic()
         totals.requests += 1
         totals.wait_seconds += exchange.queued_for
-        if exchange.stored_response or exchange.route in _RUN_NO_MODEL:
+        if exchange.uncached:
+            self.uncached[exchange.uncached].add(exchange.client.name)
+        if not exchange.runs_model:
             return  # any usage in the reply is that of another request
         if usage := exchange.usage:
             totals.prompt_tokens += usage.prompt

@@ -25,7 +25,13 @@ class Verdict(StrEnum):
 
 
 def judge(
-    engines: Sequence[Engine], latest: Tally, *, is_ready: bool, is_paused: bool, is_stopping: bool
+    engines: Sequence[Engine],
+    latest: Tally,
+    *,
+    is_ready: bool,
+    is_paused: bool,
+    is_stopping: bool,
+    config_fault: str | None,
 ) -> tuple[Verdict, list[str]]:
     """The verdict, and a sentence on each thing that is amiss."""
     if is_stopping:
@@ -45,6 +51,9 @@ def judge(
         if latest.served + latest.failed == 1:
             cause = "The last request failed."
         findings.append((Verdict.FAILING if is_failing else Verdict.DEGRADED, cause))
+    if config_fault:
+        effect = "The config is broken, so its earlier keys and engines are still in force"
+        findings.append((Verdict.DEGRADED, f"{effect}: {config_fault}."))
     if absent:
         verdict = Verdict.DEGRADED if missed else Verdict.SERVING
         if len(absent) > 1:

@@ -1,11 +1,12 @@
 """Puts the router together."""
 
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, aclosing, closing
 from functools import partial
 from typing import Self
 
 from ..clients.body_reader import BodyReader
 from ..clients.budget import Budget
+from ..clients.inspection import Inspector
 from ..clients.listener import Listener
 from ..clients.registry import ClientRegistry
 from ..clients.spool import Spool
@@ -21,6 +22,7 @@ from ..fleet.prober import Prober
 from ..fleet.reloading import Reloader
 from ..fleet.scraper import Scraper
 from ..fleet.supervisor import supervise
+from ..forwarding.background import BackgroundResponses
 from ..forwarding.dispatcher import Dispatcher
 from ..forwarding.observer import Observer, Observers
 from ..forwarding.proxy import Proxy
@@ -98,7 +100,12 @@ class Router:
         PolicyFeed(policy := make_policy(settings.policy), fleet, scraper)
         budget, catalog = Budget(int(settings.max_buffered_mb * MIB)), Catalog(fleet)
         dispatcher = Dispatcher(fleet, catalog, settings.queue_timeout, budget.limit)
-        metrics = Metrics(fleet, dispatcher, budget, caches)
+        reloader = None
+
+        def config_fault() -> str | None:
+            return reloader.fault if reloader else None
+
+        metrics = Metrics(fleet, dispatcher, budget, caches, config_fault)
 
         def on_clients(named: NamedKeys | None) -> None:
             clients.configure(named)
@@ -117,9 +124,13 @@ class Router:
             observers.append(await stack.enter_async_context(AccessLog(settings.access_log)))
         if tracing := await stack.enter_async_context(tracing_from_environment()):
             observers.append(tracing)
+        interval = settings.health_interval / 2
+        background = BackgroundResponses(pool, interval, settings.request_timeout)
         proxy = Proxy(
             budget=budget,
             body_reader=BodyReader(settings),
+            inspector=Inspector(settings),
+            quotas=quotas,
             policy=policy,
             owners=ResponseOwners(pool),
             fleet=fleet,
@@ -131,6 +142,7 @@ class Router:
             observer=Observers(*observers),
             uuids=UuidOwners(),
             spool=Spool(budget),
+            background=await stack.enter_async_context(aclosing(background)),
             trials=stack.enter_context(closing(Trials(fleet, dispatcher, pool))),
         )
         status = Status(
@@ -144,6 +156,7 @@ class Router:
             outcomes,
             is_ready=lambda: self.ready,
             is_stopping=lambda: self._listener.is_draining,
+            config_fault=config_fault,
         )
         admin = Admin(fleet, membership, pool, dispatcher, policy)
         return RequestHandler(
@@ -156,4 +169,5 @@ class Router:
             clients=clients,
             quotas=quotas,
             is_nearly_full=lambda: self._listener.is_nearly_full,
+            is_out_of_grace=lambda: self._listener.is_out_of_grace,
         )

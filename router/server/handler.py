@@ -1,9 +1,9 @@
 """Checks each request's key, and sends its path to the right handler."""
 
+import asyncio
 import logging
 import traceback
 from collections.abc import Callable
-from dataclasses import replace
 from random import getrandbits
 
 from aiohttp import web
@@ -26,6 +26,7 @@ from ..operations.admin import Admin
 from ..operations.metrics import Metrics
 from ..operations.status import Status
 from ..operations.status_page import PAGE_PATHS, StatusPage
+from ..operations.viewer import Viewer
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class RequestHandler:
         clients: ClientRegistry,
         quotas: Quotas,
         is_nearly_full: Callable[[], bool],
+        is_out_of_grace: Callable[[], bool],
     ) -> None:
         self._proxy = proxy
         self._admin = admin
@@ -55,11 +57,13 @@ class RequestHandler:
         self._metrics = metrics
         self._is_ready = is_ready
         self._is_nearly_full = is_nearly_full
+        self._is_out_of_grace = is_out_of_grace
         self._paths = INFERENCE_PATHS.union(settings.extra_path)
         self._origins = settings.allowed_origins
         self._clients = clients
         self._quotas = quotas
         self._admin_key = Keys([settings.admin_key])
+        self._operator_keys = Keys([settings.admin_key, settings.metrics_key])
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         exchange = Exchange(request, request.headers.get(REQUEST_ID) or f"{getrandbits(128):032x}")
@@ -74,12 +78,16 @@ class RequestHandler:
             response = await self._answer(exchange)
         except Refusal as refusal:
             exchange.status, response = refusal.status, refusal.response()
+        except asyncio.CancelledError:
+            if not self._is_out_of_grace() or request.writer.output_size:
+                raise
+            exchange.status, response = 503, _stopped(exchange).response()
         except ConnectionError:
             return web.Response(status=exchange.status)  # never sent: the client has left
         except Exception as error:
             exchange.status, response = 500, _own_fault(request, error)
         finally:
-            if exchange.route:
+            if exchange.route and not exchange.is_in_background:
                 self._proxy.observer.on_finish(exchange)
         headers.describe(response.headers, exchange)
         if not request.content.is_eof():
@@ -99,9 +107,14 @@ class RequestHandler:
     def _admit(self, exchange: Exchange) -> None:
         """Refuses all that can be refused before the body is read."""
         self._identify(exchange)
+        if self._is_out_of_grace():
+            raise _stopped(exchange)
         exchange.priority = exchange.client.grant_priority(exchange.request.headers.get(PRIORITY))
         if exchange.client.models is not None:
-            _check_model_outside_body(exchange)
+            for model in exchange.request.query.getall("model", ()):
+                exchange.client.require_model(model)
+        if exchange.stored_response:
+            exchange.client.require_response(exchange.stored_response)
         if self._proxy.dispatcher.is_paused and self._is_nearly_full():
             # Held requests would take the last sockets, and `/admin/resume` could never connect.
             message = "The router is paused, and has too few open files to hold more requests."
@@ -113,8 +126,8 @@ class RequestHandler:
         if self._clients.requires_key:
             exchange.client = self._clients.identify(given)
             exchange.has_our_key = True
-        elif self._admin_key:
-            exchange.has_our_key = self._admin_key.are_in(given)
+        elif self._operator_keys:
+            exchange.has_our_key = self._operator_keys.are_in(given)
 
     async def _answer(self, exchange: Exchange) -> web.Response:
         request, proxy = exchange.request, self._proxy
@@ -131,7 +144,7 @@ class RequestHandler:
                 return web.json_response({"server_load": in_flight + proxy.dispatcher.waiting})
             case "/metrics":
                 kind = {"Content-Type": CONTENT_TYPE_LATEST}
-                return web.Response(body=self._metrics.render(), headers=kind)
+                return web.Response(body=self._metrics.render(self._viewer(request)), headers=kind)
             case "/v1/models":
                 self._identify(exchange)
                 self._require_ready()
@@ -143,9 +156,9 @@ class RequestHandler:
                 name, given = request.path.removeprefix(_ONE_MODEL), headers.for_engine(exchange)
                 return await show_model(proxy.fleet, proxy.pool, given, name, exchange.client)
             case "/status.json":
-                if not self._admin_key.are_in(request.headers):
+                if not self._operator_keys.are_in(request.headers):
                     self._clients.identify(request.headers)
-                document = {"ready": self._is_ready()} | self._status.document()
+                document = self._status.document(self._viewer(request))
                 return web.json_response(document, headers={"Cache-Control": "no-store"})
             case path if path in PAGE_PATHS and request.method in ("GET", "HEAD"):
                 return self._page.answer(path)
@@ -156,17 +169,22 @@ class RequestHandler:
                 return await self._admin.answer(request)
         raise Refusal(404, "unknown_path", "Limpet does not forward this path.")
 
+    def _viewer(self, request: web.BaseRequest) -> Viewer:
+        if not self._clients.has_named or self._operator_keys.are_in(request.headers):
+            return Viewer(sees_all=True)
+        return Viewer(client=self._clients.find(request.headers))
+
     def _require_ready(self) -> None:
         if not self._is_ready():
             raise Refusal(503, "not_ready", "No engine can serve.", {"Retry-After": "2"})
 
 
-def _check_model_outside_body(exchange: Exchange) -> None:
-    request, client = exchange.request, exchange.client
-    for model in request.query.getall("model", ()):
-        client.require_model(model)
-    if not request.body_exists and (exchange.stored_response or exchange.route == "/version"):
-        exchange.client = replace(client, models=None)  # these have no model to name
+def _stopped(exchange: Exchange) -> Refusal:
+    """For a request that is still without a reply when the grace period ends."""
+    advice = {"Retry-After": "1"}
+    if exchange.engine and exchange.hints and exchange.hints.is_background:
+        advice["x-should-retry"] = "false"  # the engine may be at work on it
+    return Refusal(503, "router_stopped", "The router stopped before it could answer.", advice)
 
 
 def _own_fault(request: web.BaseRequest, error: Exception) -> web.Response:

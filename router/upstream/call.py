@@ -3,12 +3,13 @@
 import asyncio
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from .connection import Body, EngineConnection
+from .connection import EngineConnection, Piece
 from .errors import Died, Shortage, Unreachable, describe
 from .pool import Endpoint, Pool
 from .reply import Reply
@@ -34,8 +35,13 @@ class Outgoing:
     method: str
     target: str
     headers: CIMultiDict[str]
-    body: Body = b""
+    body: Sequence[Piece] = ()
     at_most_once: bool = False
+    opening: bytes = b""  # what goes before `body` on the current attempt
+
+    @property
+    def size(self) -> int:
+        return len(self.opening) + sum(map(len, self.body))
 
 
 class Call:
@@ -48,8 +54,8 @@ class Call:
     headers: CIMultiDictProxy[str]
     content: Reply
     start: bytes
-    end: bytes = b""  # the reply's last pieces, where its reader cares to keep them
-    events: int = 0  # how many that reader has relayed, if the reply is a stream
+    events: int = 0  # how many its reader has relayed, if the reply is a stream
+    saw_last_event = False
     _is_for_a_client = True
 
     def __init__(self, pool: Pool, engine: Upstream, outgoing: Outgoing, timeout: float) -> None:
@@ -87,7 +93,7 @@ class Call:
 
     async def _reach(self) -> None:
         """Returns once the reply's head is in."""
-        head, was_dropped = _head(self._outgoing, self._engine), False
+        head, was_dropped = _head(self._outgoing, self._engine) + self._outgoing.opening, False
         while True:
             may_reuse = not (self._outgoing.at_most_once or was_dropped)
             if may_reuse and (pooled := self._pool.reuse(self._endpoint)):
@@ -152,8 +158,8 @@ async def fetch(
 def _head(outgoing: Outgoing, engine: Upstream) -> bytes:
     headers = outgoing.headers.copy()
     headers.update(engine.headers)
-    if outgoing.body or outgoing.method != "GET":
-        headers["Content-Length"] = str(len(outgoing.body))
+    if (size := outgoing.size) or outgoing.method != "GET":
+        headers["Content-Length"] = str(size)
     request_line = f"{outgoing.method} {engine.base_path}{outgoing.target} HTTP/1.1"
     lines = [request_line, *map(": ".join, headers.items()), "", ""]
     text = "".join(lines)

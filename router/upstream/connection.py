@@ -1,8 +1,8 @@
 """HTTP/1.1 on one socket to an engine."""
 
 import asyncio
-from collections.abc import Callable
-from mmap import mmap
+from collections import deque
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import cast
 
@@ -13,10 +13,10 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from .errors import Died, describe
 from .reply import Reply
 
-Body = bytes | bytearray | mmap
+Piece = bytes | bytearray | memoryview
 
 _IDLE_FOR = 4  # vLLM closes an idle connection after 5 s
-_JOINED_TO_HEAD, _WRITE_STEP = 16 * 1024, 2**20
+_JOINED_TO_HEAD, _WRITE_STEP = 16 * 1024, 2**20 + 2**16  # a megabyte and its head
 _LONGEST_HEAD = 256 * 1024  # or trailer, or any other run of bytes that are not the body's
 
 
@@ -47,7 +47,7 @@ class EngineConnection(asyncio.Protocol):
         self._is_whole = False
         self._may_be_reused = True
 
-        self._unsent: memoryview | None = None
+        self._unsent: deque[Piece] | None = None
         self._is_writing_paused = self._is_reading_paused = False
 
         self._patience: float = _IDLE_FOR
@@ -62,7 +62,9 @@ class EngineConnection(asyncio.Protocol):
             and not (self._transport.is_closing() or self._transport.get_write_buffer_size())
         )
 
-    def send(self, head: bytes, body: Body, patience: float, *, is_counted: bool) -> Reply:
+    def send(
+        self, head: bytes, body: Sequence[Piece], patience: float, *, is_counted: bool
+    ) -> Reply:
         """The reply may begin before the body is all sent. `patience` is for each silence."""
         reply = self._reply = Reply(self)
         if self._transport.is_closing():
@@ -73,12 +75,10 @@ class EngineConnection(asyncio.Protocol):
         self._patience, self._active_at = patience, monotonic()
         if self._active_at + patience < self._timer_due:
             self._set_timer(patience)
-        if len(body) <= _JOINED_TO_HEAD:
-            self._transport.write(head + body)
+        if sum(map(len, body)) <= _JOINED_TO_HEAD:
+            self._transport.write(b"".join((head, *body)))
         else:
-            view = memoryview(body)
-            self._transport.writelines((head, view[:_WRITE_STEP]))
-            self._send_later(view[_WRITE_STEP:])
+            self._write_step(deque((head, *body)))
         return reply
 
     def rest(self) -> None:
@@ -181,7 +181,7 @@ class EngineConnection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         self._is_whole = bool(self._reply and self._reply.status)  # a 1xx is not the reply
 
-    def _send_later(self, rest: memoryview | None) -> None:
+    def _send_later(self, rest: deque[Piece] | None) -> None:
         """One step for each turn of the loop, or a fast reader would keep others waiting."""
         self._unsent = rest or None
         if rest and not self._is_writing_paused:
@@ -190,8 +190,18 @@ class EngineConnection(asyncio.Protocol):
     def _send_step(self) -> None:
         if (rest := self._unsent) and not (self._is_writing_paused or self._transport.is_closing()):
             self._active_at = monotonic()
-            self._transport.write(rest[:_WRITE_STEP])
-            self._send_later(rest[_WRITE_STEP:])
+            self._write_step(rest)
+
+    def _write_step(self, rest: deque[Piece]) -> None:
+        step, room = [], _WRITE_STEP
+        while rest and room:
+            view = memoryview(rest.popleft())
+            if len(view) > room:
+                rest.appendleft(view[room:])
+            step.append(view[:room])
+            room -= len(step[-1])
+        self._transport.writelines(step)
+        self._send_later(rest)
 
     def _set_timer(self, delay: float) -> None:
         if self._timer:

@@ -19,7 +19,7 @@ from tests.scraping import total
 from tests.waiting import until
 
 CHAT = "/v1/chat/completions"
-ADMIN_KEY = "admin-secret"
+ADMIN_KEY, METRICS_KEY = "admin-secret", "metrics-secret"
 
 
 @dataclass
@@ -40,6 +40,7 @@ class FakeEngine:
         self.host = "127.0.0.1"
         self.health = self.listing = 200
         self.models = ["m"]
+        self.owner = "a test"
         self.key = None
         self.metrics = ""
         self.reads = self.records = True
@@ -90,7 +91,7 @@ class FakeEngine:
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path == "/v1/models":
-            cards = [{"id": model} for model in self.models]
+            cards = [{"id": model, "owned_by": self.owner} for model in self.models]
             return web.json_response({"object": "list", "data": cards}, status=self.listing)
         self.open_requests += 1
         try:
@@ -124,6 +125,7 @@ class Rig(AsyncExitStack):
     async def new_router(self, healthy=None, **settings):
         addresses = [f"127.0.0.1:{engine.port},name={engine.name}" for engine in self.engines]
         settings = {"engine": addresses, "port": 0, "health_interval": 0.05} | settings
+        settings.setdefault("metrics_key", METRICS_KEY)
         router = await self.enter_async_context(Router(RouterSettings(**settings)))
         await self.use(router.url, len(settings["engine"]) if healthy is None else healthy)
         return router
@@ -170,7 +172,7 @@ class Rig(AsyncExitStack):
             writer.transport.abort()
 
     async def metric(self, name, **labels):
-        async with self.client.get("/metrics") as reply:
+        async with self.client.get("/metrics", headers={"x-api-key": METRICS_KEY}) as reply:
             return total(await reply.text(), name, **labels)
 
     async def until_metric(self, name, value, **labels):

@@ -140,7 +140,7 @@ async def test_every_ending_gives_back_its_place(rig, finished, monkeypatch):
     assert (await ask(rig, "a", chat(model="other"))).status == 403
     assert (await ask(rig, "a", chat(text="x" * 20_000))).status == 413
     with monkeypatch.context() as patch:
-        patch.setattr("limpet.router.clients.body_reader.read_hints", lambda *_: 1 / 0)
+        patch.setattr("limpet.router.clients.inspection.scope_body", lambda *_: 1 / 0)
         assert (await ask(rig, "a")).status == 500
 
     reader, writer = await rig.connect()

@@ -49,7 +49,7 @@ class RawEngine:
         self.open.remove(writer)
 
     def call(self, method="GET", headers=(), body=b"", timeout=10):
-        return Call(self.pool, self, Outgoing(method, "/", CIMultiDict(headers), body), timeout)
+        return Call(self.pool, self, Outgoing(method, "/", CIMultiDict(headers), [body]), timeout)
 
     async def ask(self, *arguments, **options):
         with self.call(*arguments, **options) as call:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from limpet.router.http.usage import SEARCHED, Usage, read_usage
+from limpet.router.http.usage import Usage, UsageReader, read_usage
 from tests.bodies import encode
 
 RECORDED = json.loads(Path(__file__).with_name("vllm_replies.json").read_text())
@@ -19,7 +19,7 @@ ANTHROPIC = {"input_tokens": 10, "cache_read_input_tokens": 64, "cache_creation_
 SGLANG = {"prompt_tokens": 90, "logprobs": [0] * 9000, "completion_tokens": 7, "cached_tokens": 64}
 COHERE = {"tokens": {"input_tokens": 90.0, "output_tokens": 7.0}, "cached_tokens": 64.0}
 DECOY = {"usage": {"prompt_tokens": 1, "input_tokens": 1}}
-HUGE = [0.5] * SEARCHED
+HUGE = [0.5] * 2**18
 
 
 def events(*documents):
@@ -32,6 +32,8 @@ COUNTED = {
     "before token ids": encode({"usage": OPENAI, "prompt_token_ids": [151655] * 20_000}),
     "after huge data": encode({"data": HUGE, "usage": OPENAI}),
     "before huge results": encode({"usage": OPENAI, "results": HUGE}),
+    "between huge fields": encode({"choices": HUGE, "usage": OPENAI, "prompt_logprobs": HUGE}),
+    "before echoed tools": events({"response": {"usage": RESPONSES, "tools": [DECOY] * 999}}),
     "among nulls": events({"usage": None}, {"usage": OPENAI}, {"usage": None}),
     "in every event": events(DECOY, {"usage": OPENAI}),
     "responses": events({"response": {"usage": None}}, {"response": {"usage": RESPONSES}}),
@@ -63,12 +65,20 @@ UNCOUNTED = {
 
 @pytest.mark.parametrize("name", COUNTED)
 def test_every_shape_gives_the_same_counts(name):
-    assert read_usage(COUNTED[name], COUNTED[name]) == Usage(prompt=90, cached=64, output=7)
+    assert read_usage(COUNTED[name]) == Usage(prompt=90, cached=64, output=7)
+
+
+@pytest.mark.parametrize("name", [name for name in COUNTED if name != "sglang"])
+def test_the_counts_are_found_wherever_the_pieces_end(name):
+    reader, reply = UsageReader(is_stream=True), COUNTED[name]
+    for start in range(0, len(reply), 701):
+        reader.feed(reply[start : start + 701])
+    assert (reader.finish(), reader.size) == (Usage(prompt=90, cached=64, output=7), len(reply))
 
 
 @pytest.mark.parametrize("name", UNCOUNTED)
 def test_nothing_else_is_taken_for_a_count(name):
-    assert read_usage(UNCOUNTED[name], UNCOUNTED[name]) is None
+    assert read_usage(UNCOUNTED[name]) is None
 
 
 @pytest.mark.parametrize(
@@ -86,4 +96,4 @@ def test_nothing_else_is_taken_for_a_count(name):
 )
 def test_replies_recorded_from_vllm(name, usage):
     reply = RECORDED[f"serving {name}"]["body"].encode()
-    assert read_usage(reply, reply) == usage
+    assert read_usage(reply) == usage

@@ -29,6 +29,7 @@ export function show(status) {
   showPromptTokens(status.prompt_tokens, members);
   showRequests(status.requests);
   showCaches(status.caches);
+  showUncached(status.uncached);
   showHealth(up, members);
   showLoad(status);
   showDecisions(status);
@@ -76,6 +77,14 @@ function showCaches(caches) {
     write($("code", item), name);
     write($("span", item), meaning);
     showGauge(item, percent(rate), rate);
+  });
+}
+
+function showUncached(uncached) {
+  $("#uncached").hidden = !uncached.length;
+  showList($("#uncached div"), $("#remedy"), uncached, (line, { client, requests, remedy }) => {
+    write($("b", line), `${client}: ${counted(requests, "request")}.`);
+    write($("span", line), remedy);
   });
 }
 

@@ -1,0 +1,1 @@
+"""Keeps named clients apart inside the engines: their caches, stored responses and priorities."""

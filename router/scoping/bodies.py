@@ -1,0 +1,167 @@
+"""Rewrites a named client's request, so that an engine keeps it apart from every other's.
+
+The engine gets the document that the router read, written out again, with each long string as a
+view of the original. So no media is copied, and no repeated key, encoding or compression can make
+the engine read something else.
+"""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from ..http.errors import Refusal
+from ..media.demand import Demand, read_demand
+from ..media.hints import RoutingHints, hints_of_document, hints_of_form
+from ..media.multipart import is_form, split_form
+from ..media.skeleton import Piece, Skeleton, Span, chunks_of
+from ..placement.priority import Priority
+from .engines import find_gap, refuses_salt
+from .media import MediaScoper
+from .scope import UNSCOPED, Scope
+
+_SCOPING_FIELDS = {b"cache_salt", b"priority", b"lora", b"lora_path"}
+_FORM_FIELD = b'%b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Uncached(StrEnum):
+    """Why a request had to do without a cache."""
+
+    URL = "url"
+    LLAMA_CPP = "llama.cpp"
+
+
+@dataclass(slots=True)
+class Opening:
+    """The start of a scoped body. It holds the router's fields, which differ by kind of engine."""
+
+    scope: Scope
+    route: str
+    fields: dict[str, Any] = field(default_factory=dict)
+    has_media: bool = False
+    has_one_time_names: bool = False
+    is_all: bool = False  # the client's document has no other field
+    delimiter: bytes | None = None  # if the body is a form
+
+    @property
+    def response_id(self) -> str | None:
+        return self.fields.get("request_id")
+
+    def for_engine(self, kind: str | None, *, is_copy: bool = False) -> bytes:
+        """Raises a Refusal if that engine cannot keep the request apart."""
+        scope, fields = self.scope, self.fields.copy()
+        if scope.needs_isolation and (gap := find_gap(kind, self.route, has_media=self.has_media)):
+            advice = f"The operator can give this client `cache_group: {UNSCOPED}`."
+            message = f"Other clients could detect this request, since {gap}. {advice}"
+            raise Refusal(400, "cannot_be_scoped", message)
+        if refuses_salt(kind, self.route):
+            fields.pop("cache_salt", None)
+        if kind == "sglang" and scope.priority is not Priority.HIGH:
+            fields.pop("priority", None)  # there, any priority goes before none
+        if self.uncached_on(kind) is Uncached.LLAMA_CPP:
+            fields["cache_prompt"] = False
+        if is_copy and self.response_id:  # or two engines would store different responses under it
+            fields["request_id"] += "-trial"
+        if self.delimiter is None:
+            is_last = self.is_all or not fields
+            return _encode(fields)[:-1].encode() + (b"" if is_last else b",")
+        texts = ((name, _encode(value).strip('"')) for name, value in fields.items())
+        return b"".join(_FORM_FIELD % (self.delimiter, n.encode(), v.encode()) for n, v in texts)
+
+    def uncached_on(self, kind: str | None) -> Uncached | None:
+        # llama.cpp has no salt, and keeps every prompt. So not even one group may look there.
+        if kind == "llama.cpp" and not self.scope.is_alone:
+            return Uncached.LLAMA_CPP
+        # The built-in engine keeps media apart by the salt, and ignores uuids.
+        return Uncached.URL if self.has_one_time_names and kind != "limpet" else None
+
+
+class Scoped(NamedTuple):
+    """A request as the router read it, and its body for an engine: `opening`, and then `rest`."""
+
+    hints: RoutingHints
+    demand: Demand
+    adapters: Collection[str | None]  # chosen by an engine's own field; None if not by name
+    opening: Opening
+    rest: list[Piece]
+
+
+def scope_body(
+    skeleton: Skeleton, content_type: str, session_id: str, route: str, scope: Scope
+) -> Scoped:
+    """Raises a Refusal unless the router can read all that an engine might."""
+    try:
+        if is_form(content_type):
+            return _scope_form(skeleton, content_type, session_id, Opening(scope, route))
+        return _scope_document(skeleton, session_id, Opening(scope, route))
+    except json.JSONDecodeError as error:
+        cause = f"it is not JSON ({error.msg})"
+    except RecursionError:
+        cause = "it is nested too deeply"
+    except ValueError as error:
+        cause = "it is not UTF-8" if isinstance(error, UnicodeError) else str(error)
+    message = f"The router must read a body to keep clients apart, but {cause}."
+    raise Refusal(400, "unreadable_body", message)
+
+
+def _scope_form(skeleton: Skeleton, content_type: str, session_id: str, opening: Opening) -> Scoped:
+    form = split_form(skeleton.body, content_type)
+    if own := _SCOPING_FIELDS.intersection(each.name for each in form.fields):
+        raise ValueError(f"a form may not set {min(own).decode()}")
+    if salt := opening.scope.salt:
+        opening.fields["cache_salt"] = salt
+    opening.delimiter, opening.has_media = form.delimiter, True
+    hints = hints_of_form(form, session_id, salt)
+    rest = memoryview(skeleton.body)[skeleton.body.index(form.delimiter) :]
+    return Scoped(hints, Demand(hints.tokens), (), opening, [rest])
+
+
+def _scope_document(skeleton: Skeleton, session_id: str, opening: Opening) -> Scoped:
+    document, scope, fields = skeleton.parse(), opening.scope, opening.fields
+    if not skeleton.is_whole:
+        raise ValueError("it is too intricate: over 100,000 values, or 8 MiB outside long strings")
+    salt = document["cache_salt"] = _own_salt(document.get("cache_salt"), skeleton, scope)
+    hints = hints_of_document(document, skeleton, session_id)
+    del document["cache_salt"]
+    if salt:
+        fields["cache_salt"] = salt
+    if (
+        scope.priority is not Priority.HIGH
+        and (asked := document.pop("priority", None)) is not None
+    ):
+        fields["priority"] = scope.cap_priority(asked)
+    if type(wants_cache := document.pop("cache_prompt", None)) is bool:
+        fields["cache_prompt"] = wants_cache
+    if opening.route == "/v1/responses":
+        document.pop("request_id", None)
+        fields["request_id"] = scope.new_response_id(hints.model, hints.request_id)
+
+    scoper = MediaScoper(scope, skeleton, salt)
+    scoper.scope(document)
+    opening.has_media = scoper.has_media or bool(hints.media)
+    opening.has_one_time_names, opening.is_all = scoper.has_one_time_names, not document
+    rest = skeleton.dump(document)
+    rest[0] = rest[0][1:]  # the opening has the brace
+    demand = read_demand(document, skeleton, hints)
+    return Scoped(hints, demand, _adapters(document, skeleton), opening, rest)
+
+
+def _own_salt(given: object, skeleton: Skeleton, scope: Scope) -> str | list[str] | None:
+    def wrap(salt: object) -> str:
+        return scope.name("salt", chunks_of(skeleton.text(str(salt))))
+
+    if not given:
+        return scope.salt
+    return list(map(wrap, given)) if type(given) is list else wrap(given)  # SGLang takes a list
+
+
+def _adapters(document: dict[str, Any], skeleton: Skeleton) -> set[str | None]:
+    paths = document.get("lora_path") or []  # SGLang's
+    named = (
+        skeleton.text(str(path)) for path in (paths if type(paths) is list else [paths]) if path
+    )
+    adapters = {None if isinstance(name, Span) else name for name in named}
+    return adapters | {None} if document.get("lora") else adapters  # llama.cpp's go by number
