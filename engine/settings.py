@@ -69,6 +69,9 @@ class EngineSettings(BaseModel):
     api_key: list[SecretStr] = Field(
         default=[], description="A key that clients must send. Repeat to accept several."
     )
+    allowed_origins: list[str] = Field(
+        default=[], description="A web origin that may call the engine, or *. Repeat for each."
+    )
     host: str = Field(default="127.0.0.1", min_length=1, description="Address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="Port to listen on.")
 
@@ -123,6 +126,14 @@ class EngineSettings(BaseModel):
         if all(re.fullmatch(r"[!-~]+", key.get_secret_value()) for key in keys):
             return keys
         raise ValueError("a key must be printable ASCII with no spaces, and not empty")
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _check_origins(cls, texts: list[str]) -> list[str]:
+        origins = [text.lower().removesuffix("/") for text in texts]
+        if all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin) for origin in origins):
+            return origins
+        raise ValueError("expected an origin such as https://app.example.com, or *")
 
 
 def _json_object(text: str) -> dict[str, Any]:

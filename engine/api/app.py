@@ -9,7 +9,9 @@ from ..engine import Engine
 from ..errors import RequestError
 from .admission import Admission
 from .bodies import FIRST_PIECE, PATIENCE
+from .browsers import browser_check
 from .chat import complete_chat
+from .cors import answer_preflights, permissions
 from .defaults import sampling_defaults
 from .failures import errors_as_json
 from .keys import key_check
@@ -30,8 +32,13 @@ class Api:
         self._idle.set()
 
     def runner(self) -> web.AppRunner:
-        middlewares = [key_check(self._engine.settings.api_key), errors_as_json]
-        app = web.Application(middlewares=middlewares)
+        keys, origins = self._engine.settings.api_key, self._engine.settings.allowed_origins
+        guards = [answer_preflights, key_check(keys)]
+        if not keys:
+            guards.insert(0, browser_check(origins))
+        app = web.Application(middlewares=[errors_as_json, *guards])
+        if origins:
+            app.on_response_prepare.append(permissions(origins))
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)

@@ -1,0 +1,94 @@
+"""Keeps web pages away from an engine that asks for no key.
+
+Such an engine trusts whoever can reach it, and a page that its operator opens can. The page may
+post across sites, which CORS does not prevent, or point its own name at the engine's address
+(DNS rebinding), after which the browser lets it read the replies too.
+
+The router has the same rules, in `router/http/browsers.py`.
+"""
+
+import re
+from collections.abc import Collection
+from ipaddress import ip_address
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from ..errors import RequestError
+
+_READS = ("GET", "HEAD")
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::[0-9]*)?", re.ASCII)
+
+
+def browser_check(allowed_origins: Collection[str]) -> Middleware:
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        _refuse_foreign_pages(request, allowed_origins)
+        return await handler(request)
+
+    return check
+
+
+def _refuse_foreign_pages(request: web.BaseRequest, allowed_origins: Collection[str]) -> None:
+    if not _is_from_a_browser(request):
+        return
+    if "*" in allowed_origins or request.headers.get("origin") in allowed_origins:
+        return
+    name = _host_in(request.host)
+    if not (_cannot_be_rebound(name) or name in _hosts_of(allowed_origins)):
+        raise _refusal("a browser must call it localhost, or by its IP address")
+    if _is_from_another_origin(request):
+        raise _refusal("a page from another origin may not call it")
+
+
+def _is_from_a_browser(request: web.BaseRequest) -> bool:
+    """Goes by what a page cannot remove from its requests, and other programs do not send."""
+    given = request.headers
+    if "origin" in given or "sec-fetch-site" in given:
+        return True
+    # Only a read over plain HTTP comes without those. Every browser's User-Agent names Gecko.
+    # Firefox lets a page replace it, but then still sends the other two, if only empty.
+    return request.method in _READS and (
+        "Gecko" in given.get("user-agent", "")
+        or ("priority" in given and "accept-language" in given)
+    )
+
+
+def _is_from_another_origin(request: web.BaseRequest) -> bool:
+    given = request.headers
+    if request.method in _READS and given.get("sec-fetch-dest") == "document":
+        return False  # Someone has followed a link, and its page cannot see the reply.
+    # Where the browser gives its own verdict, that holds behind a proxy too, which may have
+    # changed the scheme and the Host.
+    if (site := given.get("sec-fetch-site")) not in (None, "none"):
+        return site != "same-origin"
+    own = f"{request.scheme}://{request.host}".lower()
+    return given.get("origin", own) != own
+
+
+def _host_in(authority: str) -> str:
+    """Empty if it is malformed."""
+    match = _AUTHORITY.fullmatch(authority.lower())
+    return (match[1] or match[2]) if match else ""
+
+
+def _hosts_of(origins: Collection[str]) -> set[str]:
+    """Rebinding takes control of a name, so an allowed name is safe with any scheme and port."""
+    parts = (origin.partition("://") for origin in origins)
+    return {_host_in(rest) for scheme, _, rest in parts if scheme in ("http", "https")} - {""}
+
+
+def _cannot_be_rebound(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return host.removesuffix(".").rpartition(".")[2] == "localhost"
+    return True
+
+
+def _refusal(rule: str) -> RequestError:
+    message = (
+        f"this engine asks for no key, so {rule}; "
+        "add the page's origin to --allowed-origins, or set --api-key"
+    )
+    return RequestError(message, code="origin_not_allowed", status=403)
