@@ -28,6 +28,11 @@ class AnswerError(Exception):
     """An answer cannot go on. The message is for the client."""
 
 
+def unsupported(param: str, cause: str) -> RequestError:
+    """For a field that could change the answer, and that the engine cannot honour."""
+    return RequestError(f"{param}: {cause}", param=param, code="unsupported_parameter")
+
+
 def one_line(error: BaseException) -> str:
     """A library's exception, which may run to paragraphs, cut down to fit in a message."""
     text = " ".join(str(error).split()) or type(error).__name__

@@ -61,8 +61,8 @@ class InputProcessor:
     async def make(self, chat: Chat) -> Prompt:
         """Media of which only an outline is left is not encoded: the prefix cache may cover it."""
         self._check_item_counts(chat.media)
-        options = self._options.merge(chat.processor_kwargs, {item.kind for item in chat.media})
         draft = await self._reading.run(self._prompts.draft, chat)
+        options = await self._reading.run(self._options.merge, chat.processor_kwargs, draft.media)
         if not draft.media:
             return Prompt(draft.token_ids, ())
 

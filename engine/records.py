@@ -11,12 +11,22 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
+class PartOption:
+    """A field of a media part that asks for something, such as `detail`. It is not checked yet."""
+
+    name: str
+    value: object = field(repr=False)
+    param: str
+
+
+@dataclass(frozen=True)
 class MediaRef:
     """An image or video as the client named it. `param` is its place in the request, for errors."""
 
     kind: Kind
     url: str = field(repr=False)
     param: str
+    options: tuple[PartOption, ...] = ()
 
     @property
     def is_remote(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from ..errors import RequestError
+from ..errors import RequestError, unsupported
 from ..records import Chat
 from .messages import ChatMessage
 from .parameters import Parameters
@@ -94,11 +94,8 @@ class ChatRequest(Parameters):
         for name, value in (self.model_extra or {}).items():
             if name not in _IGNORED and value not in _NEUTRAL_VALUES.get(name, []):
                 advice = _ADVICE.get(name, "leave it out")
-                raise RequestError(
-                    f"{name[:80]}: this engine does not support the parameter; {advice}",
-                    param=name[:80],
-                    code="unsupported_parameter",
-                )
+                cause = f"this engine does not support the parameter; {advice}"
+                raise unsupported(name[:80], cause)
 
 
 def parse_request(body: bytes) -> ChatRequest:

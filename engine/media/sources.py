@@ -28,34 +28,33 @@ class FrameFiles(MediaFile):
 def read_files(
     media: Sequence[MediaRef],
     downloads: Mapping[str, bytes],
-    options: Mapping[Kind, Mapping[str, object]],
+    options: Sequence[Mapping[str, object]],
     salt: str | None,
 ) -> list[MediaFile]:
-    """Each item's bytes and cache key: a digest of its kind, options, salt and bytes."""
+    """Each item's bytes and cache key: a digest of its kind, salt, bytes and own `options`."""
     files: list[MediaFile] = []
     # A request can name one large download a hundred times, in a few bytes each.
     read: dict[tuple[Kind, str], MediaFile] = {}
-    for item in media:
+    for item, own in zip(media, options, strict=True):
         if (source := (item.kind, item.url)) not in read:
-            read[source] = _read_file(item, downloads, options[item.kind], salt)
-        files.append(replace(read[source], param=item.param))
+            read[source] = _read_file(item, downloads, salt)
+        file = read[source]
+        key = hashlib.sha256(file.key + json.dumps(own, sort_keys=True).encode()).digest()
+        files.append(replace(file, key=key, param=item.param, options=own))
     return files
 
 
-def _read_file(
-    item: MediaRef, downloads: Mapping[str, bytes], options: Mapping[str, object], salt: str | None
-) -> MediaFile:
+def _read_file(item: MediaRef, downloads: Mapping[str, bytes], salt: str | None) -> MediaFile:
     try:
         data, lengths = (downloads[item.url], ()) if item.is_remote else _read_data_url(item)
     except MediaError as error:
         raise error.at(item.param, item.kind) from None
     # A JSON array marks its own end, so no two pairs of salt and file hash the same bytes.
-    scope = json.dumps([item.kind, options, salt, *lengths], sort_keys=True)
-    digest = hashlib.sha256(scope.encode())
+    digest = hashlib.sha256(json.dumps([item.kind, salt, *lengths]).encode())
     digest.update(data)
     if lengths:
-        return FrameFiles(digest.digest(), item.kind, data, item.param, options, lengths=lengths)
-    return MediaFile(digest.digest(), item.kind, data, item.param, options)
+        return FrameFiles(digest.digest(), item.kind, data, item.param, lengths=lengths)
+    return MediaFile(digest.digest(), item.kind, data, item.param)
 
 
 def _read_data_url(item: MediaRef) -> tuple[bytes, tuple[int, ...]]:

@@ -21,6 +21,10 @@ class Family:
     cpu_processor_kwargs: ClassVar[Mapping[str, object]] = {}
     # Processor options that a request may change. Most others must match the weights.
     request_options: ClassVar[tuple[str, ...]] = ()
+    # The option that adds enlarged pieces of an image to it, if the model has one.
+    tiling: ClassVar[str | None] = None
+    # The most pixels under `"detail": "low"`, if the model's `size` counts pixels.
+    low_detail_pixels: ClassVar[int | None] = None
     # Whether an image's tokens also attend to those of its tokens that come later.
     sees_images_whole: ClassVar[bool] = False
 
@@ -45,6 +49,7 @@ class Idefics3(Family):
     # Tiling turns a page into as many as 17 images, and seconds into a minute.
     cpu_processor_kwargs: ClassVar = {"do_image_splitting": False}
     request_options: ClassVar[tuple[str, ...]] = ("do_image_splitting", "size")
+    tiling = "do_image_splitting"
 
     def encode(self, network: Any, inputs: Tensors) -> dict[str, Tensor]:
         """Tiles and frames do not see each other, so a few at a time bounds a step's cost."""
@@ -69,6 +74,7 @@ class Gemma3(Family):
 
     sees_images_whole = True
     request_options = ("do_pan_and_scan",)
+    tiling = "do_pan_and_scan"
 
     def encode(self, network: Any, inputs: Tensors) -> dict[str, Tensor]:
         """Gemma's pan-and-scan option adds crops to an image, whose features are joined here."""
@@ -82,6 +88,7 @@ class Qwen2VL(Family):
 
     kinds = ("image", "video")
     request_options = ("size", "min_frames", "max_frames", *_SAMPLING)
+    low_detail_pixels = 512 * 512  # as at OpenAI
     _PLACING = ("image_grid_thw", "video_grid_thw", "second_per_grid_ts")
 
     def encode(self, network: Any, inputs: Tensors) -> dict[str, Tensor]:

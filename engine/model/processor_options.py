@@ -35,7 +35,7 @@ def sort_options(
 
     Raises ValueError for an option that none knows, which a processor itself would ignore.
     """
-    known = {kind: _option_names(getattr(processor, f"{kind}_processor")) for kind in kinds}
+    known = {kind: option_names(getattr(processor, f"{kind}_processor")) for kind in kinds}
     _refuse_unknown(asked, {f"{kind}s_kwargs" for kind in kinds}.union(*known.values()))
     options = {}
     for kind, names in known.items():
@@ -47,7 +47,7 @@ def sort_options(
     return options
 
 
-def _option_names(media_processor: Any) -> set[str]:
+def option_names(media_processor: Any) -> set[str]:
     return set(media_processor.valid_kwargs.__annotations__) - _RESERVED
 
 

@@ -1,19 +1,23 @@
-"""A request's `mm_processor_kwargs`: which it may set, and how high."""
+"""The processor options of a request and of its parts: which they may set, and how high."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ..errors import RequestError
-from ..records import Kind
+from ..errors import RequestError, unsupported
+from ..records import Kind, MediaRef
 from .loading import LoadedModel
-from .processor_options import options_by_kind, sort_options
+from .processor_options import option_names, options_by_kind, sort_options
 
 # Qwen-VL counts `size` in pixels, and has no bound of its own. This is Qwen3-VL's default.
 _LARGEST_IMAGE_SIZE = 4096**2
 _EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+_SYNONYMS = {"nframes": "num_frames"}  # qwen-vl-utils' name
+_HIGH_DETAIL = ("high", "original")
 
+_Options = dict[str, Any]
 _Count = Annotated[int, Field(ge=1, le=10**9)]
 
 
@@ -35,50 +39,88 @@ class _Types(BaseModel):
 
 
 class RequestOptions:
-    """Lays a request's options over the engine's. What the operator has set is a ceiling."""
+    """Lays a request's options over the engine's, and a part's over both.
+
+    What the operator has set is a ceiling. Options that change nothing leave the cache key alone.
+    """
 
     def __init__(self, model: LoadedModel, operators: Mapping[str, object]) -> None:
         self._processor, self._family = processor, family = model.processor, model.family
         self._engines = options_by_kind(processor, family.kinds, model.processor_kwargs)
         self._operators = options_by_kind(processor, family.kinds, operators)
 
-    def merge(
-        self, asked: Mapping[str, object], kinds: Collection[Kind]
-    ) -> dict[Kind, dict[str, Any]]:
-        """The options for each of `kinds`. Those that change nothing leave the cache key alone."""
-        try:
+    def merge(self, asked: Mapping[str, object], media: Sequence[MediaRef]) -> list[_Options]:
+        """The options for each of `media`, given the request's `mm_processor_kwargs`."""
+        with _blaming("mm_processor_kwargs"):
             by_kind = sort_options(self._processor, self._family.kinds, asked)
-            return {
-                kind: self._engines[kind] | self._changes(kind, by_kind[kind]) for kind in kinds
-            }
-        except ValidationError as error:
-            problem = error.errors(include_input=False)[0]
-            cause = f"{problem['loc'][0]}: {problem['msg']}"
-        except ValueError as error:
-            cause = str(error)
-        raise RequestError(f"mm_processor_kwargs: {cause}", param="mm_processor_kwargs")
+            requests = {kind: _checked(by_kind[kind]) for kind in {item.kind for item in media}}
+            shared = {kind: self._over_engines(kind, each) for kind, each in requests.items()}
+        return [
+            self._for_part(item, requests[item.kind]) if item.options else shared[item.kind]
+            for item in media
+        ]
 
-    def _changes(self, kind: Kind, asked: Mapping[str, Any]) -> dict[str, Any]:
-        given = {name: value for name, value in asked.items() if value is not None}
-        if not given:
-            return {}
-        _Types.model_validate(given)
-        media_processor = getattr(self._processor, f"{kind}_processor")
-        current = media_processor._merge_and_standardize_kwargs(**self._engines[kind])
-        current["do_sample_frames"] = self._engines[kind].get("do_sample_frames", True)
+    def _for_part(self, item: MediaRef, requests: _Options) -> _Options:
+        kind, own = item.kind, dict[str, Any]()
+        for option in item.options:
+            name = _SYNONYMS.get(option.name, option.name)
+            self._require_known(kind, name, option.param)
+            with _blaming(option.param):
+                if own.setdefault(name, option.value) != option.value:
+                    raise ValueError(f"the part sets {name} twice, to different values")
+                # Each is tried alone, so that a refusal can name the field at fault.
+                if name == "detail":
+                    _check_detail(kind, option.value)
+                else:
+                    self._over_engines(kind, _checked({name: option.value}))
+        with _blaming(item.param):
+            detail = own.pop("detail", "auto")
+            implied = self._for_detail(detail, requests) if kind == "image" else {}
+            return self._over_engines(kind, _overlay(requests, implied, _checked(own)))
 
-        usual = dict(current["size"])
-        size = usual | given.pop("size", {})
-        size |= {edge: given.pop(name) for name, edge in _EDGES.items() if name in given}
-        changes = {name: value for name, value in given.items() if value != current.get(name)}
-        if size != usual:
-            self._check_size(kind, size, usual)
+    def _require_known(self, kind: Kind, name: str, param: str) -> None:
+        allowed = {*self._family.request_options}
+        if "size" in allowed:
+            allowed |= _EDGES.keys()
+        known = {"detail"} | (allowed & option_names(self._media_processor(kind)))
+        if name not in known:
+            takes = ", ".join(sorted(known))
+            raise unsupported(param, f"this model's {kind} parts take only {takes}")
+
+    def _for_detail(self, detail: str, requests: _Options) -> _Options:
+        """What an image's `detail` means for this model. It never asks for more than is allowed."""
+        current = _overlay(self._current("image"), requests)
+        tiling, most = self._family.tiling, self._family.low_detail_pixels
+        if detail == "low" and most:
+            return {"size": {edge: min(size, most) for edge, size in current["size"].items()}}
+        if detail == "low" and tiling and current.get(tiling):
+            return {tiling: False}
+        if detail in _HIGH_DETAIL and tiling and self._operators["image"].get(tiling) is not False:
+            return {tiling: True}
+        return {}
+
+    def _media_processor(self, kind: Kind) -> Any:
+        return getattr(self._processor, f"{kind}_processor")
+
+    def _current(self, kind: Kind) -> _Options:
+        """Every option as the engine has it, with those that are left to the model."""
+        current = self._media_processor(kind)._merge_and_standardize_kwargs(**self._engines[kind])
+        sampling = self._engines[kind].get("do_sample_frames", True)
+        return {**current, "size": dict(current["size"]), "do_sample_frames": sampling}
+
+    def _over_engines(self, kind: Kind, asked: _Options) -> _Options:
+        if not asked:
+            return self._engines[kind]
+        current = self._current(kind)
+        wanted = _overlay(current, asked)
+        changes = {name: wanted[name] for name in asked if wanted[name] != current.get(name)}
+        if size := changes.get("size"):
+            self._check_size(kind, size, current["size"])
             # The engine's own `min_pixels` and `max_pixels` would win over `size`.
             changes |= {name: size[_EDGES[name]] for name in _EDGES.keys() & self._engines[kind]}
-            changes["size"] = size
         for name in changes.keys() - _EDGES.keys():
             self._check(kind, name, changes[name])
-        return changes
+        return self._engines[kind] | changes
 
     def _check(self, kind: Kind, name: str, value: Any) -> None:
         if name not in self._family.request_options:
@@ -100,6 +142,42 @@ class RequestOptions:
             most = max(most, _LARGEST_IMAGE_SIZE)
         if max(size.values()) > most:
             raise _too_high(f"the size of {kind}s", most)
+
+
+def _checked(asked: Mapping[str, Any]) -> _Options:
+    """Checks types, and writes `min_pixels` and `max_pixels` as the edges of `size`."""
+    given = {name: value for name, value in asked.items() if value is not None}
+    _Types.model_validate(given)
+    edges = {edge: given.pop(name) for name, edge in _EDGES.items() if name in given}
+    return _overlay(given, {"size": edges}) if edges else given
+
+
+def _overlay(*layers: _Options) -> _Options:
+    """The last layer to set an option wins. Each edge of `size` counts as an option."""
+    merged: _Options = {}
+    for layer in layers:
+        size = {"size": merged.get("size", {}) | layer["size"]} if "size" in layer else {}
+        merged |= layer | size
+    return merged
+
+
+def _check_detail(kind: Kind, detail: object) -> None:
+    if detail not in ("auto", "default", "low", *_HIGH_DETAIL):
+        raise ValueError("must be auto, low, high or original")
+    if (kind, detail) == ("video", "low"):
+        raise ValueError("a video has no low detail; ask for fewer frames or a smaller size")
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        cause = f"{problem['loc'][0]}: {problem['msg']}"
+        raise RequestError(f"{param}: {cause}", param=param) from None
+    except ValueError as error:
+        raise RequestError(f"{param}: {error}", param=param) from None
 
 
 def _too_high(name: str, most: object) -> ValueError:

@@ -1,7 +1,6 @@
 """What is encoded, what is kept, and what makes room."""
 
 import asyncio
-import hashlib
 import threading
 from unittest.mock import patch
 
@@ -75,15 +74,17 @@ async def test_salts_do_not_share(engine):
 def test_processor_options_are_part_of_the_key():
     image = MediaRef("image", data_url(b"file"), "image")
     options = [{}, {"do_image_splitting": True}, {"do_image_splitting": False}]
-    assert len({read_files([image], {}, {"image": each}, None)[0].key for each in options}) == 3
+    assert len({read_files([image], {}, [each], None)[0].key for each in options}) == 3
 
 
 def test_a_url_that_is_repeated_is_hashed_once():
     url = "https://example.com/page.png"
     media = [MediaRef("image", url, f"place {number}") for number in range(100)]
-    with patch("hashlib.sha256", wraps=hashlib.sha256) as sha256:
-        files = read_files(media, {url: b"file"}, {"image": {}}, None)
-    assert sha256.call_count == 1
+    options = [{"max_pixels": number} for number in range(100)]
+    with patch("hashlib.sha256") as sha256:
+        sha256.return_value.digest.return_value = b""
+        files = read_files(media, {url: b"file"}, options, None)
+    sha256.return_value.update.assert_called_once_with(b"file")
     assert [file.param for file in files] == [item.param for item in media]
 
 
