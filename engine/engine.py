@@ -1,7 +1,6 @@
 """A request's way through the engine: make its prompt, lay it out, schedule it, stream."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import ExitStack
@@ -88,8 +87,7 @@ class Engine:
         prompt = await self._inputs.make(chat)
         layout = await asyncio.to_thread(lay_out, self._model, prompt)
         answers = await asyncio.to_thread(start_answers, self._model, chat.sampling, prompt)
-        salt = hashlib.sha256(ascii(chat.cache_salt).encode()).digest()
-        return Generation(prompt, layout, salt, answers)
+        return Generation(prompt, layout, chat.salt, answers)
 
     async def _next_delta(self, job: Generation) -> Delta:
         while isinstance(message := await job.channel.receive(), FeaturesWanted):

@@ -66,7 +66,7 @@ class InputProcessor:
         if not draft.media:
             return Prompt(draft.token_ids, ())
 
-        downloads = await self._fetcher.fetch(draft.media)
+        downloads = await self._fetcher.fetch(draft.media, chat.salt)
         files = await self._reading.run(
             read_files, draft.media, downloads, options, chat.cache_salt
         )

@@ -1,5 +1,6 @@
 """The frozen records that pass between the engine's stages, in the order that they arise."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -74,6 +75,11 @@ class Chat:
     sampling: SamplingParams
     cache_salt: str | None = None
     processor_kwargs: Mapping[str, object] = field(default_factory=dict)
+
+    @property
+    def salt(self) -> bytes:
+        """Stands for `cache_salt`, which may be of any length, in the keys of what is kept."""
+        return hashlib.sha256(ascii(self.cache_salt).encode()).digest()
 
     @property
     def media(self) -> list[MediaRef]:

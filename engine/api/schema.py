@@ -14,6 +14,7 @@ from .parameters import Parameters
 _IGNORED = {
     "metadata",
     "parallel_tool_calls",
+    "priority",  # Requests are served in order of arrival.
     "prompt_cache_key",
     "prompt_cache_retention",
     "request_id",
@@ -36,7 +37,6 @@ _NEUTRAL_VALUES: dict[str, list[object]] = {
     "length_penalty": [1],
     "modalities": [["text"]],
     "no_stop_trim": [False],
-    "priority": [0],
     "return_hidden_states": [False],
     "separate_reasoning": [True, False],
     "stream_reasoning": [True, False],

@@ -4,17 +4,21 @@ import asyncio
 import re
 import socket
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
+from aiohttp import ClientSession
 from yarl import URL
 
 from ..errors import MediaError, StartupError
 from ..records import MediaRef
 from .addresses import is_public
 from .concurrency import all_or_none
+from .sessions import Sessions
 
 # For all of a request's downloads together.
 MAX_BYTES = 256 * 2**20
@@ -47,26 +51,24 @@ class Fetcher:
 
     def __init__(self, allowed_hosts: Iterable[str]) -> None:
         self._allowed_hosts = {_parse_host(host) for host in allowed_hosts}
-        # Keyed by whether the session may reach private addresses. With a single pool, a checked
-        # request could reuse a connection that was opened unchecked.
-        self._sessions: dict[bool, aiohttp.ClientSession] = {}
+        self._sessions = Sessions()
 
-    async def fetch(self, media: Sequence[MediaRef]) -> dict[str, bytes]:
+    async def fetch(self, media: Sequence[MediaRef], salt: bytes) -> dict[str, bytes]:
         """The bytes behind each remote URL among one request's items."""
         first_uses = {item.url: item for item in reversed(media) if item.is_remote}
         budget = _DownloadBudget()
-        files = await all_or_none(self._fetch_one(item, budget) for item in first_uses.values())
+        downloads = (self._fetch_one(item, salt, budget) for item in first_uses.values())
+        files = await all_or_none(downloads)
         return dict(zip(first_uses, files, strict=True))
 
     async def close(self) -> None:
-        for session in self._sessions.values():
-            await session.close()
+        await self._sessions.close()
 
-    async def _fetch_one(self, item: MediaRef, budget: _DownloadBudget) -> bytes:
+    async def _fetch_one(self, item: MediaRef, salt: bytes, budget: _DownloadBudget) -> bytes:
         # No message repeats the URL, which may hold a password or a signature.
         try:
             async with asyncio.timeout(MAX_SECONDS):
-                return await self._follow(_as_written(item.url.strip()), budget)
+                return await self._follow(_as_written(item.url.strip()), salt, budget)
         except MediaError as error:
             problem = str(error)
         except TimeoutError:
@@ -79,9 +81,12 @@ class Fetcher:
             problem = "the server's reply is cut short or is not HTTP"
         raise MediaError(f"cannot fetch the URL: {problem}").at(item.param, item.kind)
 
-    async def _follow(self, url: URL, budget: _DownloadBudget) -> bytes:
+    async def _follow(self, url: URL, salt: bytes, budget: _DownloadBudget) -> bytes:
         for _ in range(1 + MAX_REDIRECTS):
-            async with self._session_for(url).get(url, allow_redirects=False) as response:
+            async with (
+                self._session_for(url, salt) as session,
+                session.get(url, allow_redirects=False) as response,
+            ):
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     return await _read(response, budget)
                 url = _as_written(urljoin(str(url), response.headers["Location"]))
@@ -89,18 +94,23 @@ class Fetcher:
                 raise MediaError("it redirects to a URL that is not http(s)")
         raise MediaError(f"it redirects more than {MAX_REDIRECTS} times")
 
-    def _session_for(self, url: URL) -> aiohttp.ClientSession:
+    def _session_for(self, url: URL, salt: bytes) -> AbstractAsyncContextManager[ClientSession]:
+        # A session keeps connections and DNS answers. If they were shared, a checked request could
+        # reuse a connection that was opened unchecked, and a quick download would show that
+        # another salt's request had just used the host.
         is_allowed = _host_of(url) in self._allowed_hosts
-        if is_allowed not in self._sessions:
-            self._sessions[is_allowed] = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(
-                    limit=0, socket_factory=None if is_allowed else _public_socket
-                ),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                headers={"User-Agent": "limpet", "Accept-Encoding": "identity"},
-                trust_env=False,  # A proxy would make the connection, unchecked.
-            )
-        return self._sessions[is_allowed]
+        return self._sessions.use((is_allowed, salt), partial(_new_session, is_allowed))
+
+
+def _new_session(may_be_private: bool) -> ClientSession:
+    return ClientSession(
+        connector=aiohttp.TCPConnector(
+            limit=0, socket_factory=None if may_be_private else _public_socket
+        ),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers={"User-Agent": "limpet", "Accept-Encoding": "identity"},
+        trust_env=False,  # A proxy would make the connection, unchecked.
+    )
 
 
 def _as_written(text: str) -> URL:

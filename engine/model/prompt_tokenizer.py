@@ -28,6 +28,8 @@ class PromptTokenizer:
         self._longest_opening = max(map(len, self._openings))
         self._start: str | None = tokenizer.bos_token
         self._backend = _ignoring_marks(spec, set(self._controls))
+        # Its cache of words knows no salt, so it would be quicker on words that others have sent.
+        self._backend.model._resize_cache(0)
         self.longest_token = max(map(len, self._backend.get_vocab()))
 
     def escape(self, text: str) -> str:
