@@ -1,5 +1,6 @@
 """The frozen records that pass between the engine's stages, in the order that they arise."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -11,12 +12,22 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
+class PartOption:
+    """A field of a media part that asks for something, such as `detail`. It is not checked yet."""
+
+    name: str
+    value: object = field(repr=False)
+    param: str
+
+
+@dataclass(frozen=True)
 class MediaRef:
     """An image or video as the client named it. `param` is its place in the request, for errors."""
 
     kind: Kind
     url: str = field(repr=False)
     param: str
+    options: tuple[PartOption, ...] = ()
 
     @property
     def is_remote(self) -> bool:
@@ -64,6 +75,11 @@ class Chat:
     sampling: SamplingParams
     cache_salt: str | None = None
     processor_kwargs: Mapping[str, object] = field(default_factory=dict)
+
+    @property
+    def salt(self) -> bytes:
+        """Stands for `cache_salt`, which may be of any length, in the keys of what is kept."""
+        return hashlib.sha256(ascii(self.cache_salt).encode()).digest()
 
     @property
     def media(self) -> list[MediaRef]:
