@@ -35,10 +35,13 @@ def engine(socket_fd: int | None, **flags: Any) -> None:
     settings = given.parse(EngineSettings)
     set_log_level(given)
     require_engine_extra()
-    from limpet.engine.server import serve
+    from limpet.engine.server import serve, serve_on
 
     try:
-        serve(settings, socket_fd)
+        if socket_fd is None:
+            serve(settings)
+        else:
+            serve_on(socket_fd, settings)
     except StartupError as error:
         raise click.ClickException(str(error)) from None
 

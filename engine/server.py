@@ -7,7 +7,9 @@ import platform
 import resource
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import transformers
@@ -27,19 +29,24 @@ _MACOS_FILES = 10_240  # It reports no hard limit, but refuses more than this.
 _M_ARENA_MAX = -8
 
 
-def serve(settings: EngineSettings, socket_fd: int | None = None) -> None:
-    """Serve until SIGTERM or SIGINT, and return once every accepted request is answered.
+def serve(settings: EngineSettings) -> None:
+    """Serve until SIGTERM or SIGINT, and return once every accepted request is answered."""
+    # Loading can take minutes, so learn first whether the port is to be had.
+    _listen(settings).close()
+    _load_and_serve(settings, partial(_listen, settings))
 
-    `socket_fd` is an inherited socket that is already bound, to use in the place of a new one.
-    """
+
+def serve_on(socket_fd: int, settings: EngineSettings) -> None:
+    """Like `serve`, but on an inherited socket that is already bound."""
+    _load_and_serve(settings, partial(_listen_on, socket_fd))
+
+
+def _load_and_serve(settings: EngineSettings, listen: Callable[[], socket.socket]) -> None:
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     _raise_open_file_limit()
     _share_one_heap()
-    if socket_fd is None:
-        # Loading can take minutes, so learn first whether the port is to be had.
-        _listen(settings).close()
     model = load_model(settings)
-    with _listen(settings) if socket_fd is None else _listen_on(socket_fd) as listening:
+    with listen() as listening:
         uvloop.run(_serve(model, settings, listening))
 
 
