@@ -53,6 +53,7 @@ def fleet():
     options += ["--served-model-name", "small eyes", "alias", "--api-key", "other", KEY]
     with Server("up", *options) as up:
         up.wait_until_ready()
+        up.wait_for(lambda: "Limpet is ready" in up.output, patience=60)
         assert healthy_engines(up) == 2
         yield up
         assert up.stop(signal.SIGINT) == 0
@@ -60,7 +61,7 @@ def fleet():
 
 
 def test_it_prints_its_url_and_a_request_to_try(fleet):
-    fleet.wait_for(lambda: f"curl {fleet.url}/v1/chat/completions" in fleet.output, patience=5)
+    assert f"curl {fleet.url}/v1/chat/completions" in fleet.output
     assert "tiling" in fleet.output.lower()
     assert '"model": "small eyes"' in fleet.output
 

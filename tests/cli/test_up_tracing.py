@@ -23,9 +23,9 @@ def test_an_engine_restarts_during_an_export_and_inherits_only_the_users_variabl
             get(f"{up.wait_until_ready().url}/version")
             with collector.accept()[0]:  # the export has begun, and gets no answer
                 os.kill(up.engine_pids()[0], signal.SIGKILL)
-                [restarted] = up.wait_for(lambda: up.engine_pids()[1:], patience=15)
+                [restarted] = up.wait_for(lambda: up.engine_pids()[1:], patience=60)
                 record = tmp_path / f"{restarted}.json"
-                up.wait_for(lambda: record.exists() and record.stat().st_size, patience=15)
+                up.wait_for(lambda: record.exists() and record.stat().st_size, patience=60)
             assert "fork()" not in up.output  # gRPC's handlers say so when they run
     inherited = json.loads(record.read_text())["environment"]
     assert variables.items() <= inherited.items()

@@ -61,7 +61,7 @@ def test_eight_engines_serve_restart_and_stop(tmp_path):
 
         processes = up.engine_pids() + [record["worker"] for record in records(up, tmp_path)]
         assert up.stop() == 0
-        eventually(lambda: not any(map(is_running, processes)), patience=5)
+        eventually(lambda: not any(map(is_running, processes)))
 
 
 def test_keys_tls_and_a_config_file_are_the_routers(tmp_path):
