@@ -89,10 +89,10 @@ class Dispatcher:
         return choice
 
     def _skip_queue(self, ticket: Ticket, engines: Sequence[Engine]) -> bool:
+        if not ticket.runs_model:  # even in a pause, which may wait for the work that it cancels
+            return self._place(ticket, engines, inf)
         if self.is_paused:
             return False
-        if not ticket.runs_model:
-            return self._place(ticket, engines, inf)
         is_first = not self._lanes.has_lane(ticket, engines)
         return is_first and self._place(ticket, engines, RESERVES[ticket.priority])
 

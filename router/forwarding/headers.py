@@ -2,6 +2,7 @@
 
 from multidict import CIMultiDict, CIMultiDictProxy
 
+from ..http.browsers import BROWSER_MARKS, is_from_a_browser
 from ..http.headers import (
     ENGINE,
     HOP_BY_HOP,
@@ -34,6 +35,8 @@ def describe(headers: CIMultiDict[str], exchange: Exchange) -> None:
 
 def for_engine(exchange: Exchange) -> CIMultiDict[str]:
     withheld = _NOT_FOR_ENGINES_WITH_KEYS if exchange.has_our_key else _NOT_FOR_ENGINES
+    if is_from_a_browser(exchange.request):  # or an engine with no key would refuse it in its turn
+        withheld |= BROWSER_MARKS
     headers = _without(exchange.request.headers, withheld)
     headers[REQUEST_ID] = exchange.id
     if scope := exchange.client.scope:

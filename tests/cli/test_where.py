@@ -26,6 +26,16 @@ async def foretold(router, *arguments):
     return re.search(r"It would go to (\S+) now \((\S+)\)", text).groups()
 
 
+async def test_the_home_is_that_of_the_callers_key(rig, file_of):
+    await rig.start(4, clients=[{"name": name, "api_key": name} for name in "abcdefgh"])
+    places = set()
+    for key in "abcdefgh":
+        place = await foretold(rig.router, file_of(image(1)), "--api-key", key)
+        assert place == placed(await rig.post(chat(image(1)), headers={"x-api-key": key}))
+        places.add(place)
+    assert len(places) > 1
+
+
 async def test_with_weights_ranks_models_and_engines_out_of_service(rig, file_of):
     models = {"heavy": ["m"], "ranked": ["m", "n"], "down": ["m"], "drained": ["n"], "any": []}
     rig.engines = [await rig.new_engine(name, models=models[name]) for name in models]

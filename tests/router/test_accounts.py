@@ -7,13 +7,14 @@ from aiohttp import web
 
 from limpet.router.operations import usage_ledger
 from tests.bodies import chat, encode
-from tests.router.rig import ADMIN_KEY, CHAT
+from tests.router.rig import ADMIN_KEY, CHAT, METRICS_KEY
 from tests.router.test_access_log import entries
 from tests.router.test_usage import COUNTED, OPENAI, events
 from tests.waiting import until
 
 CLIENTS = [{"name": "people", "api_key": "a", "priority": "high"}, {"name": "ocr", "api_key": "b"}]
 PEOPLE, OCR = {"x-api-key": "a"}, {"x-api-key": "b"}
+OPERATOR = {"x-api-key": METRICS_KEY}
 COUNTS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens", "replies_without_usage")
 
 
@@ -29,7 +30,7 @@ async def counts(rig, **labels):
 
 
 async def scrape(rig):
-    return await (await rig.client.get("/metrics")).text()
+    return await (await rig.client.get("/metrics", headers=OPERATOR)).text()
 
 
 async def test_each_client_and_model_has_its_own_counts(rig, tmp_path):
@@ -43,7 +44,7 @@ async def test_each_client_and_model_has_its_own_counts(rig, tmp_path):
 
     assert await counts(rig, client="ocr", model="m") == [3, 180, 128, 14, 1]
     assert await counts(rig, client="people") == await counts(rig, model="n") == [1, 90, 64, 7, 0]
-    usage = (await (await rig.client.get("/status.json", headers=OCR)).json())["usage"]
+    usage = (await (await rig.client.get("/status.json", headers=OPERATOR)).json())["usage"]
     assert [(each["client"], each["model"], each["output_tokens"]) for each in usage] == [
         ("ocr", "m", 14),
         ("ocr", "n", 7),
@@ -53,6 +54,46 @@ async def test_each_client_and_model_has_its_own_counts(rig, tmp_path):
     fields = ("client", "priority", "prompt_tokens", "cached_tokens", "output_tokens")
     assert [first[name] for name in fields] == ["ocr", "normal", None, None, None]
     assert [last[name] for name in fields] == ["people", "high", 90, 64, 7]
+
+
+@pytest.mark.parametrize(
+    ("key", "seen"),
+    [
+        *((key, set()) for key in ("", "wrong")),
+        *(("a", {"people"}), ("b", {"ocr"}), ("plain", {"anonymous"})),
+        *((key, {"people", "ocr", "anonymous"}) for key in (ADMIN_KEY, METRICS_KEY)),
+    ],
+)
+async def test_a_client_sees_only_its_own_figures(rig, key, seen):
+    await rig.start(1, clients=CLIENTS, api_key=["plain"], admin_key=ADMIN_KEY)
+    for each in ("a", "b", "plain"):
+        await rig.post(chat(), headers={"x-api-key": each})
+    headers = {"Authorization": f"Bearer {key}"}
+    metrics = await (await rig.client.get("/metrics", headers=headers)).text()
+    status = await (await rig.client.get("/status.json", headers=headers)).text()
+    assert "limpet_requests_total{" in metrics
+    for text in (metrics, status):
+        assert {name for name in ("people", "ocr", "anonymous") if f'"{name}"' in text} == seen
+
+
+async def test_the_metrics_key_opens_nothing_else(rig):
+    await rig.start(1, clients=CLIENTS, admin_key=ADMIN_KEY)
+    assert (await rig.post(chat(), headers=OPERATOR)).status == 401
+    assert (await rig.client.post("/admin/pause", headers=OPERATOR)).status == 401
+
+
+async def test_a_broken_edit_shows_until_it_is_mended(rig, tmp_path):
+    (config := tmp_path / "limpet.yaml").write_text("clients: [{name: ocr, api_key: b}]")
+    await rig.start(1, config=config)
+    config.write_text("clients: [{name: secret-team, api_key_file: missing}]")
+    await rig.until_metric("limpet_config_broken", 1)
+    for headers in (OCR, OPERATOR):
+        status = await (await rig.client.get("/status.json", headers=headers)).json()
+        [cause] = status["causes"]
+        assert (status["verdict"], "earlier keys" in cause) == ("degraded", True)
+        assert ("line 1: clients: secret-team" in cause) == (headers is OPERATOR)
+    config.write_text("clients: [{name: ocr, api_key: c}]")
+    await rig.until_metric("limpet_config_broken", 0)
 
 
 async def test_a_wait_is_put_down_to_its_client_and_priority(rig):

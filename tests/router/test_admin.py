@@ -19,6 +19,18 @@ async def test_it_is_off_without_a_key_and_closed_to_clients_with_one(rig):
     assert names(await rig.admin("GET", "engines")) == ["e0"]
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("pause?model=x", None), ("pause", {"model": "x"}), ("engines/e0/drain?wait", None)],
+)
+async def test_a_parameter_that_it_does_not_know_is_refused(rig, path, body):
+    await rig.start(1, admin_key=ADMIN_KEY)
+    status, answer = await rig.admin("POST", path, json=body)
+    assert (status, answer["error"]["code"]) == (400, "unknown_parameter")
+    assert (await rig.post(chat())).status == 200
+    assert (await rig.admin("POST", "resume", json={}))[0] == 200
+
+
 async def test_an_engine_is_added_and_removed(rig):
     await rig.start(1, admin_key=ADMIN_KEY)
     new = await rig.new_engine("a/b c", key="its-own")

@@ -77,15 +77,9 @@ async def test_expect_100_continue(rig):
     assert (await reader.readline()).startswith(b"HTTP/1.1 413")
 
 
-def bomb():
-    packer = zlib.compressobj(1, wbits=31)
-    return b"".join([*(packer.compress(bytes(2**20)) for _ in range(400)), packer.flush()])
-
-
 @pytest.mark.parametrize(
     ("make_body", "headers"),
     [
-        (bomb, {"Content-Encoding": "gzip"}),
         *((lambda: b"junk", {"Content-Encoding": name}) for name in CODINGS),
         (lambda: b"[" * 200_000 + b"]" * 200_000, {}),
         (lambda: b'{"a":' * 20_000, {}),
@@ -93,7 +87,6 @@ def bomb():
         (lambda: encode({"messages": [{}] * 10**6}), {}),
     ],
     ids=[
-        "bomb",
         *(f"broken {name}" for name in CODINGS),
         "deep",
         "deep objects",

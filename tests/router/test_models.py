@@ -10,7 +10,7 @@ import pytest
 from limpet.router.fleet.catalog import Catalog
 from limpet.router.fleet.engine import Listing
 from tests.bodies import chat, encode, image
-from tests.router.rig import placed
+from tests.router.rig import ADMIN_KEY, placed
 from tests.waiting import until
 
 
@@ -113,6 +113,81 @@ async def test_a_request_waits_while_a_healthy_engine_has_yet_to_list(rig, model
     assert (await rig.post(chat())).status == 200
     rig.engines[1].models, rig.engines[1].listing = models, 200
     assert (await waiting).status == status
+
+
+@pytest.mark.parametrize("others", [["a"], ["a", "c"]])
+@pytest.mark.parametrize("in_two_edits", [False, True])
+async def test_requests_wait_while_their_models_only_engine_is_replaced(
+    rig, tmp_path, others, in_two_edits
+):
+    *rest, old, new = [
+        await rig.new_engine(name, models=[name[0]]) for name in (*others, "b-old", "b-new")
+    ]
+    config = tmp_path / "limpet.yaml"
+
+    async def become(*engines):
+        config.write_text(f"engines: {[f'127.0.0.1:{e.port},name={e.name}' for e in engines]}")
+        names = [engine.name for engine in engines]
+        await until(lambda: [engine.name for engine in router.fleet.engines] == names)
+
+    config.write_text("engines: []")
+    router = await rig.new_router(config=config, max_in_flight=1)
+    await become(*rest, old)
+    await rig.until_healthy(len(others) + 1)
+    release, new.health = old.hold(), 503
+    waiting = [rig.post_soon(chat(image(seed), model="b")) for seed in range(20)]
+    await rig.until_metric("limpet_queued_requests", 19)
+    if in_two_edits:
+        await become(*rest)
+        assert (await rig.post(chat(model="b"))).status == 404
+    await become(*rest, new)
+    waiting.append(rig.post_soon(chat(model="b")))
+    await rig.until_metric("limpet_queued_requests", 20)
+    release.set()
+    new.health = 200
+    engines = [placed(reply)[0] for reply in await asyncio.gather(*waiting)]
+    assert sorted(engines) == ["b-new"] * 20 + ["b-old"]
+
+
+async def test_a_model_that_is_gone_is_no_alias_of_the_one_that_is_left(rig):
+    first, second = await start(rig, ["a"], ["b:latest"])
+    second.models = ["a"]
+
+    async def has_changed():
+        return await listed(rig) == ["a"]
+
+    await until(has_changed)
+    assert [(await rig.post(chat(model=name))).status for name in ("b", "b:latest")] == [404, 404]
+    assert not first.received + second.received
+
+
+async def test_while_an_engine_starts_only_a_known_alias_goes_to_the_one_model(rig):
+    await start(rig, ["a"], admin_key=ADMIN_KEY)
+    assert (await rig.post(chat(model="alias"))).status == 200
+    loading = await rig.new_engine("loading", models=["b"], health=503)
+    await rig.admin("POST", "engines", json=f"127.0.0.1:{loading.port}")
+    assert [(await rig.post(chat(model=name))).status for name in ("alias", "b")] == [200, 404]
+
+
+@pytest.mark.parametrize(
+    ("body", "headers"),
+    [
+        (b'{"model": "b", "x": ' + b"[" * 5000 + b"]" * 5000 + b"}", {}),
+        (encode({"model": "b", "x": [float("nan")] * 130_000}), {}),
+        (encode({"model": ["b"]}), {}),
+        (encode({"model": "b"}), {"Content-Encoding": "gzip"}),
+        (encode({"model": "b"}), {"Content-Type": "multipart/form-data; boundary=x"}),
+    ],
+    ids=["deep", "intricate", "a list", "not gzip", "not a form"],
+)
+async def test_a_body_whose_model_cannot_be_read_needs_a_fleet_that_is_all_alike(
+    rig, body, headers
+):
+    await start(rig, ["a"], ["b"])
+    reply = await rig.post(body, headers=headers)
+    assert (reply.status, (await reply.json())["error"]["code"]) == (400, "unreadable_body")
+    await start(rig, ["a", "b"], ["a", "b"])
+    assert (await rig.post(body, headers=headers)).status == 200
 
 
 async def test_an_engine_that_was_never_up_holds_up_nothing(rig):

@@ -10,6 +10,7 @@ from aiohttp import web
 from limpet.router.clients.token_bucket import TokenBucket
 from limpet.router.operations.metrics import Metrics
 from tests.bodies import chat
+from tests.router.faults import stream
 from tests.router.rig import ADMIN_KEY, CHAT
 from tests.waiting import until
 
@@ -104,20 +105,27 @@ async def test_the_header_needs_no_key_and_a_browser_may_send_it(rig, finished):
 async def test_a_key_uses_and_sees_only_its_models(rig):
     rig.engines = [await rig.new_engine("e", models=["m", "secret", "eye:latest"])]
     await rig.new_router(clients=[named("a", models=["m", "eye"]), named("b")])
+    adapters = chat(lora_path="secret"), chat(lora_path=["m", "secret"]), chat(lora=[{"id": 0}])
     twice = b'{"model": "m", "model": "secret"}'
-    for body in (chat(model="secret"), chat(model="unknown"), {"messages": []}, b"{", twice):
+    for body in (chat(model="secret"), chat(model="unknown"), {"messages": []}, twice, *adapters):
         assert await code(await ask(rig, "a", body)) == (403, "model_not_allowed")
     assert (await ask(rig, "a", path=f"{CHAT}?model=secret")).status == 403
-    assert (await ask(rig, "a", chat(model="secret"), "/v1/responses/compact")).status == 403
+    assert (await ask(rig, "a", chat(model="secret"), "/v1/responses/compact")).status == 404
     assert (await get(rig, "a", "/props"))[0] == 403
     assert not rig.engines[0].received
 
     assert (await ask(rig, "a")).status == (await ask(rig, "b", chat(model="secret"))).status == 200
-    for path in ("/version", "/v1/responses/resp_1", "/v1/models/m", "/v1/models/eye"):
+    for path in ("/version", "/v1/models/m", "/v1/models/eye"):
         assert (await get(rig, "a", path))[0] == 200
     assert (await get(rig, "a", "/v1/models/secret"))[0] == 404
     for name, models in {"a": ["m", "eye:latest"], "b": ["m", "secret", "eye:latest"]}.items():
         assert [card["id"] for card in (await get(rig, name, "/v1/models"))[1]["data"]] == models
+
+
+async def test_a_key_whose_model_nobody_lists_does_not_reach_the_only_other_one(rig):
+    await rig.start(1, clients=[named("a", models=["gone"]), named("b")])
+    assert (await ask(rig, "b", chat(model="gone"))).status == 200
+    assert await code(await ask(rig, "a", chat(model="gone"))) == (404, "model_not_found")
 
 
 async def test_requests_at_once_are_limited_for_each_client(rig):
@@ -175,21 +183,80 @@ async def test_a_client_that_is_still_uploading_gets_its_429(rig):
         await rig.post(b"x" * 30_000_000, headers=bearer("a-key"), raise_for_status=True)
 
 
-async def test_a_burst_cannot_outrun_the_token_quota(rig):
-    await rig.start(1, clients=[named("a", tokens_per_minute=3000)])
-    release, everyone_is_in = rig.engines[0].hold(), asyncio.Barrier(20)
+@pytest.mark.parametrize(("cost", "served"), [(10, 20), (100_000, 3)])
+async def test_a_burst_waits_for_its_estimates_to_settle_and_cannot_overspend(rig, cost, served):
+    await rig.start(1, clients=[named("a", tokens_per_minute=60_000)])
+    release, [engine] = asyncio.Event(), rig.engines
 
-    async def body():
-        yield b'{"model": "m", "prompt": "'
-        await everyone_is_in.wait()
-        yield b"x" * 4000 + b'"}'
+    async def answer(request):
+        await release.wait()
+        return web.json_response({"usage": {"prompt_tokens": cost}})
 
-    burst = [rig.post_soon(body(), headers=bearer("a-key")) for _ in range(20)]
-    await until(lambda: sum(each.done() for each in burst) + rig.engines[0].open_requests == 20)
+    engine.answer = answer
+    body = chat(text="x" * 40_000, max_tokens="10000.0", n=2)  # about 30,000 tokens
+    burst = [rig.post_soon(body, headers=bearer("a-key")) for _ in range(20)]
+    await until(lambda: engine.open_requests == 3)  # the third, as soon as one token is back
+
+    async def all_are_read():
+        return await rig.metric("limpet_buffered_bytes") > 20 * 40_000
+
+    await until(all_are_read)
+    assert (engine.open_requests, any(each.done() for each in burst)) == (3, False)
     release.set()
-    replies = await asyncio.gather(*burst)
-    assert sorted(reply.status for reply in replies) == [200] * 3 + [429] * 17
-    assert sum("x-limpet-engine" in reply.headers for reply in replies) == 3
+    statuses = sorted(reply.status for reply in await asyncio.gather(*burst))
+    assert statuses == [200] * served + [429] * (20 - served)
+
+
+async def test_an_answer_with_no_limit_is_guessed_to_be_as_long_as_the_last_ones(rig):
+    async def answer(request):
+        return web.json_response({"usage": {"prompt_tokens": 1, "completion_tokens": 50_000}})
+
+    [engine] = (await rig.start(1, clients=[named("a", tokens_per_minute=60_000)])).engines
+    engine.answer = answer
+    await ask(rig, "a")
+    engine.hold()
+    for _ in range(3):
+        rig.post_soon(chat(), headers=bearer("a-key"))
+    await until(lambda: engine.open_requests)
+    await ask(rig, "a", b"{")  # by its end, the others have been read
+    assert engine.open_requests == 1
+
+
+TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
+LITTLE = b'data: {"usage": {"input_tokens": 1, "output_tokens": 1}}\n\n'
+
+
+@pytest.mark.parametrize(
+    ("fields", "events", "hangs_up"),
+    [
+        ({"a_field_of_its_own": "some words " * 9000}, [TOKEN], False),
+        ({"stream": True}, [TOKEN] * 9000, False),
+        (
+            {"stream": True, "stream_interval": 9000},
+            [TOKEN.replace(b'"a"', b'"%b"' % (b"word" * 9000))],
+            False,
+        ),
+        ({"stream": True}, [LITTLE, TOKEN], True),
+        ({}, [], True),
+    ],
+    ids=["unread prompt", "no usage", "long events", "cut stream", "cut before any byte"],
+)
+async def test_what_an_engine_computes_is_charged_though_it_gives_no_count(
+    rig, finished, fields, events, hangs_up
+):
+    [engine] = (await rig.start(1, clients=[named("a", tokens_per_minute=600)])).engines
+    rig.router.fleet.engines[0].pace = 10**9  # so that any time at all is a whole answer
+    forever = [lambda _: asyncio.Event().wait()] * hangs_up
+    stream(engine, *events, *forever)
+    body, headers = chat(max_tokens=9000, **fields), bearer("a-key")
+    posting = asyncio.ensure_future(rig.client.post(CHAT, json=body, headers=headers))
+    if not events:
+        await until(lambda: engine.open_requests)
+        posting.cancel()
+    else:
+        (await posting).close() if hangs_up else await (await posting).read()
+    await until(lambda: finished)
+    assert 700 < int((await ask(rig, "a")).headers["Retry-After"]) < 1300
 
 
 async def test_a_failed_request_costs_no_tokens(rig):

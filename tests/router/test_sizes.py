@@ -117,11 +117,12 @@ def test_only_a_prefix_is_shared():
         {"tools": [{"function": {"name": "click"}}]},
     ],
 )
-def test_what_partitions_a_cache_partitions_the_chain_but_moves_no_home(field):
+def test_what_partitions_a_cache_partitions_the_chain_but_only_a_salt_moves_a_home(field):
     plain = chat(png(1000, "page"))
     assert shared_tokens(plain, plain | field) == 0
     assert shared_tokens(plain | field, plain | field | {"temperature": 1}) > 1000
-    assert read_hints(encode(plain)).media == read_hints(encode(plain | field)).media
+    is_at_home = read_hints(encode(plain)).media == read_hints(encode(plain | field)).media
+    assert is_at_home == ("cache_salt" not in field)
 
 
 def test_a_request_of_many_images_keeps_its_price_in_a_bounded_chain():
