@@ -4,7 +4,6 @@ import asyncio
 import os
 import shutil
 import signal
-import socket
 import sys
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -16,6 +15,8 @@ from tempfile import NamedTemporaryFile, TemporaryDirectory, TemporaryFile
 import aiohttp
 
 from limpet.router.placement.policies import POLICY_NAMES
+
+from .ports import reserved_port
 
 _START_TIMEOUT = 60
 _POLL_INTERVAL = 0.1
@@ -52,6 +53,7 @@ class RunningRouter:
 
     url: str
     pid: int
+    headers: Mapping[str, str]  # with its key, if it asks for one
 
     def cpu_seconds(self) -> float:
         """User and system time, over every thread of every process in its session."""
@@ -68,13 +70,9 @@ def is_installed(contender: str) -> bool:
     return contender in POLICY_NAMES or shutil.which(contender) is not None
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as bound:
-        port: int = bound.getsockname()[1]
-        return port
-
-
-def _command(contender: str, port: int, engines: Sequence[str], folder: Path) -> list[str]:
+def _command(
+    contender: str, port: int, metrics_port: int, engines: Sequence[str], folder: Path
+) -> list[str]:
     if contender in POLICY_NAMES:
         # Named, so that homes do not change with the ports from one run to the next.
         named = [f"--engine={url},name=engine-{number}" for number, url in enumerate(engines)]
@@ -88,7 +86,7 @@ def _command(contender: str, port: int, engines: Sequence[str], folder: Path) ->
     return [
         *(contender, *launch, "--log-level", "error"),
         *("--host", "127.0.0.1", "--port", str(port)),
-        *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())),
+        *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port)),
         *("--worker-urls", *engines),
     ]
 
@@ -109,17 +107,16 @@ async def running(
     """
     if not is_installed(contender):
         raise BenchError(f"{contender} is not on the PATH")
-    port = free_port()
-    url = f"http://127.0.0.1:{port}"
-    with TemporaryDirectory() as folder:
-        command = [*_command(contender, port, engines, Path(folder)), *flags]
+    with TemporaryDirectory() as folder, reserved_port() as port, reserved_port() as metrics_port:
+        url = f"http://127.0.0.1:{port}"
+        command = [*_command(contender, port, metrics_port, engines, Path(folder)), *flags]
         command += ["--policy", "round_robin"] if round_robin else []
         ready = "/ready" if contender in POLICY_NAMES else "/v1/models"
         cores = () if core is None else [core]
         async with server_process(contender, command, url + ready, cores=cores) as pid:
             if contender != "nginx":  # which has no health checks, and uses every engine at once
                 await _until_engines_are_up(contender, url, len(engines), headers)
-            yield RunningRouter(url, pid)
+            yield RunningRouter(url, pid, headers or {})
 
 
 @asynccontextmanager

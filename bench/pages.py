@@ -1,6 +1,7 @@
 """Generated document pages and questions, to send to real engines."""
 
 import base64
+import secrets
 from io import BytesIO
 from random import Random
 
@@ -43,6 +44,11 @@ def page_png(seed: int) -> bytes:
 
 def page_url(seed: int) -> str:
     return "data:image/png;base64," + base64.b64encode(page_png(seed)).decode()
+
+
+def new_page_url() -> str:
+    """One that no cache holds, from this run or an earlier one."""
+    return page_url(secrets.randbits(48))
 
 
 def question(number: int) -> str:

@@ -35,7 +35,8 @@ def documented_flags(command):
 
 @pytest.mark.parametrize(("name", "command"), list(commands()), ids=dict(commands()))
 def test_every_flag_is_in_the_reference(name, command):
-    flags = {flag for param in command.params for flag in param.opts if flag.startswith("--")}
+    shown = (param for param in command.params if not getattr(param, "hidden", False))
+    flags = {flag for param in shown for flag in param.opts if flag.startswith("--")}
     documented = documented_flags(name)
     if name == "limpet up":
         flags -= documented_flags("limpet route") | documented_flags("limpet engine")

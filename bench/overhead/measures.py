@@ -23,7 +23,7 @@ _PIECE = 2**20
 
 
 def _client(router: RunningRouter) -> aiohttp.ClientSession:
-    headers = {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/json", **router.headers}
     return aiohttp.ClientSession(
         router.url, headers=headers, connector=aiohttp.TCPConnector(limit=0)
     )

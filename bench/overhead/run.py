@@ -15,11 +15,11 @@ from pydantic import BaseModel, Field
 
 from ..contenders import BenchError, RunningRouter, is_installed, running
 from ..reporting import print_table, progress_bar, write_json
-from . import measures, scaling
+from . import measures, named, scaling
 from .bodies import SPELLINGS, chat_body
 from .idle_engine import EVENTS_PER_SECOND, idle_engine
 
-Case = Literal["text", "1mb", "8mb", "stream", "fleet", "large", "growth"]
+Case = Literal["text", "1mb", "8mb", "stream", "named", "fleet", "large", "growth"]
 
 _PEERS = ("nginx", "vllm-router", "smg")
 _LOADS = {"text": "text only", "1mb": "1 MB image", "8mb": "8 MB image", "stream": "stream event"}
@@ -43,8 +43,9 @@ class OverheadSettings(BaseModel):
 
     case: list[Case] = Field(
         default=list(get_args(Case)),
-        description="Beside the peers: text, 1mb, 8mb or stream. Alone: fleet (256 engines "
-        "against 8), large (bodies of up to 80 MB) or growth (long queues and events).",
+        description="Beside the peers: text, 1mb, 8mb or stream. Alone: named (a named "
+        "client against an unnamed one), fleet (256 engines against 8), "
+        "large (bodies of up to 80 MB) or growth (long queues and events).",
     )
     seconds: float = Field(default=2, gt=0, description="How long each measurement lasts.")
     rounds: int = Field(default=3, ge=1, description="Each figure is the median of this many.")
@@ -70,6 +71,10 @@ async def _run(settings: OverheadSettings, core: int) -> None:
 
         if _LOADS.keys() & settings.case:
             results |= _report_costs(await _compare(start, settings))
+        if "named" in settings.case:
+            results |= named.report(
+                await named.measure([first, second], core, settings.seconds, settings.rounds)
+            )
         if "large" in settings.case:
             results |= _report_large_bodies(await _large_bodies(start, settings))
     if "fleet" in settings.case:

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -105,7 +105,7 @@ def _read_request(document: dict[str, Any], line: str) -> Request:
     if _INPUT_FIELDS.isdisjoint(body):
         raise BadLine("not a request: it has no messages, input or prompt")
     parameters = read_parameters(body)
-    hints = replace(read_hints(line.encode()), is_streamed=bool(parameters.stream))
+    hints = read_hints(line.encode())
     runs_no_model = str(document.get("url")).partition("?")[0] in NO_MODEL_PATHS
     return Request(
         hints,

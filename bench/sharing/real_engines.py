@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import secrets
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from itertools import product
@@ -11,8 +10,9 @@ from ..chat_client import TimedAnswer, chat_client
 from ..contenders import BenchError
 from ..fleet.engines import engines_for
 from ..fleet.settings import FleetBenchSettings
-from ..pages import page_url, question
-from .results import QuestionsRun
+from ..pages import new_page_url, question
+from .apart import play_apart
+from .results import QuestionsRun, Run
 from .settings import SharingSettings
 from .setups import WITH_QUESTIONS, Setup
 
@@ -21,12 +21,15 @@ _WARM_UP_REQUESTS = 2
 _PAUSE_AFTER_FAILURE = 1
 
 
-async def play_on_real_engines(settings: SharingSettings) -> AsyncIterator[QuestionsRun]:
+async def play_on_real_engines(settings: SharingSettings) -> AsyncIterator[Run]:
     fleet = FleetBenchSettings.model_construct(engine=settings.engine, up=settings.up or "")
     async with engines_for(fleet) as engines:
         model = await engines.model()
         await asyncio.gather(*(_warm_up(url, model) for url in engines.urls))
         for routers, case in product(settings.routers, settings.case):
+            if case == "apart":
+                yield await play_apart(engines.urls[0], model)
+                continue
             setup = WITH_QUESTIONS[case]
             async with setup.routers(routers, engines.urls) as urls:
                 run = await _Traffic(urls, model, settings).play(setup)
@@ -40,8 +43,7 @@ async def _warm_up(url: str, model: str) -> None:
 
 
 async def _new_page() -> str:
-    """One that no cache holds, from this run or an earlier one."""
-    return await asyncio.to_thread(page_url, secrets.randbits(48))
+    return await asyncio.to_thread(new_page_url)
 
 
 class _Traffic:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..reporting import cell, print_table, write_json
 from ..statistics import percentile
-from .results import EqualClientsRun, QuestionsRun, Run
+from .results import ApartRun, EqualClientsRun, QuestionsRun, Run
 from .settings import SharingSettings
 from .setups import FLOOD
 from .stand_ins import ENGINES, KV_TOKENS_BY_CASE
@@ -28,11 +28,14 @@ def report(runs: Sequence[Run], settings: SharingSettings) -> None:
         _print_questions(questions, settings)
     if equal:
         _print_equal_clients(equal, settings)
+    for each in (apart := [run for run in runs if isinstance(run, ApartRun)]):
+        _print_apart(each)
     for run in runs:
         _warn(run, settings)
     unused = {"speed", "seed"} if settings.has_real_engines else {"up"}
     method = settings.model_dump(mode="json", exclude={"json_file", "engine", *unused})
     records = [*questions, *(_record(run) | {"token_ratio": run.token_ratio} for run in equal)]
+    records += map(_record, apart)
     is_simulated = not settings.has_real_engines
     write_json(
         settings.json_file, {"settings": method, "is_simulated": is_simulated, "runs": records}
@@ -86,6 +89,15 @@ def _print_equal_clients(runs: Sequence[EqualClientsRun], settings: SharingSetti
     )
     columns = ["KV tokens", "clients", "routers", "tokens/s", "ratio", "running", "waiting"]
     print_table(title, [*columns, "in a router", "failed", "delay"], map(_equal_clients_row, runs))
+
+
+def _print_apart(run: ApartRun) -> None:
+    rows = (
+        [kind, *(f"{wait:.2f} s ({wait / waits['new']:.2f}x)" for wait in waits.values())]
+        for kind, waits in run.first_tokens.items()
+    )
+    title = "A real engine and two named clients. The median wait for a first token."
+    print_table(title, ["prompt", *run.first_tokens["page"]], rows)
 
 
 def _equal_clients_row(run: EqualClientsRun) -> list[str]:

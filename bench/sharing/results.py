@@ -22,6 +22,13 @@ class QuestionsRun(Run):
     batch_rate: float  # requests a second
 
 
+@dataclass(frozen=True, kw_only=True)
+class ApartRun(Run):
+    """The median wait for a page and for a text: when new, from another client, and again."""
+
+    first_tokens: dict[str, dict[str, float]]
+
+
 @dataclass(frozen=True)
 class Share:
     """What one client got, and for how much of the time it wanted more."""

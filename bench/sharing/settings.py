@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from limpet.router.config.address import EngineAddress
 
-Case = Literal["flood", "queue", "header", "config", "equal-small", "equal-full"]
+Case = Literal["flood", "queue", "header", "config", "equal-small", "equal-full", "apart"]
 
 _FOR_REAL_ENGINES = {"case": ["flood", "header"], "clients": 16, "question_interval": 15}
 
@@ -19,9 +19,10 @@ class SharingSettings(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     case: list[Case] = Field(
-        default=list(get_args(Case)),
+        default=[case for case in get_args(Case) if case != "apart"],
         description="Questions beside a batch: flood, queue, header or config. Two equal clients: "
-        "equal-small or equal-full. Repeatable. On real engines, flood and header.",
+        "equal-small or equal-full. Whether clients can detect each other's prompts: apart. "
+        "Repeatable. On real engines, flood and header.",
     )
     routers: list[Annotated[int, Field(ge=1)]] = Field(
         default=[1], description="How many routers share the traffic. Repeatable."
@@ -50,6 +51,8 @@ class SharingSettings(BaseModel):
     @classmethod
     def _choose_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
         if not given.get("engine") and given.get("up") is None:
+            if "apart" in given.get("case", ()):
+                raise ValueError("apart needs real engines: give --engine or --up")
             return given
         if given.get("engine") and given.get("up") is not None:
             raise ValueError("give --engine or --up, not both")

@@ -13,6 +13,7 @@ from .sizes import size_of_file
 from .skeleton import Buffer, Skeleton, Span
 
 _LONGEST_NAME = 1024
+_OFF = ("false", "f", "no", "n", "off", "0")
 
 
 @dataclass(slots=True, unsafe_hash=True)  # a frozen one takes five times as long to make
@@ -91,11 +92,11 @@ def hints_of_document(
         is_follow_up=opening.is_answered,
         opening_text=opening.text and salted(opening.text, salt),
         previous_response=_name(document.get("previous_response_id"), skeleton),
-        is_background=bool(document.get("background")),
+        is_background=_is_on(document.get("background")),
         request_id=_name(document.get("request_id"), skeleton),
         blocks=blocks,
         opening_blocks=opening_blocks,
-        is_streamed=bool(document.get("stream")),
+        is_streamed=_is_on(document.get("stream")),
     )
     if type(cache_key := document.get("prompt_cache_key")) is str and cache_key:
         hints.cache_key = salted(digest_text("session", skeleton.text(cache_key)), salt)
@@ -112,6 +113,11 @@ def hints_of_document(
 
 def _session(session_id: str, salt: int | None) -> int | None:
     return salted(digest_text("session", session_id), salt) if session_id else None
+
+
+def _is_on(flag: Any) -> bool:
+    """As pydantic reads it, and so vLLM and SGLang."""
+    return flag.lower() not in _OFF if type(flag) is str else bool(flag)
 
 
 def _name(value: Any, skeleton: Skeleton) -> str | None:

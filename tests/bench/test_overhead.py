@@ -23,6 +23,7 @@ def test_every_figure_is_measured(tmp_path):
     assert costs["stream event"] > 0
     assert all(body["longest_stall_seconds"] > 0 for body in figures["large_bodies"].values())
     assert figures["request_cpu_seconds_by_engines"]["256"] > 0
+    assert all(cost > 0 for cost in figures["named_clients_cpu_seconds"].values())
     assert "Choosing among 256 engines" in result.stdout
 
 

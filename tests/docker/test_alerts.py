@@ -94,6 +94,11 @@ CASES = {
     "the routers know of no engine": (without(CALM, "engine"), NO_ENGINE),
     "a router dies": (CALM | on("r0", "up", "1x9 0x80"), [f'{ROUTER_DOWN},instance="r0"']),
     "a router restarts": (CALM | on("r0", "up", "1x9 0 1x79"), []),
+    "an edit stays broken": (
+        CALM | on("r0", "limpet_config_broken", "0x9 1x80"),
+        ['alertname="LimpetConfigBroken",instance="r0"'],
+    ),
+    "an edit is mended at once": (CALM | on("r0", "limpet_config_broken", "0x9 1 0x79"), []),
     "no router is found": ({}, [ROUTER_DOWN]),
     "hits collapse": (CALM | traffic(90, 10), [f'{COLLAPSED},cache="mm"']),
     "only a processor cache's hits collapse": (

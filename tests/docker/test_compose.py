@@ -56,7 +56,8 @@ def test_a_variable_of_the_wrong_command_is_caught():
 
 def test_every_setting_of_the_engine_is_passed_on_but_its_key_and_place():
     passed = {name.removeprefix("LIMPET_").lower() for name in variables("engine")}
-    assert EngineSettings.model_fields.keys() - passed == {"api_key", "device", "host", "port"}
+    kept_back = EngineSettings.model_fields.keys() - passed
+    assert kept_back == {"api_key", "allowed_origins", "device", "host", "port"}
     assert {"LIMPET_API_KEY", "LIMPET_ADMIN_KEY"} <= variables("router").keys()
 
 

@@ -4,6 +4,7 @@ import asyncio
 
 from tests.bodies import chat, image
 from tests.router.test_named_clients import bearer, code, named
+from tests.waiting import until
 
 
 async def test_each_request_without_a_reply_gets_a_503_wherever_it_waits(rig):
@@ -13,8 +14,12 @@ async def test_each_request_without_a_reply_gets_a_503_wherever_it_waits(rig):
     held = [rig.post_soon(chat(), headers=bearer("b-key")) for _ in range(2)]
     await rig.until_metric("limpet_in_flight_requests", 1)
     held += (rig.post_soon(chat(image(n, 150_000)), headers=bearer("a-key")) for n in range(8))
-    await rig.until_metric("limpet_buffer_waiting_requests", 3)
-    await rig.until_metric("limpet_queued_requests", 5)
+
+    async def all_have_arrived():
+        unread = await rig.metric("limpet_buffer_waiting_requests")
+        return unread and unread + await rig.metric("limpet_queued_requests") == 8
+
+    await until(all_have_arrived)
     await rig.router.drain()
     for reply in await asyncio.gather(*held):
         assert (await code(reply), reply.headers["Retry-After"]) == ((503, "router_stopped"), "1")

@@ -50,7 +50,7 @@ class Store:
         stream = web.StreamResponse(headers=EVENTS)
         await stream.prepare(request)
         await stream.write(b"data: %b\n\n" % json.dumps({"response": response}).encode())
-        await asyncio.Event().wait()
+        return await asyncio.Future()
 
 
 async def create(rig, name, **fields):

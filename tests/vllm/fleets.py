@@ -26,23 +26,25 @@ FLAGS = shlex.split(
 )
 # Only a CPU build reads this. Without it, the ranks of one server each claim most of the memory.
 VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": os.environ.get("VLLM_CPU_KVCACHE_SPACE", "1")}
+VARIABLES["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
 
+ENGINES = ("engine-0", "engine-1")
 QUESTION = "What colour is this?"
 
 
-def picture(seed):
-    colour = tuple(random.Random(seed).randbytes(3))
+def picture(seed, colour=None):
+    colour = colour or tuple(random.Random(seed).randbytes(3))
     Image.new("RGB", (96, 96), colour).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
-def client(url):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+def client(url, key="none"):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
 
 
-def ask(url, *parts, tokens=4, **options):
+def ask(url, *parts, tokens=4, key="none", **options):
     """A raw reply, which has the headers. `.parse()` gives exactly `tokens` tokens."""
-    return client(url).chat.completions.with_raw_response.create(
+    return client(url, key).chat.completions.with_raw_response.create(
         model=MODEL,
         messages=[user(*(image_part(p) if isinstance(p, bytes) else p for p in parts))],
         max_tokens=tokens,
@@ -56,8 +58,8 @@ def engine_of(reply):
     return reply.headers["x-limpet-engine"]
 
 
-def metric(url, name, **labels):
-    status, text = get(f"{url}/metrics")
+def metric(url, name, key=None, **labels):
+    status, text = get(f"{url}/metrics", key)
     assert status == 200
     return total(text, name, **labels)
 

@@ -1,4 +1,4 @@
-"""`limpet up` with two real engines. They are slow to start, so every test shares them."""
+"""`limpet up` with two real engines."""
 
 import json
 import os
@@ -14,12 +14,11 @@ import openai
 import pytest
 
 from tests.bodies import b64, data_url, image_part, user
-from tests.cli.process import Server, eventually
+from tests.cli.process import eventually
 from tests.vllm.fleets import (
-    FLAGS,
+    ENGINES,
     MODEL,
     QUESTION,
-    VARIABLES,
     ask,
     client,
     engine_of,
@@ -27,21 +26,8 @@ from tests.vllm.fleets import (
     picture,
 )
 
-ENGINES = ("engine-0", "engine-1")
 PICTURE = picture("shared")
 GREEDY = {"model": MODEL, "temperature": 0}
-
-
-@pytest.fixture(scope="module")
-def started():
-    with Server("up", MODEL, "--backend", "vllm", "-dp", 2, *FLAGS, **VARIABLES) as up:
-        yield up.wait_until_ready()
-
-
-@pytest.fixture
-def up(started):
-    started.wait_for(lambda: metric(started.url, "limpet_engine_healthy") == len(ENGINES))
-    return started
 
 
 def on_engines(up, name):

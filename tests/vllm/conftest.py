@@ -1,0 +1,22 @@
+import pytest
+
+from tests.cli.process import Server
+from tests.vllm.fleets import ENGINES, FLAGS, MODEL, VARIABLES, metric
+
+
+@pytest.fixture(scope="package")
+def started():
+    """`limpet up` with two real engines. They are slow to start, so the tests share them."""
+    with Server("up", MODEL, "--backend", "vllm", "-dp", 2, *FLAGS, **VARIABLES) as up:
+        yield up.wait_until_ready()
+
+
+@pytest.fixture
+def up(started):
+    started.wait_for(lambda: metric(started.url, "limpet_engine_healthy") == len(ENGINES))
+    return started
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that start servers of their own go first, so that only two engines run at a time."""
+    items.sort(key=lambda item: "started" in item.fixturenames)
