@@ -40,7 +40,8 @@ def in_responses(url, key, file, as_tool_output=False):
     content = [{"type": "input_image", "image_url": data_url(file), "detail": "auto"}]
     call = {"type": "function_call", "call_id": "c", "name": "look", "arguments": "{}"}
     output = {"type": "function_call_output", "call_id": "c", "output": content}
-    items = [call, output] if as_tool_output else [{"role": "user", "content": content}]
+    said = {"role": "assistant", "content": "Let me look."}
+    items = [said, call, output] if as_tool_output else [{"role": "user", "content": content}]
     reply = client(url, key).responses.create(model=MODEL, input=items, max_output_tokens=16)
     return reply.usage.input_tokens_details.cached_tokens
 
@@ -95,7 +96,7 @@ def test_an_anthropic_image_is_only_for_the_unscoped_group(url):
         return sdk.messages.create(model=MODEL, messages=messages, max_tokens=4)
 
     assert send("c").content[0].text
-    with pytest.raises(anthropic.BadRequestError, match="cannot_be_scoped"):
+    with pytest.raises(anthropic.BadRequestError, match="cache_group: unscoped"):
         send("a")
 
 
