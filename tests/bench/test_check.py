@@ -16,7 +16,7 @@ from PIL import Image
 from limpet.bench.check import client, trials
 from limpet.bench.check.pictures import new_picture
 from limpet.cli.main import limpet
-from tests.cli.process import free_port
+from tests.ports import free_port
 from tests.router.conftest import rig as rig
 from tests.router.rig import FakeEngine
 

@@ -3,13 +3,14 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
 from pathlib import Path
+
+from tests.ports import free_port
 
 LIMPET = str(Path(sys.executable).with_name("limpet"))
 
@@ -27,11 +28,6 @@ def run(*arguments, **variables):
         text=True,
         timeout=200,
     )
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as bound:
-        return bound.getsockname()[1]
 
 
 def get(url, key=None, tls=None):

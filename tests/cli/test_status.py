@@ -11,7 +11,8 @@ from limpet.router.config.settings import RouterSettings
 from limpet.router.server import Router
 from tests.bodies import chat, image
 from tests.cli.inquiring import complaint, output, rows
-from tests.cli.process import free_port, run
+from tests.cli.process import run
+from tests.ports import free_port
 from tests.router.conftest import rig as rig
 from tests.router.rig import ADMIN_KEY
 from tests.router.test_accounts import CLIENTS, OCR, PEOPLE, report_usage

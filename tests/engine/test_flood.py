@@ -19,7 +19,8 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from tests.cli.process import LIMPET, environment, free_port
+from tests.cli.process import LIMPET, environment
+from tests.ports import free_port
 from tests.waiting import until
 
 from .harness import read_metric

@@ -15,6 +15,7 @@ from limpet.router.media.hints import read_hints
 from limpet.router.placement.rendezvous import rank
 from limpet.router.server import Router
 from tests.bodies import chat, encode, image
+from tests.ports import free_port
 from tests.scraping import total
 from tests.waiting import until
 
@@ -36,7 +37,7 @@ class FakeEngine:
     def __init__(self, name):
         self.name = name
         self.weight = 1
-        self.port = 0
+        self.port = free_port()  # which stays its own while it is killed
         self.host = "127.0.0.1"
         self.health = self.listing = 200
         self.models = ["m"]
@@ -73,7 +74,6 @@ class FakeEngine:
         self._listener = await asyncio.get_running_loop().create_server(
             self._server, self.host, self.port, backlog=4096, **listening
         )
-        self.port = self._listener.sockets[0].getsockname()[1]
         return self
 
     def kill(self):

@@ -5,12 +5,13 @@ import random
 
 from limpet.bench.stand_in import Costs, StandIn, fingerprint
 from tests.bodies import b64, chat, image
+from tests.ports import free_port
 from tests.waiting import until
 
 
 async def test_an_engine_restarts_cold_under_repeated_images(rig):
     costs = Costs(prefill=0, per_miss=0.001)
-    engines = [await StandIn(2, costs).__aenter__() for _ in range(8)]
+    engines = [await StandIn(2, costs, free_port()).__aenter__() for _ in range(8)]
     addresses = [f"{engine.url},name=e{number}" for number, engine in enumerate(engines)]
     rig.engines = []
     await rig.new_router(engine=addresses)

@@ -13,7 +13,8 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from tests.bodies import chat, encode, image
-from tests.cli.process import Server, free_port
+from tests.cli.process import Server
+from tests.ports import free_port
 from tests.router.rig import CHAT, Rig, placed
 from tests.waiting import until
 
