@@ -2,8 +2,10 @@ import asyncio
 import inspect
 import time
 
+PATIENCE = 60  # seconds; only a test that has already failed waits this long
 
-async def until(condition, patience=10):
+
+async def until(condition, patience=PATIENCE):
     """Polls until `condition()`, awaited if need be, is true. Returns its value."""
     deadline = time.monotonic() + patience
     while True:

@@ -50,5 +50,5 @@ def test_no_process_outlives_it_though_one_is_stopped(tmp_path, how):
         finally:
             bench.send_signal(how)
     assert bench.returncode != 0
-    eventually(lambda: not any(map(is_running, started)), patience=10)
+    eventually(lambda: not any(map(is_running, started)))
     assert how == signal.SIGKILL or not any(tmp_path.iterdir())

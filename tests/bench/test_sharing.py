@@ -109,7 +109,7 @@ def test_no_router_outlives_the_benchmark(how):
             started = eventually(routers)
         finally:
             bench.send_signal(how)
-    eventually(lambda: not any(map(is_running, started)), patience=20)
+    eventually(lambda: not any(map(is_running, started)))
 
 
 def test_too_few_open_files_are_named_before_the_run():

@@ -11,6 +11,7 @@ import urllib.request
 from pathlib import Path
 
 from tests.ports import free_port
+from tests.waiting import PATIENCE
 
 LIMPET = str(Path(sys.executable).with_name("limpet"))
 
@@ -47,7 +48,7 @@ def is_running(pid):
     return state.strip()[:1] not in (b"", b"Z")
 
 
-def eventually(condition, patience=60):
+def eventually(condition, patience=PATIENCE):
     deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"

@@ -31,7 +31,7 @@ class Prometheus:
         }
 
     async def until(self, expression):
-        await until(lambda: self.query(expression), patience=30)
+        await until(lambda: self.query(expression))
 
 
 def _configure(folder, routers):
@@ -63,7 +63,7 @@ async def scraping(routers, folder):
             stderr=output,
         )
     try:
-        await until(lambda: "Server is ready" in log.read_text(), patience=30)
+        await until(lambda: "Server is ready" in log.read_text())
         address = re.search(r'"Listening on".* address=(\S+)', log.read_text())[1]
         async with aiohttp.ClientSession(f"http://{address}") as http:
             prometheus = Prometheus(http)

@@ -95,7 +95,7 @@ async def until_firing(prometheus, name):
     async def summary():
         return (await firing(prometheus)).get(name)
 
-    return await until(summary, patience=30)
+    return await until(summary)
 
 
 async def test_the_dashboard_and_the_alerts_tell_the_truth(fleet):

@@ -15,8 +15,7 @@ from limpet.engine.api.listener import Listener
 from limpet.engine.engine import Engine
 from limpet.engine.generation.jobs import Generation
 from limpet.engine.generation.worker import Worker
-
-PATIENCE = 60  # seconds; only a test that has already failed waits this long
+from tests.waiting import PATIENCE
 
 
 def gib_for(tokens):

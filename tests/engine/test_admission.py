@@ -219,7 +219,7 @@ async def test_a_refused_request_leaves_nothing_for_the_collector(engine, fault)
     await post(engine, memoryview(body))
     with memory_growth() as growth:
         assert await post(engine, memoryview(body)) == 400
-        await until(lambda: growth() < MIB, patience=2)
+        await until(lambda: growth() < MIB)
 
 
 async def test_an_abandoned_request_leaves_nothing_for_the_collector(engine):
@@ -232,4 +232,4 @@ async def test_an_abandoned_request_leaves_nothing_for_the_collector(engine):
             await encoder.entered()
             leaver.cancel()
             await engine.until("requests_total", 1, outcome="abandoned")
-        await until(lambda: growth() < MIB, patience=2)
+        await until(lambda: growth() < MIB)

@@ -163,7 +163,7 @@ async def test_an_engine_that_fails_everything_is_ejected_until_it_recovers(rig)
         return placed(await rig.post(chat(image(1)))) == (broken.name, "home")
 
     broken.answer = broken.ok
-    await until(is_back, patience=10)
+    await until(is_back)
     await rig.until_healthy(3)
 
 

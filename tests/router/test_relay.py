@@ -34,7 +34,7 @@ def answer_with(engine, headers, body, then=None):
 async def test_an_http_1_0_client_gets_a_stream_with_no_chunks_and_then_a_close(rig):
     await rig.start(1)
     stream(rig.engines[0], b"data: 1\n\n", lambda _: asyncio.sleep(0.01), b"data: [DONE]\n\n")
-    reply = await rig.send_raw(OLD_REQUEST, patience=10)
+    reply = await rig.send_raw(OLD_REQUEST)
     assert reply.partition(b"\r\n\r\n")[2] == b"data: 1\n\ndata: [DONE]\n\n"
 
 

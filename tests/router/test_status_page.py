@@ -44,7 +44,7 @@ class Page:
         async def does():
             return await self.visible(selector) == list(texts)
 
-        await until(does, patience=30)
+        await until(does)
 
 
 @pytest.fixture(scope="module")

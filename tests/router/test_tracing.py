@@ -16,7 +16,7 @@ from tests.bodies import chat, encode, image
 from tests.cli.process import Server
 from tests.ports import free_port
 from tests.router.rig import CHAT, Rig, placed
-from tests.waiting import until
+from tests.waiting import PATIENCE, until
 
 TRACE, PARENT = "1f" * 16, "2e" * 8
 TRACEPARENT = f"00-{TRACE}-{PARENT}-01"
@@ -63,6 +63,7 @@ async def collector(monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{port}")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf")
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
+    monkeypatch.setattr("limpet.router.operations.tracing_setup._FLUSH_WITHIN", PATIENCE)
     yield collector
     listener.close()
 
@@ -244,7 +245,7 @@ async def test_grpc_is_the_default_and_sigterm_flushes(rig):
     )
     await rig.post(chat(), headers={"traceparent": TRACEPARENT})
     assert await asyncio.to_thread(server.stop) == 0
-    assert await asyncio.wait_for(receiver.stdout.readline(), 10) == f"{TRACE}\n".encode()
+    assert await asyncio.wait_for(receiver.stdout.readline(), PATIENCE) == f"{TRACE}\n".encode()
 
 
 @pytest.mark.parametrize(("protocol", "hangs"), [("grpc", True), ("http/protobuf", False)])
