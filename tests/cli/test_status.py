@@ -52,7 +52,7 @@ async def test_it_shows_engines_rates_and_decisions(rig):
 
 
 async def test_it_shows_failures_as_the_document_has_them(rig):
-    await rig.start(2)
+    await rig.start(2, max_in_flight=2)  # a limit that adapts could move between the two documents
     for engine in rig.engines:
         engine.fail_with(500)
     for _ in range(3):

@@ -79,18 +79,34 @@ async def test_a_weight_scales_a_share(rig):
     assert Counter(order[:20]) == {"a": 5, "heavy": 15}
 
 
+async def until_all_have_arrived(rig, requests):
+    """Each is on the first engine or in the queue. How many are where may still change."""
+
+    async def they_have():
+        return rig.engines[0].open_requests + await rig.metric("limpet_queued_requests") == requests
+
+    await until(they_have)
+
+
 async def test_a_flood_waits_in_the_router_and_a_person_passes_it(rig):
     await rig.start(1, clients=CLIENTS)
     seat(engine := rig.engines[0], 40)
     release = engine.hold()
-    batch = [ask(rig, "a", "low") for _ in range(150)]
+    batch = [ask(rig, "a", "low") for _ in range(300)]
+    await until_all_have_arrived(rig, 300)
     await until(lambda: rig.router.fleet.engines[0].window.is_saturated)
-    assert 40 < engine.open_requests < 80
+    # Its seats, fewer than 16 that it had yet to count, and one step of at most 32.
+    assert 40 < engine.open_requests < 40 + 16 + 32
     question = ask(rig, "people")
-    await rig.until_metric("limpet_queued_requests", 151 - engine.open_requests)
+    await until_all_have_arrived(rig, 301)
+
+    # Only those that it has now may end, so the seats change hands just once.
+    release_the_rest = engine.hold()
     release.set()
-    await asyncio.gather(question, *batch)
-    assert [json.loads(got.body)["who"] for got in engine.received].index("people") < 80
+    await until(lambda: any(b"people" in got.body for got in engine.received))
+    assert await rig.metric("limpet_queued_requests") > 0
+    release_the_rest.set()
+    assert {reply.status for reply in await asyncio.gather(question, *batch)} == {200}
     await until_nothing_is_held(rig)
 
 
@@ -99,12 +115,8 @@ async def start_full(rig, **settings):
     await rig.start(1, **settings)
     seat(engine := rig.engines[0], 0)
     release = engine.hold()
-    replies = [rig.post_soon(chat(image(number))) for number in range(60)]
-
-    async def all_have_arrived():
-        return engine.open_requests + await rig.metric("limpet_queued_requests") == 60
-
-    await until(all_have_arrived)
+    replies = [rig.post_soon(chat(image(number))) for number in range(100)]
+    await until_all_have_arrived(rig, 100)
     assert engine.open_requests < 60
     return engine, release, replies
 
