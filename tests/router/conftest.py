@@ -1,5 +1,7 @@
 import pytest
 
+from limpet.router.upstream import connection
+from tests.router.clocks import HeldClock
 from tests.router.rig import Rig
 
 
@@ -7,3 +9,11 @@ from tests.router.rig import Rig
 async def rig():
     async with Rig() as rig:
         yield rig
+
+
+@pytest.fixture
+def silence_clock(monkeypatch):
+    """Holds the clock by which the router times an engine's silence, or an idle connection."""
+    clock = HeldClock()
+    monkeypatch.setattr(connection, "monotonic", lambda: clock.now)
+    return clock

@@ -50,12 +50,14 @@ async def anthropic_messages(url):
         (anthropic_messages, event("message_start", message={}), anthropic.APIError),
     ],
 )
-async def test_the_sdks_raise_on_a_cut_stream(rig, client, first, error, half_an_event, ending):
-    await rig.start(2, request_timeout=0.3 if ending == "silence" else 60)
+async def test_the_sdks_raise_on_a_cut_stream(
+    rig, silence_clock, client, first, error, half_an_event, ending
+):
+    await rig.start(2, request_timeout=0.3)
     began = asyncio.Event()
 
     async def end(request):
-        await (began if ending == "abort" else asyncio.Event()).wait()
+        await (began.wait() if ending == "abort" else silence_clock.run())
         request.transport.abort()
 
     for engine in rig.engines:

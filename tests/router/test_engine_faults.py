@@ -7,7 +7,7 @@ from aiohttp import web
 from tests.bodies import chat, image
 from tests.router.faults import die_on_request, hang_up_on_request, until_nothing_is_held
 from tests.router.rig import placed
-from tests.waiting import until
+from tests.waiting import PATIENCE, until
 
 BACKGROUND = {"input": "Think.", "background": True}
 
@@ -70,7 +70,8 @@ async def test_refused_connections_are_not_deaths(rig):
     assert (reply.status, placed(reply)[0]) == (200, last.name)
 
 
-async def test_a_pooled_connection_that_closes_as_it_is_reused_is_never_seen(rig):
+async def test_a_pooled_connection_that_closes_as_it_is_reused_is_never_seen(rig, monkeypatch):
+    monkeypatch.setattr("limpet.router.upstream.call._STALE_WITHIN", PATIENCE)
     await rig.start()
     home, used = rig.ranking(image(1))[0], set()
 
@@ -167,13 +168,14 @@ async def test_an_engine_that_fails_everything_is_ejected_until_it_recovers(rig)
     await rig.until_healthy(3)
 
 
-async def test_a_hung_engine_takes_little_traffic_and_times_out(rig):
-    await rig.start(request_timeout=1, health_interval=2)
+async def test_a_hung_engine_takes_little_traffic_and_times_out(rig, silence_clock):
+    await rig.start(request_timeout=0.1, health_interval=2)
     hung = rig.ranking(image(1))[0]
     hung.hold()
     stuck = [rig.post_soon(chat(image(1))) for _ in range(5)]
     await until(lambda: hung.open_requests == 5)
     assert {(await rig.post(chat(image(1)))).status for _ in range(10)} == {200}
+    silence_clock.now += 0.2
     assert [reply.status for reply in await asyncio.gather(*stuck)] == [504] * 5
     await until(lambda: hung.open_requests == 0)
 
@@ -185,13 +187,14 @@ async def test_an_engine_that_does_not_even_read_times_out(rig):
     await until_nothing_is_held(rig)
 
 
-async def test_an_engine_that_serves_some_while_others_time_out_is_only_busy(rig):
-    await rig.start(1, request_timeout=1)
+async def test_an_engine_that_serves_some_while_others_time_out_is_only_busy(rig, silence_clock):
+    await rig.start(1, request_timeout=0.1)
     [engine] = rig.engines
     engine.hold()
     slow = [rig.post_soon(chat()) for _ in range(5)]
     await until(lambda: engine.open_requests == 5)
     engine.answer = engine.ok
     assert (await rig.post(chat())).status == 200
+    silence_clock.now += 0.2
     assert {reply.status for reply in await asyncio.gather(*slow)} == {504}
     assert await rig.metric("limpet_engine_healthy") == 1

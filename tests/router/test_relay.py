@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import sys
-import time
 
 import pytest
 from aiohttp import web
@@ -55,23 +54,22 @@ async def test_an_http_1_0_client_can_tell_that_a_reply_was_cut(rig, headers):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows progress this fine")
 @pytest.mark.parametrize("headers", [EVENTS, {"Content-Length": str(len(LARGE))}])
-async def test_a_client_that_reads_slowly_but_steadily_gets_it_all(rig, headers):
+async def test_a_client_that_reads_slowly_but_steadily_gets_it_all(rig, silence_clock, headers):
     await rig.start(1, client_timeout=0.4, request_timeout=0.8)
     answer_with(rig.engines[0], headers, LARGE)
 
-    def read_slowly_at_first():
-        with socket.socket() as client:
-            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
-            client.connect((rig.address[0], int(rig.address[1])))
-            client.sendall(head(2, version="1.0") + b"{}")
-            reply, hurry_at = bytearray(), time.monotonic() + 1.2
-            while piece := client.recv(2**16):
-                reply += piece
-                if time.monotonic() < hurry_at:
-                    time.sleep(0.02)
-            return reply
-
-    reply = await asyncio.to_thread(read_slowly_at_first)
+    # On the router's own loop, so that whatever stalls this client stalls the router's timers too.
+    reply, loop = bytearray(), asyncio.get_running_loop()
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
+        client.setblocking(False)
+        await loop.sock_connect(client, (rig.address[0], int(rig.address[1])))
+        await loop.sock_sendall(client, head(2, version="1.0") + b"{}")
+        while piece := await loop.sock_recv(client, 2**16):
+            reply += piece
+            if silence_clock.now < 1.2:
+                await asyncio.sleep(0.02)
+                silence_clock.now += 0.02
     is_whole = reply.partition(b"\r\n\r\n")[2] == LARGE
     assert is_whole
     await until_nothing_is_held(rig)

@@ -17,7 +17,7 @@ from limpet.router.upstream import connection
 from limpet.router.upstream.call import Call, Outgoing, fetch
 from limpet.router.upstream.errors import Died, Unreachable
 from limpet.router.upstream.pool import Endpoint, Pool
-from tests.waiting import until
+from tests.waiting import PATIENCE, until
 
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"
@@ -48,7 +48,7 @@ class RawEngine:
         writer.close()
         self.open.remove(writer)
 
-    def call(self, method="GET", headers=(), body=b"", timeout=10):
+    def call(self, method="GET", headers=(), body=b"", timeout=PATIENCE):
         return Call(self.pool, self, Outgoing(method, "/", CIMultiDict(headers), body), timeout)
 
     async def ask(self, *arguments, **options):
@@ -165,21 +165,27 @@ async def test_an_answer_may_come_before_the_body_is_read(engine):
     assert engine.pool.reuse(engine.endpoint) is None
 
 
-async def test_the_timeout_is_for_each_silence_and_spares_a_reader_that_is_behind(engine):
+async def test_the_timeout_is_for_each_silence_and_spares_a_reader_that_is_behind(
+    silence_clock, engine
+):
     engine.steps = [CHUNKED, b"%x\r\n%b\r\n" % (2**20, bytes(2**20))]
     with engine.call(timeout=0.2) as call:
         await call.begin()
-        await asyncio.sleep(0.3)
+        ticking = asyncio.create_task(silence_clock.run())
+        await until(lambda: silence_clock.now > 0.5)
+        ticking.cancel()
         size = len(call.start)
         while size < 2**20:
             size += len(await call.content.readany())
+        silence_clock.now += 0.3
         with pytest.raises(aiohttp.SocketTimeoutError):
             await call.content.readany()
 
 
-async def test_an_idle_connection_expires(engine, monkeypatch):
+async def test_an_idle_connection_expires(silence_clock, engine, monkeypatch):
     monkeypatch.setattr(connection, "_IDLE_FOR", 0.05)
     await engine.ask()
+    silence_clock.now += 0.1
     await until(lambda: not engine.open)
     assert engine.pool.reuse(engine.endpoint) is None
 
@@ -220,8 +226,8 @@ async def test_calls_wait_out_a_lack_of_descriptors_for_longer_than_their_timeou
 ):
     engine.endpoint = engine.endpoint._replace(host=host)
     with no_descriptors():
-        calls = asyncio.gather(engine.ask(timeout=0.3), fetch(engine.pool, engine, "/", 0.3))
-        await asyncio.wait([calls], timeout=0.4)
+        calls = asyncio.gather(engine.ask(timeout=1), fetch(engine.pool, engine, "/", 1))
+        await asyncio.wait([calls], timeout=1.1)
         assert not calls.done()
     assert await calls == [(200, b"hello")] * 2
     assert caplog.text.count("Too many open files") == 1
