@@ -207,8 +207,8 @@ async def test_a_request_lets_go_of_its_content_by_its_first_token(engine):
         decoder.first_held_call = 2
         decoder.gate.clear()
         chat = asyncio.create_task(post(engine, memoryview(body)))
-        await engine.until("requests_running", 1)
-        assert growth() < MIB
+        await decoder.entered()
+        await until(lambda: growth() < MIB)  # while the second token is held back
     assert await chat == 200
 
 

@@ -13,7 +13,7 @@ from limpet.router.http.answers import status_of_answer, status_of_events
 from tests.bodies import chat, encode, image
 from tests.router.faults import stream, until_nothing_is_held
 from tests.router.rig import CHAT, placed
-from tests.waiting import until
+from tests.waiting import PATIENCE, until
 
 
 def data(**event):
@@ -82,6 +82,12 @@ ANSWERED = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def patient_hold(monkeypatch):
+    """Or a stall between a stream's role and its error would let the role through."""
+    monkeypatch.setattr(true_status, "_LONGEST_HOLD", PATIENCE)
+
+
 def answer_with(engine, document):
     async def answer(request):
         return web.json_response(document)
@@ -129,6 +135,7 @@ async def test_with_one_such_engine_of_four_no_request_fails(rig, pieces, ejecti
     stream(rig.engines[0], *pieces)
     async with rig.under_load() as answers:
         await until(lambda: answers.total() > 200)
+        await until(lambda: rig.router.fleet.engines[0].ejections >= ejections)  # at the next sweep
     assert rig.engines[0].received
     assert min(1, await rig.metric("limpet_ejections_total")) == ejections
 

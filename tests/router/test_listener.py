@@ -13,7 +13,7 @@ from tests.bodies import chat, encode
 from tests.router.faults import head, stream
 from tests.router.rig import ADMIN_KEY, Rig
 from tests.router.test_process import start_process
-from tests.waiting import until
+from tests.waiting import PATIENCE, until
 
 BODY = encode(chat())
 KEPT_ALIVE = head(len(BODY)).replace(b"Connection: close\r\n", b"") + BODY
@@ -31,8 +31,10 @@ async def start_drain(rig):
     return drain
 
 
-async def test_a_drain_closes_a_connection_only_after_a_reply_that_said_so(rig):
+async def test_a_drain_closes_a_connection_only_after_a_reply_that_said_so(rig, monkeypatch):
+    monkeypatch.setattr("limpet.router.clients.listener._QUIET_FOR", PATIENCE)
     [engine], finish = (await rig.start(1)).engines, asyncio.Event()
+    await rig.client.close()  # or the drain would wait for its next request too
     stream(engine, TOKEN, lambda _: finish.wait(), DONE)
     reader, writer = await rig.connect()
     writer.write(KEPT_ALIVE)
@@ -53,6 +55,7 @@ async def test_a_drain_waits_for_a_request_that_is_partly_read(rig, monkeypatch)
     await rig.start(1)
     reader, writer = await rig.connect()
     writer.write(KEPT_ALIVE[:20])
+    await rig.send_raw(HEALTH)  # once this is answered, the router has read the earlier bytes
     drain = await start_drain(rig)
     assert not (await asyncio.wait([drain], timeout=0.3))[0]
     writer.write(KEPT_ALIVE[20:])

@@ -126,6 +126,7 @@ async def test_a_rolling_restart_loses_no_request(rig, way):
             await rig.until_healthy(2)
             engine.kill()
             engine.health, engine.answer = 200, engine.ok
-            answers.clear()
             await engine.start()
+            await rig.until_healthy(3)
+            answers.clear()
             await until(lambda: len(answers) == 3)

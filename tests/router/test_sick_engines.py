@@ -6,11 +6,12 @@ from itertools import count
 
 import aiohttp
 import pytest
+from aiohttp import web
 
 from limpet.router.fleet import prober
 from limpet.router.upstream.pool import Pool
 from tests.bodies import chat, image
-from tests.router.faults import stream, until_nothing_is_held
+from tests.router.faults import EVENTS, stream, until_nothing_is_held
 from tests.router.rig import CHAT, FakeEngine, placed
 from tests.waiting import until
 
@@ -27,16 +28,19 @@ def cut_streams(engine):
 
 
 def stop_answering_probes(engine):
-    handle = engine._server.request_handler
+    """Returns a list of the probes that it has ignored so far."""
+    handle, ignored = engine._server.request_handler, []
 
     async def ignore_probes(request):
         if request.path == "/health":
+            ignored.append(request)
             await asyncio.Event().wait()
         return await handle(request)
 
     engine._server.request_handler = ignore_probes
     for connection in engine._server.connections:
         connection._request_handler = ignore_probes
+    return ignored
 
 
 async def is_served(rig, patience=0.3):
@@ -63,7 +67,7 @@ async def test_a_sick_engine_is_ejected_tried_at_no_cost_and_let_back(rig, sicke
     sick, seen = rig.engines[0], rig.router.fleet.engines[0]
     sicken(sick)
     await send_until(rig, lambda: seen.ejections)
-    assert await send_until(rig, lambda: seen.ejections == 2, patience=20) == 0
+    assert await send_until(rig, lambda: seen.ejections >= 2, patience=20) == 0
     assert seen.trouble
     sick.answer = sick.ok
     assert await send_until(rig, lambda: seen.healthy, patience=20) == 0
@@ -133,15 +137,23 @@ async def test_a_draining_engine_finishes_its_requests(rig):
 
 
 async def test_an_engine_that_streams_stays_up_though_its_probes_time_out(rig, monkeypatch):
-    monkeypatch.setattr(prober, "_PATIENCE", 0.4)
+    async def answer(request):
+        response = web.StreamResponse(headers=EVENTS)
+        await response.prepare(request)
+        while True:  # a token at each turn of the loop, so that one comes during every probe
+            await response.write(TOKEN)
+            await asyncio.sleep(0)
+
     await rig.start(1)
-    stream(rig.engines[0], *[TOKEN, lambda _: asyncio.sleep(0.02)] * 60, DONE)
+    rig.engines[0].answer = answer
     seen = rig.router.fleet.engines[0]
     joined = seen.since
     async with rig.client.post(CHAT, json=chat(stream=True)) as reply:
-        stop_answering_probes(rig.engines[0])
-        await reply.read()
-    assert (seen.state, seen.since) == ("up", joined)
+        monkeypatch.setattr(prober, "_PATIENCE", 0.2)
+        ignored = stop_answering_probes(rig.engines[0])
+        while len(ignored) < 3:
+            assert await reply.content.readany()
+        assert (seen.state, seen.since) == ("up", joined)
 
 
 async def test_a_lack_of_file_descriptors_is_not_the_engines_fault(rig, monkeypatch):

@@ -91,9 +91,10 @@ async def test_names_stay_text_and_figures_stay_live(rig, page):
     assert await page.run("return document.querySelector('main img, main script')") is None
 
     await rig.post(chat(image(1), model=MODEL))
-    busy.metrics, sick.health = vllm_tokens(300, 1200, mm=(3, 4)), 503
     release = busy.hold()
     requests = [rig.post_soon(chat(image(1), model=MODEL)) for _ in range(3)]
+    await rig.until_metric("limpet_queued_requests", 2)
+    busy.metrics, sick.health = vllm_tokens(300, 1200, mm=(3, 4)), 503
     await page.shows("#verdict, #prompt b, #health b, #load b", "Degraded", "25.0%", "1/2", "1")
     assert await page.visible(".name") == ["sick", ENGINE]
     assert "503" in (await page.visible(".trouble"))[0]
