@@ -31,7 +31,21 @@ class Prometheus:
         }
 
     async def until(self, expression):
-        await until(lambda: self.query(expression))
+        return await until(lambda: self.query(expression))
+
+    async def shows(self, expression, expected, by=None):
+        """Waits for a result. A scrape that overruns its 200 ms hides a router until the next."""
+
+        async def does():
+            found.append(await self.query(expression, by))
+            return found[-1] == expected
+
+        found = []
+        try:
+            await until(does)
+        except AssertionError as error:
+            error.add_note(f"{expression} was last {found[-1:]}, and not {expected}")
+            raise
 
 
 def _configure(folder, routers):

@@ -91,6 +91,10 @@ async def firing(prometheus):
     return {each["labels"]["alertname"]: each["annotations"]["summary"] for each in series}
 
 
+async def is_quiet(prometheus):
+    return not await firing(prometheus)
+
+
 async def until_firing(prometheus, name):
     async def summary():
         return (await firing(prometheus)).get(name)
@@ -106,6 +110,12 @@ async def test_the_dashboard_and_the_alerts_tell_the_truth(fleet):
     async def panel(title, legend=None, by=None):
         return await prometheus.query(QUERIES[title, legend or title], by)
 
+    async def panel_shows(title, expected):
+        await prometheus.shows(QUERIES[title, title], expected)
+
+    async def engines_show(title, expected):
+        await prometheus.shows(QUERIES[title, "{{engine}}"], expected, "engine")
+
     for requests in (9, 18):  # a series needs two samples that differ to have a rate
         for rig in (first, second):
             await send_good_and_bad_requests(rig)
@@ -113,8 +123,7 @@ async def test_the_dashboard_and_the_alerts_tell_the_truth(fleet):
     await count_hits_across_a_restart(first, prometheus)
 
     for name, expression in QUERIES.items():
-        values = (await prometheus.query(expression)).values()
-        assert values, name
+        values = (await prometheus.until(expression)).values()
         assert all(map(math.isfinite, values)), name
 
     def about(value):
@@ -122,46 +131,48 @@ async def test_the_dashboard_and_the_alerts_tell_the_truth(fleet):
 
     # Adding the routers up would give 280 in 600.
     true_rate, saved = 140 / 400, "Prompt tokens not computed"
-    assert await panel(saved) == about({0: 0.8 * true_rate})
+    await panel_shows(saved, about({0: 0.8 * true_rate}))
     for title, overall, by_engine in [
         (f"{saved}, by engine", 0.8 * true_rate, {"a": 0.72, "b": 0.4, "c": 0}),
         ("Prefix cache hits (save prefill)", 40 / 400, {"a": 0, "b": 0.4, "c": 0}),
         ("Encoder cache hits (save the vision encoder)", 0.5, {"b": 0.5}),
         ("Processor cache hits (save CPU work only)", 0.3, {"a": 0.9, "c": 0}),
     ]:
-        assert await panel(title, "fleet") == about({0: overall})
-        assert await panel(title, "{{engine}}", "engine") == about(by_engine)
+        await prometheus.shows(QUERIES[title, "fleet"], about({0: overall}))
+        await engines_show(title, about(by_engine))
     lookups = await panel("Image lookups", "{{engine}}", "engine")
     assert lookups["c"] == pytest.approx(2 * lookups["a"], rel=0.15)
-    assert await panel("Engines up") == {0: 3}
-    assert await panel("Server errors") == {0: 0}
-    assert await firing(prometheus) == {}
+    await panel_shows("Engines up", {0: 3})
+    await panel_shows("Server errors", {0: 0})
+    await until(lambda: is_quiet(prometheus))
     prompt, cached = [
         await panel(f"{kind} tokens by client", "{{client}}, {{model}}", "model")
         for kind in ("Prompt", "Cached")
     ]
     assert cached["m"] / prompt["m"] == about(64 / 90)
-    assert [await prometheus.query(query) for query in TRIGGERS.values()] == [{0: 0}, {0: 0}]
+    for query in TRIGGERS.values():
+        await prometheus.shows(query, {0: 0})
 
     # Load and queues add up over the routers.
     releases = [engine.hold() for engine in first.engines]
     held = [first.post_soon(chat(image(seed))) for seed in range(103)]
     held += [second.post_soon(chat(image(seed))) for seed in range(5)]
     await prometheus.until(f"{QUERIES['Queued', 'Queued']} == 103")
-    assert await panel("Load", "{{engine}}", "engine") == {"a": 2, "b": 2, "c": 1}
+    await engines_show("Load", {"a": 2, "b": 2, "c": 1})
     assert "requests wait in router 127.0.0.1" in await until_firing(
         prometheus, "LimpetQueueGrowing"
     )
     # The autoscaler counts each engine once and each queue, and sees nothing during a pause.
-    assert await prometheus.query(TRIGGERS["full-engines"]) == {0: 3}
-    assert await prometheus.query(TRIGGERS["waiting-requests"]) == {0: 103}
+    await prometheus.shows(TRIGGERS["full-engines"], {0: 3})
+    await prometheus.shows(TRIGGERS["waiting-requests"], {0: 103})
     with_unread = TRIGGERS["waiting-requests"].replace(
         "limpet_buffer_waiting_requests", "limpet_buffer_waiting_requests + 50"
     )
-    assert await prometheus.query(with_unread) == pytest.approx({0: 203})  # 50 more on each router
+    await prometheus.shows(with_unread, pytest.approx({0: 203}))  # 50 more on each router
     pausing = asyncio.create_task(second.admin("POST", "pause"))
     await prometheus.until("limpet_paused == 1")
-    assert [await prometheus.query(query) for query in TRIGGERS.values()] == [{}, {}]
+    for query in TRIGGERS.values():
+        await prometheus.shows(query, {})
     for release in releases:
         release.set()
     await pausing
@@ -171,15 +182,15 @@ async def test_the_dashboard_and_the_alerts_tell_the_truth(fleet):
     await first.admin("POST", "engines/c/drain")
     b.kill()
     await prometheus.until("count(limpet_engine_healthy == 0) == 3")
-    assert await panel("Health", "{{engine}}", "engine") == {"a": 2, "b": 0, "c": 1}
+    await engines_show("Health", {"a": 2, "b": 0, "c": 1})
     assert "Engine b is down" in await until_firing(prometheus, "LimpetEngineDown")
     assert await prometheus.query('ALERTS{engine="c"}') == {}
 
     recorded = 'cache:limpet_gpu_hit_ratio:rate5m{cache="prefix"}'
     await prometheus.until(f"count_over_time({recorded}[1m]) >= 10")  # a past to fall from
-    assert await prometheus.query(recorded) == about({0: 0.8 * true_rate})
+    await prometheus.shows(recorded, about({0: 0.8 * true_rate}))
     images = 'cache:limpet_cache_hit_ratio:rate5m{cache="mm"}'
-    assert await prometheus.query(images) == about({0: true_rate})
+    await prometheus.shows(images, about({0: true_rate}))
     report(a, 90, 100_000)
     assert "prompt tokens not computed" in await until_firing(prometheus, "LimpetHitRateCollapsed")
 
