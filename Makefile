@@ -1,21 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+# tests/conftest.py puts the files in order.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: run test test-router test-vllm lint
 
 run: .venv/installed
 	$(BIN)/limpet up $(ARGS)
 
-# The engine's tests get processes of their own. They reserve so much address space for KV memory
-# that a later test in the same process may be unable to fork.
+# The tests start hundreds of `limpet` processes. Under PYTHONDONTWRITEBYTECODE, which many
+# containers set, each would compile the source again.
 test: lint
-ifdef ARGS
+	$(BIN)/python -m compileall -q bench cli engine router
 	$(PYTEST) $(ARGS)
-else
-	$(PYTEST) --ignore tests/engine
-	$(PYTEST) tests/engine
-endif
 
 test-router: .venv/router-installed
 	$(PYTEST) tests/router $(ARGS)
