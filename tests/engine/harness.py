@@ -79,11 +79,14 @@ async def serving(model, settings):
     engine = Engine(model, settings)
     listening = socket.create_server(("127.0.0.1", 0), backlog=1024)
     url = f"http://127.0.0.1:{listening.getsockname()[1]}"
+    no_tls = openai.DefaultAsyncHttpxClient(verify=False)  # loading certificates takes 30 ms
     try:
         async with (
             Listener(Api(engine).runner(), listening),
             aiohttp.ClientSession(url) as http,
-            openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as sdk,
+            openai.AsyncOpenAI(
+                base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=no_tls
+            ) as sdk,
         ):
             yield Served(model, settings.model, url, http, sdk)
     finally:
