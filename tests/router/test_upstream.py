@@ -173,13 +173,12 @@ async def test_the_timeout_is_for_each_silence_and_spares_a_reader_that_is_behin
         await call.begin()
         ticking = asyncio.create_task(silence_clock.run())
         await until(lambda: silence_clock.now > 0.5)
-        ticking.cancel()
         size = len(call.start)
         while size < 2**20:
             size += len(await call.content.readany())
-        silence_clock.now += 0.3
         with pytest.raises(aiohttp.SocketTimeoutError):
             await call.content.readany()
+        ticking.cancel()
 
 
 async def test_an_idle_connection_expires(silence_clock, engine, monkeypatch):
