@@ -3,13 +3,15 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
 from pathlib import Path
+
+from tests.ports import free_port
+from tests.waiting import PATIENCE
 
 LIMPET = str(Path(sys.executable).with_name("limpet"))
 
@@ -29,11 +31,6 @@ def run(*arguments, **variables):
     )
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as bound:
-        return bound.getsockname()[1]
-
-
 def get(url, key=None, tls=None):
     """The status and text at a URL. Status 0 means that nothing listens."""
     request = urllib.request.Request(url, headers={"Authorization": f"Bearer {key}"} if key else {})
@@ -51,7 +48,7 @@ def is_running(pid):
     return state.strip()[:1] not in (b"", b"Z")
 
 
-def eventually(condition, patience=60):
+def eventually(condition, patience=PATIENCE):
     deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"

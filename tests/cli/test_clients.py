@@ -18,7 +18,7 @@ def test_up_follows_its_clients_and_keeps_their_keys_from_engines(tmp_path, stan
     settings = "backend: vllm\nengines: 1\nmodel: m\nhealth_interval: 0.1\n" + CLIENTS
     (config := tmp_path / "limpet.yaml").write_text(settings)
     with Server("up", "--config", config, TEAM_SECRET="hunter2") as up:
-        up.wait_for(lambda: "Bearer YOUR_KEY" in up.output, patience=60)
+        up.wait_for(lambda: "Bearer YOUR_KEY" in up.output)
         models = f"{up.url}/v1/models"
         assert (get(models)[0], get(models, key="hunter2")[0]) == (401, 200)
         assert get(f"{up.engine_url('engine-0')}/v1/models")[0] == 401
@@ -26,6 +26,6 @@ def test_up_follows_its_clients_and_keeps_their_keys_from_engines(tmp_path, stan
         assert "hunter2" not in str(record)
 
         config.write_text(settings + "  - {name: b, api_key: hunter3}\n")
-        up.wait_for(lambda: get(models, key="hunter3")[0] == 200, patience=10)
+        up.wait_for(lambda: get(models, key="hunter3")[0] == 200)
         assert "hunter" not in up.output
         assert "next start" not in up.output

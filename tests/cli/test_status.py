@@ -11,7 +11,8 @@ from limpet.router.config.settings import RouterSettings
 from limpet.router.server import Router
 from tests.bodies import chat, image
 from tests.cli.inquiring import complaint, output, rows
-from tests.cli.process import free_port, run
+from tests.cli.process import run
+from tests.ports import free_port
 from tests.router.conftest import rig as rig
 from tests.router.rig import ADMIN_KEY
 from tests.router.test_accounts import CLIENTS, OCR, PEOPLE, report_usage
@@ -51,7 +52,7 @@ async def test_it_shows_engines_rates_and_decisions(rig):
 
 
 async def test_it_shows_failures_as_the_document_has_them(rig):
-    await rig.start(2)
+    await rig.start(2, max_in_flight=2)  # a limit that adapts could move between the two documents
     for engine in rig.engines:
         engine.fail_with(500)
     for _ in range(3):

@@ -53,7 +53,7 @@ def fleet():
     options += ["--served-model-name", "small eyes", "alias", "--api-key", "other", KEY]
     with Server("up", *options) as up:
         up.wait_until_ready()
-        up.wait_for(lambda: "Limpet is ready" in up.output, patience=60)
+        up.wait_for(lambda: "Limpet is ready" in up.output)
         assert healthy_engines(up) == 2
         yield up
         assert up.stop(signal.SIGINT) == 0

@@ -35,7 +35,7 @@ def test_eight_engines_serve_restart_and_stop(tmp_path):
         Server(*line.split(), LIMPET_HEALTH_INTERVAL="0.2") as up,
         openai.OpenAI(base_url=f"{up.url}/v1", api_key="none", max_retries=0) as client,
     ):
-        up.wait_for(lambda: "Limpet is ready" in up.output, patience=60)
+        up.wait_for(lambda: "Limpet is ready" in up.output)
         assert f'"model": "{MODEL}"' in up.output
         assert "YOUR_KEY" not in up.output
         started = records(up, tmp_path)
@@ -56,7 +56,7 @@ def test_eight_engines_serve_restart_and_stop(tmp_path):
         os.kill(up.engine_pids("engine-3")[0], signal.SIGKILL)
         image = images[homes.index("GPU 3")]
         assert ask(client, image).startswith("GPU")
-        up.wait_for(lambda: len(up.engine_pids("engine-3")) == 2, patience=30)
+        up.wait_for(lambda: len(up.engine_pids("engine-3")) == 2)
         up.wait_for(lambda: "GPU 3" in {ask(client, os.urandom(100)) for _ in range(8)}, 30)
 
         processes = up.engine_pids() + [record["worker"] for record in records(up, tmp_path)]
@@ -76,7 +76,7 @@ def test_keys_tls_and_a_config_file_are_the_routers(tmp_path):
     flags += ["--api-key", "-hunter1", "hunter2", "--hf-token", "hub-secret"]
     with Server("up", MODEL, *flags, OPENAI_API_KEY="hunter2", VLLM_API_KEY="hunter2") as up:
         url = f"https://127.0.0.1:{up.port}/v1"
-        up.wait_for(lambda: f"curl {url}/chat/completions" in up.output, patience=60)
+        up.wait_for(lambda: f"curl {url}/chat/completions" in up.output)
         assert "Bearer YOUR_KEY" in up.output
         tls = ssl.create_default_context(cafile=certificate)
         assert get(f"{url}/models", tls=tls)[0] == 401

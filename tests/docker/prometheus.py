@@ -31,7 +31,21 @@ class Prometheus:
         }
 
     async def until(self, expression):
-        await until(lambda: self.query(expression), patience=30)
+        return await until(lambda: self.query(expression))
+
+    async def shows(self, expression, expected, by=None):
+        """Waits for a result. A scrape that overruns its 200 ms hides a router until the next."""
+
+        async def does():
+            found.append(await self.query(expression, by))
+            return found[-1] == expected
+
+        found = []
+        try:
+            await until(does)
+        except AssertionError as error:
+            error.add_note(f"{expression} was last {found[-1:]}, and not {expected}")
+            raise
 
 
 def _configure(folder, routers):
@@ -63,7 +77,7 @@ async def scraping(routers, folder):
             stderr=output,
         )
     try:
-        await until(lambda: "Server is ready" in log.read_text(), patience=30)
+        await until(lambda: "Server is ready" in log.read_text())
         address = re.search(r'"Listening on".* address=(\S+)', log.read_text())[1]
         async with aiohttp.ClientSession(f"http://{address}") as http:
             prometheus = Prometheus(http)

@@ -50,12 +50,16 @@ async def anthropic_messages(url):
         (anthropic_messages, event("message_start", message={}), anthropic.APIError),
     ],
 )
-async def test_the_sdks_raise_on_a_cut_stream(rig, client, first, error, half_an_event, ending):
-    await rig.start(2, request_timeout=0.3 if ending == "silence" else 60)
+async def test_the_sdks_raise_on_a_cut_stream(
+    rig, silence_clock, monkeypatch, client, first, error, half_an_event, ending
+):
+    if ending == "abort":  # which follows the first event, and that may be held back for a second
+        monkeypatch.setattr("limpet.router.forwarding.true_status._LONGEST_HOLD", 0.01)
+    await rig.start(2, request_timeout=0.3)
     began = asyncio.Event()
 
     async def end(request):
-        await (began if ending == "abort" else asyncio.Event()).wait()
+        await (began.wait() if ending == "abort" else silence_clock.run())
         request.transport.abort()
 
     for engine in rig.engines:

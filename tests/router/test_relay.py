@@ -3,15 +3,12 @@
 import asyncio
 import socket
 import sys
-import time
 
 import pytest
 from aiohttp import web
 
-from limpet.router.forwarding import delivery
 from tests.bodies import chat
 from tests.router.faults import EVENTS, head, stream, until_nothing_is_held
-from tests.waiting import until
 
 LARGE = b"".join(b"data: %08d%b\n\n" % (n, b"a" * 4000) for n in range(3000))
 OLD_REQUEST = (
@@ -34,7 +31,7 @@ def answer_with(engine, headers, body, then=None):
 async def test_an_http_1_0_client_gets_a_stream_with_no_chunks_and_then_a_close(rig):
     await rig.start(1)
     stream(rig.engines[0], b"data: 1\n\n", lambda _: asyncio.sleep(0.01), b"data: [DONE]\n\n")
-    reply = await rig.send_raw(OLD_REQUEST, patience=10)
+    reply = await rig.send_raw(OLD_REQUEST)
     assert reply.partition(b"\r\n\r\n")[2] == b"data: 1\n\ndata: [DONE]\n\n"
 
 
@@ -55,43 +52,34 @@ async def test_an_http_1_0_client_can_tell_that_a_reply_was_cut(rig, headers):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows progress this fine")
 @pytest.mark.parametrize("headers", [EVENTS, {"Content-Length": str(len(LARGE))}])
-async def test_a_client_that_reads_slowly_but_steadily_gets_it_all(rig, headers):
+async def test_a_client_that_reads_slowly_but_steadily_gets_it_all(rig, silence_clock, headers):
     await rig.start(1, client_timeout=0.4, request_timeout=0.8)
     answer_with(rig.engines[0], headers, LARGE)
 
-    def read_slowly_at_first():
-        with socket.socket() as client:
-            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
-            client.connect((rig.address[0], int(rig.address[1])))
-            client.sendall(head(2, version="1.0") + b"{}")
-            reply, hurry_at = bytearray(), time.monotonic() + 1.2
-            while piece := client.recv(2**16):
-                reply += piece
-                if time.monotonic() < hurry_at:
-                    time.sleep(0.02)
-            return reply
-
-    reply = await asyncio.to_thread(read_slowly_at_first)
+    # On the router's own loop, so that whatever stalls this client stalls the router's timers too.
+    reply, loop = bytearray(), asyncio.get_running_loop()
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
+        client.setblocking(False)
+        await loop.sock_connect(client, (rig.address[0], int(rig.address[1])))
+        await loop.sock_sendall(client, head(2, version="1.0") + b"{}")
+        while piece := await loop.sock_recv(client, 2**16):
+            reply += piece
+            if silence_clock.now < 1.2:
+                await asyncio.sleep(0.02)
+                silence_clock.now += 0.02
     is_whole = reply.partition(b"\r\n\r\n")[2] == LARGE
     assert is_whole
     await until_nothing_is_held(rig)
 
 
-async def test_a_streams_end_is_kept_when_its_client_leaves_at_done(rig, monkeypatch):
-    relay, calls = delivery.relay, []
-
-    def spy(request, call, headers):
-        calls.append(call)
-        return relay(request, call, headers)
-
-    monkeypatch.setattr(delivery, "relay", spy)
+async def test_a_streams_usage_is_kept_when_its_client_leaves_at_done(rig):
     await rig.start(1)
     end = b'data: {"usage": {"prompt_tokens": 7}}\n\ndata: [DONE]\n\n'
     began = asyncio.Event()
     never = asyncio.Event()
     stream(rig.engines[0], b"data: 1\n\n", lambda _: began.wait(), end, lambda _: never.wait())
-    async with rig.client.post("/v1/chat/completions", json=chat()) as reply:
+    async with rig.client.post("/v1/chat/completions", json=chat(stream=True)) as reply:
         began.set()
         await reply.content.readuntil(b"[DONE]")
-    await until(lambda: not rig.engines[0].open_requests)
-    assert (calls[0].end, calls[0].events) == (b"data: 1\n\n" + end, 3)
+    await rig.until_metric("limpet_client_prompt_tokens_total", 7)
