@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from limpet.router.config.address import EngineAddress
 from limpet.router.config.settings import RouterSettings
 from limpet.router.fleet.catalog import Catalog
-from limpet.router.fleet.engine import Listing
+from limpet.router.fleet.engine import Engine, Listing
 from limpet.router.fleet.fleet import Fleet
 from limpet.router.fleet.location import locate
-from limpet.router.forwarding.dispatcher import Dispatcher
-from limpet.router.forwarding.ticket import Ticket
 from limpet.router.http.sse import EventSplitter
 from limpet.router.placement.simple import LeastLoaded
+from limpet.router.queue.dispatcher import Dispatcher
+from limpet.router.queue.ticket import Ticket
 
 _READ = 16 * 1024
 
@@ -28,8 +28,12 @@ async def cpu_per_fleet_change(engines: int, waiting: int) -> float:
     locations = [locate(address, "flag", settings) for address in addresses]
 
     async def hold_a_slot() -> None:
-        async with dispatcher.slot(Ticket(LeastLoaded(), "model", size=0)):
+        ticket = Ticket[Engine](LeastLoaded(), "model", issued=time.monotonic())
+        await dispatcher.acquire(ticket)
+        try:
             await asyncio.Future()
+        finally:
+            dispatcher.release(ticket)
 
     with _without_logs():
         fleet.become(locations)

@@ -78,7 +78,7 @@ class GpuStandIn(StandInServer):
             "prompt_tokens_cached_total": engine.hits,
             "prefix_cache_queries_total": engine.queries,
             "prefix_cache_hits_total": engine.hits,
-            "generation_tokens_total": engine.generated,
+            "generation_tokens_total": engine.generated_so_far,
         }
         labels = 'engine="0",model_name="stand-in"'
         config = f'enable_prefix_caching="True",kv_cache_size_tokens="{gauges.kv_tokens}"'

@@ -68,6 +68,16 @@ class GpuEngine:
         running = len(self._running) + self._starting + (self._prefill is not None)
         return Gauges(running, len(self._waiting), self._kv.usage, self._kv.capacity)
 
+    @property
+    def generated_so_far(self) -> int:
+        """`generated`, and the part of the current stretch that has passed."""
+        if self._stretch is None:
+            return self.generated
+        start, length, steps = self._stretch
+        return self.generated + min(steps, int((self._clock.now - start) / length)) * len(
+            self._running
+        )
+
     def _step(self) -> None:
         decoding = len(self._running)
         computed, encoded, prefilled = self._schedule_prefills(_STEP_TOKENS - decoding)

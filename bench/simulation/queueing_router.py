@@ -1,75 +1,56 @@
-"""Limpet with its queue: the serving windows and admission rule, on a simulated clock."""
+"""Limpet with its queue: the serving lines and limits, on a simulated clock."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from itertools import count
+from math import inf
 
-from limpet.router.placement.admission import RESERVES, admitting
 from limpet.router.placement.deferred import Deferred
 from limpet.router.placement.gauges import Gauges
 from limpet.router.placement.policies import PolicyName
-from limpet.router.placement.policy import Plan
-from limpet.router.placement.priority import Priority
+from limpet.router.queue.lines import Lines
+from limpet.router.queue.ticket import Ticket
 
 from .clock import Clock
 from .routers import EngineView, LimpetRouter, Placement
 from .traffic import Request
 
 
-class _Waiting(NamedTuple):
-    """A request in the router's queue."""
-
-    request: Request
-    plan: Plan
-    send: Callable[[Placement], None]
-
-
 class QueueingRouter(LimpetRouter):
-    """All requests have one client and one priority here, so they go in order of arrival."""
+    """All requests here have one client, at its own priority."""
 
     def __init__(self, policy: PolicyName, names: Sequence[str], clock: Clock) -> None:
         super().__init__(policy, names)
         self._clock = clock
-        self._queue: deque[_Waiting] = deque()
+        self._lines = Lines[EngineView](self, self._send, on_demand=lambda _: None)
+        self._waiting: dict[Ticket[EngineView], tuple[Request, Callable[[Placement], None]]] = {}
+        self._order = count()
+
+    def engines_for(self, model: str | None) -> Sequence[EngineView]:
+        return self._engines
+
+    def pool_of(self, model: str | None) -> None:
+        return None
 
     def submit(self, request: Request, send: Callable[[Placement], None]) -> None:
-        if request.hints.uuid is not None:  # it would have a lane of its own, which is not modelled
-            send(self.place(request))
-            return
-        plan = Deferred(self._policy, request.hints, len(self._engines))
-        self._queue.append(_Waiting(request, plan, send))
-        if len(self._queue) == 1:
-            self._serve_queue()
+        hints, size = request.hints, len(self._engines)
+        plan = self._policy(hints, size) if hints.uuid else Deferred(self._policy, hints, size)
+        ticket = Ticket[EngineView](plan, model=None, issued=next(self._order))
+        self._waiting[ticket] = request, send
+        self._lines.submit(ticket)
+        if ticket.choice:
+            self._send(ticket)
 
     def on_gauges(self, engine: int, gauges: Gauges | None) -> None:
         super().on_gauges(engine, gauges)
+        self._lines.limits[self._engines[engine]].read(self._clock.now, gauges)
+        self._lines.serve(self._engines[engine])
+
+    def reading_interval(self, engine: int) -> float:
         view = self._engines[engine]
-        view.window.read(self._clock.now, view.in_flight, gauges)
-        self._serve_queue()
+        return self._lines.limits[view].reading_interval if self._lines.is_awaited(view) else inf
 
-    def wants_gauges(self, engine: int) -> bool:
-        view = self._engines[engine]
-        return not view.window.is_hungry(view.in_flight)
-
-    def _serve_queue(self) -> None:
-        queue, reserve = self._queue, RESERVES[Priority.NORMAL]
-        while queue and (usable := admitting(queue[0].plan, self._engines, reserve)):
-            request, plan, send = queue.popleft()
-            send(self._place(request, plan, usable))
-
-    def _place(self, request: Request, plan: Plan, usable: Sequence[EngineView]) -> Placement:
-        placed, is_streamed = super()._place(request, plan, usable), request.hints.is_streamed
-        view = self._engines[placed.engine]
-        view.window.on_send(placed, self._clock.now, view.in_flight - 1, is_streamed)
-
-        def on_first_token() -> None:
-            placed.on_first_token()
-            if is_streamed:
-                view.window.on_answer(placed, self._clock.now)
-
-        def on_end() -> None:
-            placed.on_end()
-            view.window.on_release(placed)
-            self._serve_queue()
-
-        return Placement(placed.engine, on_first_token, on_end)
+    def _send(self, ticket: Ticket[EngineView]) -> None:
+        request, send = self._waiting.pop(ticket)
+        assert ticket.choice is not None
+        engine = ticket.choice.engine
+        send(self._follow(request, ticket.plan, engine, lambda: self._lines.release(ticket, 0)))

@@ -1,14 +1,13 @@
 """Limpet as the simulator runs it: the serving policy, told only what a real router would see."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple, Protocol
 
 from limpet.router.placement.gauges import Gauges
 from limpet.router.placement.policies import PolicyName, make_policy
 from limpet.router.placement.policy import Plan
-from limpet.router.placement.window import Window
 
 from .traffic import Request
 
@@ -32,9 +31,9 @@ class RouterModel(Protocol):
 
     def on_gauges(self, engine: int, gauges: Gauges | None) -> None: ...
 
-    def wants_gauges(self, engine: int) -> bool:
-        """Whether it would scrape that engine before the usual interval is over."""
-        return False
+    def reading_interval(self, engine: int) -> float:
+        """How soon it would scrape that engine again, if that is sooner than usual."""
+        return inf
 
 
 @dataclass(eq=False, slots=True)
@@ -47,7 +46,7 @@ class EngineView:
     weight: float = 1
     healthy: bool = True
     capacity: float = inf
-    window: Window = field(default_factory=Window)
+    is_reachable: bool = True
 
 
 class LimpetRouter(RouterModel):
@@ -58,17 +57,23 @@ class LimpetRouter(RouterModel):
         self._engines = [EngineView(number, name) for number, name in enumerate(names)]
 
     def place(self, request: Request) -> Placement:
-        return self._place(request, self._policy(request.hints, len(self._engines)), self._engines)
-
-    def on_gauges(self, engine: int, gauges: Gauges | None) -> None:
-        self._policy.on_gauges(self._engines[engine], gauges)
-
-    def _place(self, request: Request, plan: Plan, usable: Sequence[EngineView]) -> Placement:
-        choice = plan.choose(self._engines, usable)
+        plan = self._policy(request.hints, len(self._engines))
+        choice = plan.choose(self._engines, self._engines)
         assert choice is not None, "only a pinned request waits while an engine is usable"
         engine = choice.engine
         engine.in_flight += 1
 
+        def release() -> None:
+            engine.in_flight -= 1
+
+        return self._follow(request, plan, engine, release)
+
+    def on_gauges(self, engine: int, gauges: Gauges | None) -> None:
+        self._policy.on_gauges(self._engines[engine], gauges)
+
+    def _follow(
+        self, request: Request, plan: Plan, engine: EngineView, release: Callable[[], None]
+    ) -> Placement:
         def on_first_token() -> None:
             if request.hints.is_streamed:
                 plan.on_answer()
@@ -77,6 +82,6 @@ class LimpetRouter(RouterModel):
             if not request.hints.is_streamed:
                 plan.on_answer()
                 plan.on_usage(request.prompt_tokens)
-            engine.in_flight -= 1
+            release()
 
         return Placement(engine.number, on_first_token, on_end)

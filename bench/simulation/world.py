@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from random import Random
-
-from limpet.router.placement.window import READINGS_PER_WAIT, TOLERATED_WAIT
 
 from .clock import SimulatedClock
 from .engine import EngineModel, Job
@@ -13,7 +12,6 @@ from .routers import Placement, RouterModel
 from .traffic import Burst, Request, Traffic
 
 SCRAPE_INTERVAL = 5.0  # a real router's default, so that gauges are as stale as they would be
-_QUICK_INTERVAL = TOLERATED_WAIT / READINGS_PER_WAIT
 
 
 @dataclass(slots=True)
@@ -76,6 +74,9 @@ class World:
         model = self._rng.choice(self._routers) if router is None else self._routers[router]
         self._timings.append(timing := Timing(-1, self._clock.now))
         model.submit(request, partial(self._forward, model, request, timing, then))
+        if timing.engine < 0:  # it waits
+            for engine in range(len(self._engines)):
+                self._watch(model, engine)
 
     def _forward(
         self,
@@ -97,7 +98,6 @@ class World:
 
         timing.engine = placement.engine
         self._engines[placement.engine].submit(Job(request, on_first_token, on_end))
-        self._watch(router, placement.engine)
 
     def _scrape(self, router: RouterModel, engine: int, delay: float) -> None:
         if self._unfinished and (gauges := self._engines[engine].gauges()):
@@ -111,10 +111,12 @@ class World:
 
         def scrape() -> None:
             self._watched.remove((router, engine))
-            if self._unfinished and router.wants_gauges(engine):
+            if self._unfinished:
                 router.on_gauges(engine, self._engines[engine].gauges())
                 self._watch(router, engine)
 
-        if (router, engine) not in self._watched and router.wants_gauges(engine):
+        if (router, engine) not in self._watched and (
+            delay := router.reading_interval(engine)
+        ) < inf:
             self._watched.add((router, engine))
-            self._clock.call_at(self._clock.now + _QUICK_INTERVAL, scrape)
+            self._clock.call_at(self._clock.now + delay, scrape)

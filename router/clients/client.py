@@ -18,6 +18,11 @@ class Client:
     max_concurrent: int | None = None
     tokens_per_minute: int | None = None
     scope: Scope | None = None  # None on a router with no named clients
+    has_rivals: bool = False  # another client has its priority, or a higher one
+
+    def may_be_passed(self, priority: Priority) -> bool:
+        """Whether any request could be entitled to go before one of its own at that priority."""
+        return self.has_rivals or priority is not self.priority or priority is Priority.LOW
 
     def may_use(self, model: str | None) -> bool:
         """A request that names no model could reach any, so it needs a key for all."""

@@ -1,6 +1,7 @@
 """Finds whose key a request carries."""
 
 import logging
+from bisect import bisect_right
 from dataclasses import replace
 
 from multidict import MultiMapping
@@ -8,7 +9,7 @@ from multidict import MultiMapping
 from ..config.client_keys import NamedKeys
 from ..config.clients import ClientSettings
 from ..config.settings import RouterSettings
-from ..placement.priority import Priority
+from ..placement.priority import RANKS, Priority
 from ..scoping.scope import Scope
 from .client import ANONYMOUS, Client
 from .keys import digest, offered_digests, wrong_key
@@ -37,8 +38,13 @@ class ClientRegistry:
         if self.has_named:
             scope = Scope(ANONYMOUS.name, None, Priority.NORMAL, is_alone)
             anonymous = replace(ANONYMOUS, scope=scope)
-        self._holders = dict.fromkeys(self._unnamed, anonymous) | {
+        holders = dict.fromkeys(self._unnamed, anonymous) | {
             digest(key.get_secret_value()): _client(entry, is_alone) for key, entry in entries
+        }
+        ranks = sorted({each.name: RANKS[each.priority] for each in holders.values()}.values())
+        self._holders = {
+            key: replace(each, has_rivals=bisect_right(ranks, RANKS[each.priority]) > 1)
+            for key, each in holders.items()
         }
         if self.requires_key and not self._holders:
             log.warning(

@@ -118,6 +118,16 @@ class Catalog:
             return self._fleet.engines
         raise self.not_found(model)
 
+    def pool_of(self, model: str | None) -> str | None:
+        """The same name for all models whose requests compete for any engine."""
+        if not self._pools:
+            for name in sorted(self._index.models):
+                engines = self._index.get(name) or ()
+                joined = {self._pools[engine] for engine in engines if engine in self._pools}
+                linked = [e for e, pool in self._pools.items() if pool in joined] if joined else []
+                self._pools |= dict.fromkeys((*linked, *engines), min(joined, default=name))
+        return next(map(self._pools.get, self.engines_for(model)), None)
+
     def not_found(self, model: str) -> Refusal:
         message = f"No engine serves the model {model[:200]!r}. {self._index.describe_models()}"
         return Refusal(404, "model_not_found", message)
@@ -130,6 +140,7 @@ class Catalog:
             self._ever_listed.pop(model, None)
             self._ever_listed[model] = None
         _trim(self._ever_listed)
+        self._pools: dict[Engine, str] = {}  # made when first needed
         self._index = ModelIndex(
             self._fleet.engines,
             lambda engine: engine.listing.cards if engine.listing else None,

@@ -27,7 +27,9 @@ class Dialect:
     kind: Kind
     prefix: str
     counters: Mapping[str, tuple[str, ...]]  # each is the sum of the metrics listed
-    gauges: Mapping[str, str]
+    gauges: Mapping[str, str]  # a name may be followed by a label that picks one series
+    # Counters that rise while it works, the first with each token. Others wait for a request's end.
+    progress: tuple[str, ...] = ()
     rank_label: str | None = None
     config: str | None = None  # a metric whose labels are the cache's settings
     mm_cache: MediaCache | None = None  # what its `mm_hits` are hits in
@@ -51,7 +53,10 @@ DIALECTS = (
             "running": "num_requests_running",
             "waiting": "num_requests_waiting",
             "kv_usage": "kv_cache_usage_perc",
+            "deferred": 'num_requests_waiting_by_reason reason="deferred"',
+            "awake": 'engine_sleep_state sleep_state="awake"',
         },
+        progress=("generation_tokens_total", "prompt_tokens_total"),
         rank_label="engine",
         config="cache_config_info",
         mm_cache="processor",
@@ -73,6 +78,7 @@ DIALECTS = (
             "kv_bytes": "kv_cache_bytes",
             "kv_capacity_bytes": "kv_cache_capacity_bytes",
         },
+        progress=("generation_tokens_total", "prompt_tokens_total"),
         mm_cache="encoder",
     ),
     Dialect(
@@ -90,6 +96,7 @@ DIALECTS = (
             "kv_usage": "token_usage",
             "kv_tokens": "max_total_num_tokens",
         },
+        progress=("realtime_tokens_total",),
         rank_label="dp_rank",  # on its gauges only
         omits_zeros=True,
     ),
@@ -104,6 +111,7 @@ DIALECTS = (
             "prefix_queries": ("prompt_tokens_cached_total", "prompt_tokens_total"),
         },
         gauges={"running": "requests_processing", "waiting": "requests_deferred"},
+        progress=("n_decode_total",),
     ),
     Dialect(
         kind="nim",  # version 1. Later ones pass on the metrics of the engine inside.

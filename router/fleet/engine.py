@@ -1,16 +1,13 @@
 """What a router knows of one engine."""
 
-import asyncio
 import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
 from typing import Any
 
-from ..placement.window import Window
 from .dialects import Kind
 from .location import Location
-from .track_record import TrackRecord
 
 _FIRST_PACE = 50.0
 _TELLING_ANSWER = 32  # tokens; a shorter one's time is mostly its prompt's
@@ -23,6 +20,7 @@ class State(StrEnum):
     LISTING = "listing"  # it passes its health check, and has been asked for its models
     UP = "up"
     DOWN = "down"
+    ASLEEP = "asleep"  # by its own gauge. It would queue requests, and run none.
     EJECTED = "ejected"  # it passes its health check, but not requests
     ON_TRIAL = "on-trial"  # after an ejection: one request at a time, until one succeeds
     LEAVING = "leaving"  # no longer a member, but it still has requests
@@ -51,14 +49,9 @@ class Engine:
         self.since = time.monotonic()  # when it last stopped being up, or else joined
         self.is_drained = False
         self.capacity: float = 0  # a hard limit, from its state and `--max-in-flight`
-        self.window = Window()
         self.in_flight = 0
-        self.record = TrackRecord()
         self.probed_at = inf  # when it was sent the probe that it has yet to answer
         self.ejections = 0
-        self.ejected_for = 0.0  # seconds, the last time
-        self.last_ejected = -inf
-        self.trial_timer: asyncio.TimerHandle | None = None
         self.relocate(location)
 
     def __repr__(self) -> str:
@@ -82,9 +75,9 @@ class Engine:
         return self.state is State.UP and not self.is_drained
 
     @property
-    def limit(self) -> float:
-        """How many requests this router gives it now."""
-        return min(self.capacity, round(self.window.limit, 0))
+    def is_reachable(self) -> bool:
+        """Whether it can answer a request that runs no model."""
+        return self.state in (State.UP, State.ON_TRIAL, State.ASLEEP) and not self.is_drained
 
     @property
     def has_room(self) -> bool:

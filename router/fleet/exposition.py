@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from statistics import fmean
 
+from ..placement.gauges import Gauges
 from .dialects import DIALECTS, Dialect, Kind, MediaCache
 
 _STARTED = re.compile(rb"\nprocess_start_time_seconds +(\S+)")
@@ -34,6 +35,24 @@ class Reading:
     kv_tokens: int | None = None  # the size of that memory
     prefix_caching: bool | None = None
     block_size: int | None = None
+    deferred: int | None = None
+    tokens: int | None = None  # the sum of its dialect's `progress`
+    is_asleep: bool = False
+
+    @property
+    def gauges(self) -> Gauges | None:
+        if self.running is None:
+            return None
+        return Gauges(
+            running=self.running,
+            waiting=self.waiting or 0,
+            kv_usage=self.kv_usage,
+            kv_tokens=self.kv_tokens,
+            hits_out_of_order=self.mm_cache == "encoder",
+            deferred=self.deferred or 0,
+            tokens=self.tokens,
+            is_asleep=self.is_asleep,
+        )
 
     def since(self, earlier: "Reading") -> Counter[str]:
         """A restart shows in the start time or, where there is none, in a counter that fell."""
@@ -92,12 +111,16 @@ class Exposition:
             kv_tokens=_whole(over_ranks("kv_tokens", sum)),
             prefix_caching=None if caching is None else caching == b"True",
             block_size=_whole(_label(ranks[0].config, "block_size")),
+            deferred=_whole(over_ranks("deferred", sum)),
+            tokens=_whole(over_ranks("tokens", sum)),
+            is_asleep=over_ranks("awake", max) == 0,
         )
 
 
 def _pattern(dialect: Dialect) -> re.Pattern[bytes]:
     """Matches the name, labels and value of each line that the dialect uses."""
-    names = {*chain(*dialect.counters.values()), *dialect.gauges.values(), dialect.config}
+    gauges = (series.partition(" ")[0] for series in dialect.gauges.values())
+    names = {*chain(*dialect.counters.values()), *gauges, *dialect.progress, dialect.config}
     either = "|".join(sorted(filter(None, names)))
     return re.compile(rf"\n{dialect.prefix}({either})(\{{.*\}})? +(\S+)".encode())
 
@@ -109,7 +132,10 @@ def _by_rank(
     dialect: Dialect, lines: Iterable[tuple[bytes, bytes, bytes]]
 ) -> dict[int | None, _Samples]:
     ranks = defaultdict[int | None, _Samples](_Samples)
+    picked = dict(series.encode().split() for series in dialect.gauges.values() if " " in series)
     for name, labels, text in lines:
+        if picked.get(name, b"") not in labels:
+            continue
         samples = ranks[_whole(_label(labels, dialect.rank_label)) if dialect.rank_label else None]
         if name.decode() == dialect.config:
             samples.config = labels
@@ -138,9 +164,11 @@ def _gauges(dialect: Dialect, samples: _Samples) -> dict[str, float]:
     # total. Either way the largest is the one that is wanted.
     gauges = {
         quantity: max(values)
-        for quantity, name in dialect.gauges.items()
-        if (values := samples.values.get(name))
+        for quantity, series in dialect.gauges.items()
+        if (values := samples.values.get(series.partition(" ")[0]))
     }
+    if dialect.progress and dialect.progress[0] in samples.values:
+        gauges["tokens"] = sum(sum(samples.values.get(name, ())) for name in dialect.progress)
     if "kv_bytes" in gauges and (capacity := gauges.get("kv_capacity_bytes", 0)) >= 1:
         gauges["kv_usage"] = gauges["kv_bytes"] / capacity
     if tokens := _label(samples.config, "kv_cache_size_tokens"):

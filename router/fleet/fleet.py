@@ -1,14 +1,11 @@
 """The engines that a router has, and the rules by which their states change."""
 
-import asyncio
 import logging
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from math import inf
 
-from ..placement.gauges import Gauges
-from ..placement.window import TOLERATED_WAIT, Window
 from .engine import Engine, Listing, State
 from .location import Location
 
@@ -16,24 +13,17 @@ log = logging.getLogger(__name__)
 
 PROBE_TIMED_OUT = "its health check timed out"
 
-_SHORTEST_UNIT = 0.1  # seconds
-# In the fleet's units of time.
-_FIRST_EJECTION, _LONGEST_EJECTION, _FORGIVEN_AFTER = 5, 60, 120
-
 
 class Fleet:
     """Owns every engine's state, and calls its `observers` after each change."""
 
-    def __init__(self, max_in_flight: int | None, tolerated_wait: float = TOLERATED_WAIT) -> None:
+    def __init__(self, max_in_flight: int | None, time_unit: float = 1) -> None:
         self.engines: list[Engine] = []
         self.servers: dict[str, list[Engine]] = {}  # a server's engines are its ranks
         self.observers: list[Callable[[], None]] = []
-        self.on_room: Callable[[Engine], None] = lambda _: None  # its window may have grown
         self.on_trial: dict[Engine, None] = {}
-        # Outlier detection counts in these. It is a second, unless the whole router is sped up.
-        self.time_unit = max(_SHORTEST_UNIT, tolerated_wait)
-        self._has_windows = max_in_flight is None
-        self._tolerated_wait = tolerated_wait
+        # The queue and the judge count in these: seconds, unless the whole router is sped up.
+        self.time_unit = time_unit
         self._leaving: list[Engine] = []
         self._is_changing = self._has_changed = False
         self._capacities = {State.UP: max_in_flight or inf, State.ON_TRIAL: 1}
@@ -83,8 +73,7 @@ class Fleet:
         if listing is None:
             self._move(engine, engine.state, "it does not list its models")
         elif engine.state in (State.STARTING, State.DOWN, State.LISTING):
-            engine.record.clear(time.monotonic())
-            self._bring_up(engine)
+            self.bring_up(engine)
         elif before is None or before.cards.keys() != listing.cards.keys():
             self._notify()
 
@@ -98,37 +87,20 @@ class Fleet:
         engine.is_drained = is_drained
         self._update_capacity(engine)
 
-    def read_gauges(self, engine: Engine, gauges: Gauges | None) -> None:
-        engine.record.on_gauges(time.monotonic(), gauges)
-        if self._has_windows:
-            engine.window.read(time.monotonic(), engine.in_flight, gauges)
-            self.on_room(engine)
+    def set_asleep(self, engine: Engine, is_asleep: bool) -> None:
+        if is_asleep and engine.state in (State.UP, State.EJECTED, State.ON_TRIAL):
+            self._move(engine, State.ASLEEP, "its metrics say that it sleeps")
+        elif not is_asleep and engine.state is State.ASLEEP:
+            self.bring_up(engine)
 
-    def credit(self, engine: Engine, wait: float = 0.0, key: Hashable = None) -> None:
-        """Records a request that it served, with the wait for the reply's first byte."""
-        engine.record.on_success(time.monotonic(), wait, key)
-        if engine.state is State.ON_TRIAL:
-            self._bring_up(engine)
-
-    def eject(self, engine: Engine, cause: str, pause: float | None = None) -> None:
-        """Until its trial, which by default is twice as far off with each relapse."""
-        now, unit = time.monotonic(), self.time_unit
-        if pause is None:
-            is_relapse = now - engine.last_ejected < engine.ejected_for + _FORGIVEN_AFTER * unit
-            pause = max(_FIRST_EJECTION * unit, 2 * engine.ejected_for if is_relapse else 0)
-            pause = min(pause, _LONGEST_EJECTION * unit)
+    def eject(self, engine: Engine, cause: str) -> None:
         engine.ejections += 1
-        engine.last_ejected, engine.ejected_for = now, pause
         self._move(engine, State.EJECTED, str(cause))
-        engine.trial_timer = asyncio.get_running_loop().call_later(pause, self.put_on_trial, engine)
 
     def put_on_trial(self, engine: Engine) -> None:
-        engine.record.clear(time.monotonic())
         self._move(engine, State.ON_TRIAL)
 
-    def _bring_up(self, engine: Engine) -> None:
-        if self._has_windows:
-            engine.window.restart()
+    def bring_up(self, engine: Engine) -> None:
         self._move(engine, State.UP)
 
     def _engines_at(self, location: Location) -> list[Engine]:
@@ -139,16 +111,9 @@ class Fleet:
                     engine.relocate(location)
                 return known
         ranks = [None] if location.ranks is None else range(location.ranks)
-        engines = [Engine(location, rank) for rank in ranks]
-        for engine in engines:
-            engine.window = Window(self._tolerated_wait)
-            if not self._has_windows:
-                engine.window.limit = inf
-        return engines
+        return [Engine(location, rank) for rank in ranks]
 
     def _move(self, engine: Engine, state: State, cause: str = "") -> None:
-        if engine.trial_timer and state is not engine.state:
-            engine.trial_timer.cancel()
         if cause and cause != engine.trouble:
             level = logging.INFO if state is State.STARTING else logging.WARNING
             log.log(level, "%s is %s: %s", engine.name, state, cause)

@@ -34,12 +34,14 @@ class Prober:
         pool: Pool,
         settings: RouterSettings,
         keeps_clients_keys: Callable[[], bool],
+        last_work: Callable[[Engine], float],
     ) -> None:
         self._fleet = fleet
         self._pool = pool
         self._path = settings.health_path
         self._interval = settings.health_interval
         self._keeps_clients_keys = keeps_clients_keys
+        self._last_work = last_work
         self._relisting: asyncio.Task[None] | None = None
         self._watchers = Supervisor(self._watch)
         fleet.observers.append(lambda: self._watchers.run_for(map(tuple, fleet.servers.values())))
@@ -80,7 +82,7 @@ class Prober:
                 status = await self._list(ranks, _PATIENCE)
         except TimeoutError:
             has_replied = self._pool.bytes_received(ranks[0].endpoint) > received
-            is_only_busy = has_replied or any(each.record.last_heard > asked for each in ranks)
+            is_only_busy = has_replied or any(self._last_work(each) > asked for each in ranks)
             return None if is_only_busy else PROBE_TIMED_OUT
         except (Unreachable, Died, _WrongKeyError) as error:
             return str(error)

@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import cycle
 
-from ..placement.window import READINGS_PER_WAIT, tolerated_wait
 from ..upstream.call import fetch
 from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import Pool
@@ -18,58 +18,92 @@ from .supervisor import Supervisor
 METRICS_PATHS = ("/metrics", "/v1/metrics")  # the second is NIM's
 _PATIENCE = 10
 _PROBES_PER_SCRAPE = 2.5  # rendering its metrics costs an engine far more than a probe does
+_NEVER_LATE = 0.25  # seconds, however much the router is sped up
+
+
+@dataclass(slots=True)
+class _Rest:
+    """The pause between one scrape of a server and the next."""
+
+    length: float
+    is_shortened: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Scraper:
     """Scrapes each server in a task of its own, and calls its `listeners` with each reading.
 
-    They hear nothing of an engine that is down, has left, or has no metrics of a known kind.
+    The reading of an engine that is down, or has no metrics of a known kind, has no `kind`.
     """
 
     def __init__(self, fleet: Fleet, pool: Pool, health_interval: float) -> None:
         self.listeners: list[Callable[[Engine, Reading], None]] = []
-        self.on_silence: Callable[[Engine], None] = lambda _: None  # a scrape gave no reading
+        # Also hears, again and again, an empty reading in place of one that is late.
+        self.on_fresh_reading: Callable[[Engine, Reading], None] = lambda *_: None
         self._pool = pool
         self._interval = _PROBES_PER_SCRAPE * health_interval
-        self._quick_interval = tolerated_wait(health_interval) / READINGS_PER_WAIT
+        self._late_after = max(_NEVER_LATE, fleet.time_unit)
+        self._rests: dict[Engine, _Rest] = {}
         self._watchers = Supervisor(self._watch)
         fleet.observers.append(lambda: self._follow(fleet))
 
     def close(self) -> None:
         self._watchers.close()
 
+    def ask_for_reading(self, engine: Engine, within: float) -> None:
+        """Has its next scrape follow the last one by no more than that many seconds."""
+        if (rest := self._rests.get(engine)) and within < rest.length:
+            rest.length = within
+            rest.is_shortened.set()
+
     def _follow(self, fleet: Fleet) -> None:
         servers = fleet.servers.values()
         self._watchers.run_for(tuple(ranks) for ranks in servers if ranks[0].has_started)
 
     async def _watch(self, ranks: Sequence[Engine]) -> None:
-        paths = cycle(METRICS_PATHS)
+        paths, rest = cycle(METRICS_PATHS), _Rest(self._interval)
         path = next(paths)
-        while True:
-            body = b""
+        self._rests |= dict.fromkeys(ranks, rest)
+        try:
+            while True:
+                rest.length = self._interval
+                if await self._scrape(ranks, path) == 404:
+                    path = next(paths)
+                await _wait_out(rest)
+        finally:
+            for engine in ranks:
+                del self._rests[engine]
+
+    async def _scrape(self, ranks: Sequence[Engine], path: str) -> int | None:
+        status, body, began = None, b"", time.monotonic()
+        lateness = asyncio.create_task(self._report_lateness(ranks))
+        try:
             if ranks[0].state is not State.DOWN:
                 with suppress(Unreachable, Died, TimeoutError):
-                    status, text = await fetch(self._pool, ranks[0], path, _PATIENCE)
-                    if status == 200:
-                        body = text
-                    elif status == 404:
-                        path = next(paths)
-            self._announce(ranks, Exposition(body))
-            await self._rest(ranks)
-
-    async def _rest(self, ranks: Sequence[Engine]) -> None:
-        """Ends early for an engine that is near its limit, since only a reading can move that."""
-        due = time.monotonic() + self._interval
-        while (left := due - time.monotonic()) > 0:
-            await asyncio.sleep(min(left, self._quick_interval))
-            if not all(engine.window.is_hungry(engine.in_flight) for engine in ranks):
-                return
-
-    def _announce(self, ranks: Sequence[Engine], exposition: Exposition) -> None:
+                    status, body = await fetch(self._pool, ranks[0], path, _PATIENCE)
+        finally:
+            lateness.cancel()
+        is_late = time.monotonic() - began > self._late_after
+        exposition = Exposition(body if status == 200 else b"")
         for engine in ranks:
-            if (reading := exposition.reading(engine.rank)).kind:
-                engine.kind = (engine.listing and engine.listing.kind) or reading.kind
-                for listen in self.listeners:
-                    listen(engine, reading)
-            else:
-                self.on_silence(engine)
+            reading = exposition.reading(engine.rank)
+            engine.kind = (engine.listing and engine.listing.kind) or reading.kind or engine.kind
+            for listen in self.listeners:
+                listen(engine, reading)
+            if not is_late:
+                self.on_fresh_reading(engine, reading)
+        return status
+
+    async def _report_lateness(self, ranks: Sequence[Engine]) -> None:
+        while True:
+            await asyncio.sleep(self._late_after)
+            for engine in ranks:
+                self.on_fresh_reading(engine, Exposition(b"").reading())
+
+
+async def _wait_out(rest: _Rest) -> None:
+    began = time.monotonic()
+    with suppress(TimeoutError):
+        while True:
+            rest.is_shortened.clear()
+            async with asyncio.timeout(began + rest.length - time.monotonic()):
+                await rest.is_shortened.wait()

@@ -4,59 +4,57 @@ import asyncio
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import aiohttp
 from aiohttp import web
 
-from ..fleet.engine import Engine
+from ..fleet.engine import Engine, State
 from ..fleet.fleet import Fleet
-from ..fleet.track_record import Symptom
-from ..http.answers import is_cache_miss, status_of_events
+from ..health.judge import Judge
+from ..health.record import Failure, Symptom
+from ..http.answers import BUSY, is_cache_miss, is_earned
 from ..http.errors import Refusal
 from ..http.routes import RESPONSE_ID
 from ..http.usage import Usage, UsageReader
 from ..media.demand import Demand
 from ..placement.pinned import Pinned, PinnedToEngine
+from ..placement.priority import Priority
+from ..queue.dispatcher import Dispatcher
+from ..queue.ticket import Ticket
 from ..scoping.bodies import Opening
 from ..upstream.call import Call, Outgoing
 from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import Pool
 from . import headers
+from .attempt import Attempt, RetryCause
 from .background import BackgroundResponses
-from .dispatcher import Dispatcher, Slot
 from .exchange import Exchange
-from .observer import Observer, RetryCause
+from .observer import Observer
 from .relay import WENT_SILENT, relay
 from .response_owners import read_response_id
-from .ticket import Ticket
 from .token_estimate import estimate_usage
 from .trials import Trials
 from .true_status import true_status
 
-_BUSY = (429, 503)
 # Any engine of a model has these, whatever its version, so a 404 there is the engine's fault.
 _BASIC_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
-_OPENING_EVENTS = 2  # a hung engine may still send as many
-_LEFT_AT_ONCE = 0.5  # seconds after the first output: that client had what it came for
-_MOST_TAKEN_BACK = 2  # times, so that a request that hangs engines cannot hang them all
+_MOST_REMEMBERED = 15  # of its latest attempts, beside its first
+_MOST_RECALLED = 2  # times, so that a request that hangs engines cannot hang them all
 
 
 @dataclass(slots=True, eq=False)
 class Delivery:
-    """One request's attempts. It is sent again only while no byte of a reply was relayed.
-
-    While an engine has it, it is also that engine's `Attempt`.
-    """
+    """One request's attempts. It is sent again only while no byte of a reply was relayed."""
 
     fleet: Fleet
     dispatcher: Dispatcher
+    judge: Judge
     pool: Pool
     request_timeout: float
     observer: Observer
     exchange: Exchange
     outgoing: Outgoing
-    ticket: Ticket
+    ticket: Ticket[Engine]
     opening: Opening | None  # of a named client's body
     trials: Trials
     background: BackgroundResponses
@@ -64,62 +62,54 @@ class Delivery:
     _has_killed: bool = False
     _has_failed: bool = False
     _suspects: tuple[tuple[Engine, float], ...] = ()  # who failed it, and when it was sent
-    sent: float = 0.0  # the latest attempt
-    _engine: Engine | None = None
-    _task: asyncio.Task[Any] | None = None
+    _recalls: int = 0
     _relayed: Call | None = None
-    _events_seen: int = _OPENING_EVENTS
-    _is_recalled: bool = False
-    _taken_back: int = 0
-
-    @property
-    def key(self) -> Hashable:
-        return getattr(self.ticket.plan, "key", None)
-
-    @property
-    def is_answered(self) -> bool:
-        return self._relayed is not None
-
-    def has_advanced(self) -> bool:
-        if self._relayed is None or self._relayed.events <= self._events_seen:
-            return False
-        self._events_seen = self._relayed.events
-        return True
-
-    def take_back(self) -> None:
-        if self.is_answered or self._is_recalled or self._taken_back >= _MOST_TAKEN_BACK:
-            return
-        if self.outgoing.at_most_once or isinstance(self.ticket.plan, PinnedToEngine):
-            return
-        engine = self._engine
-        if engine and self._task and self.dispatcher.has_other_engine(self.ticket, engine):
-            self._is_recalled = self._task.cancel()
 
     async def run(self) -> web.StreamResponse:
-        self._task = asyncio.current_task()
+        exchange, ticket = self.exchange, self.ticket
         while True:
-            async with (slot := self.dispatcher.slot(self.ticket)) as (engine, reason):
-                self._address_to(engine, reason)
-                try:
-                    response = await self._attempt(engine)
-                finally:
-                    if self.outgoing.at_most_once:
-                        self._follow_in_background(engine, slot)
-                if response is not None:
-                    return response
-            self.exchange.engine = self.exchange.reason = ""
+            engine, reason = await self.dispatcher.acquire(ticket)
+            try:
+                outcome = await self._try(engine, self._address_to(engine, reason))
+            finally:
+                if not (self.outgoing.at_most_once and self._follow_in_background(engine)):
+                    self.dispatcher.release(ticket, exchange.tokens)
+            if not isinstance(outcome, str):
+                return outcome
+            exchange.attempts[-1].retry_cause = outcome
+            self.observer.on_retry(exchange, outcome)
+            exchange.engine = exchange.reason = ""
 
-    def _address_to(self, engine: Engine, reason: str) -> None:
-        exchange = self.exchange
+    @property
+    def _key(self) -> Hashable:
+        """What placed it. Requests with one key go to one engine, so they may share a fault."""
+        return getattr(self.ticket.plan, "key", None) or self.exchange.arrived
+
+    def _address_to(self, engine: Engine, reason: str) -> Attempt:
+        exchange, hints = self.exchange, self.exchange.hints
         if self.opening:
             self.outgoing.opening = self.opening.for_engine(engine.kind)
             exchange.uncached = self.opening.uncached_on(engine.kind)
+        if exchange.priority is not Priority.NORMAL:
+            turn = self.ticket.turn if engine.kind == "vllm" else Priority.NORMAL
+            headers.pass_on_priority(self.outgoing.headers, exchange, turn)
         exchange.engine, exchange.reason = engine.name, reason
+        attempt = Attempt(
+            engine.name,
+            reason,
+            sent=time.monotonic(),
+            is_streamed=bool(hints and hints.is_streamed),
+            in_flight=engine.in_flight - 1,
+            gauges=self.judge.records[engine].gauges,
+        )
+        exchange.attempts.append(attempt)
+        del exchange.attempts[1:-_MOST_REMEMBERED]
         self.observer.on_attempt(exchange)
         if exchange.added_headers:
             self.outgoing.headers.update(exchange.added_headers)
+        return attempt
 
-    def _follow_in_background(self, engine: Engine, slot: Slot) -> None:
+    def _follow_in_background(self, engine: Engine) -> bool:
         """Work that outlasts its reply keeps its slot, and is reported only when it ends."""
         exchange, call = self.exchange, self._relayed
         # The router knows a named client's id even if that client left before the reply.
@@ -127,60 +117,89 @@ class Delivery:
             self.opening and self.opening.response_id
         )
         if not (response_id and exchange.estimate and RESPONSE_ID.fullmatch(response_id)):
-            return
-        exchange.is_in_background, release = True, slot.keep()
+            return False
+        exchange.is_in_background = True
 
         def on_end(usage: Usage | None) -> None:
             exchange.usage, exchange.estimate = usage, None if usage else self._estimate(engine)
-            release()
+            self.dispatcher.release(self.ticket, exchange.tokens)
             self.observer.on_finish(exchange)
 
         self.background.follow(engine, response_id, self.outgoing.headers, on_end)
+        return True
 
-    async def _attempt(self, engine: Engine) -> web.StreamResponse | None:
-        self._engine, self.sent = engine, time.monotonic()
+    async def _try(self, engine: Engine, attempt: Attempt) -> web.StreamResponse | RetryCause:
+        record = self.judge.records[engine]
         # Tokenizing, or reading a stored response, works even on an engine whose model is hung.
-        is_telling = self.ticket.runs_model and self.outgoing.method == "POST"
-        if is_telling:
-            engine.record.attempts[self] = None
+        if is_telling := self.ticket.runs_model and self.outgoing.method == "POST":
+            record.on_send(attempt)
+        call = attempt.call = Call(self.pool, engine, self.outgoing, self.request_timeout)
+        attempt.may_move = lambda: self._may_be_recalled(engine)
+        has_begun = False
         try:
-            with Call(self.pool, engine, self.outgoing, self.request_timeout) as call:
+            with call:
                 await call.begin()
+                has_begun = True
                 # A background or stored response may be cancelled, and that is its answer.
                 is_final = self.outgoing.at_most_once or self.exchange.stored_response
                 status = call.status if is_final else await true_status(call)
                 self.exchange.engine_status = status
-                if (cause := self._cause_to_retry(engine, call, status)) is None:
-                    return await self._answer(engine, call, status, is_telling and status < 400)
+                if status >= 400 and is_telling:
+                    record.on_refusal(attempt, status, time.monotonic())
+                return self._cause_to_retry(engine, call, status) or await self._answer(
+                    engine, attempt, call, status, is_serving=is_telling and status < 400
+                )
         except (Unreachable, Died) as error:
-            cause = self._survive(engine, error)
+            # A paused vLLM cuts a Responses stream, where it would refuse a chat with a 503.
+            if has_begun and await self.trials.is_busy(engine):
+                self.ticket.busy.add(engine)
+                return "busy"
+            return self._survive(engine, error)
         except aiohttp.SocketTimeoutError:
-            self._record_fault(engine, Symptom.SILENCE)
+            if attempt.is_recalled:
+                self._recalls += engine.state is not State.ASLEEP
+                self._move_from(engine, is_suspect=False)
+                return "silent"
+            self._blame(engine, Symptom.TIMEOUTS)
             message = f"{engine.name} sent nothing within the request timeout."
-            raise Refusal(504, "engine_timeout", message, self._retry_advice()) from None
-        except asyncio.CancelledError:
-            if not (self._is_recalled and self._task and self._task.uncancel() == 0):
-                if not self.is_answered:  # its client gave up waiting
-                    self._record_fault(engine, Symptom.SILENCE)
-                    # A stream shows its first token at once, so it has had none.
-                    size = 0 if self.ticket.is_streamed else None
-                    self.exchange.estimate = self._estimate(engine, size=size)
-                raise
-            cause, self._is_recalled = "silent", False
-            self._taken_back += 1
-            self._move_from(engine, is_suspect=False)
+            advice = {"x-should-retry": "false"} if self.outgoing.at_most_once else {}
+            raise Refusal(504, "engine_timeout", message, advice) from None
+        except (asyncio.CancelledError, ConnectionError):
+            if not attempt.is_answered:
+                # A stream shows its first token at once, so it has had none.
+                size = 0 if attempt.is_streamed else None
+                self.exchange.estimate = self._estimate(engine, size=size)
+            if attempt in record.attempts and not call.failure:
+                self.judge.on_departure(engine, attempt, self._key, time.monotonic())
+            raise
         finally:
-            engine.record.attempts.pop(self, None)
-        self.observer.on_retry(self.exchange, cause)
-        return None
+            record.attempts.pop(attempt, None)
+            attempt.call = attempt.may_move = None
+
+    def _may_be_recalled(self, engine: Engine) -> bool:
+        if self.outgoing.at_most_once or isinstance(self.ticket.plan, PinnedToEngine):
+            return False
+        has_other_engine = self.dispatcher.has_other_engine(self.ticket, engine)
+        return has_other_engine and self._recalls < _MOST_RECALLED
 
     def _cause_to_retry(self, engine: Engine, call: Call, status: int) -> RetryCause | None:
-        if status < 400 or self.outgoing.at_most_once:
+        if status < 400:
+            # It sent only comments for as long as they could be held, and was ejected meanwhile.
+            is_hung = (
+                not engine.healthy and call.start.startswith(b":") and b"data:" not in call.start
+            )
+            if is_hung and self._may_be_recalled(engine):
+                self._recalls += 1
+                self._move_from(engine, is_suspect=False)
+                return "silent"
+            return None
+        if self.outgoing.at_most_once:
             return None
         if is_cache_miss(call.start):
             self.ticket.missed.add(engine)
             return "cache_miss" if self.dispatcher.has_other_engine(self.ticket, engine) else None
-        if status in _BUSY:
+        seconds = time.monotonic() - self.exchange.attempts[-1].sent
+        if status == 429 or (status == BUSY and not is_earned(call.start, seconds)):
             self.ticket.busy.add(engine)
             return "busy"
         may_be_its_fault = status >= 500 or (status == 404 and self._should_have_found(engine))
@@ -210,7 +229,7 @@ class Delivery:
             message = f"{engine.name} hung up on this request, and it is not safe to send again."
             raise Refusal(502, "engine_died", message, {"x-should-retry": "false"})
         self._has_killed = True
-        self.ticket.waiting_since = time.monotonic()
+        self.ticket.unserved = 0
         if self._can_move_from(engine):
             self._move_from(engine, is_suspect=True)
         return "died"
@@ -221,44 +240,42 @@ class Delivery:
 
     def _move_from(self, engine: Engine, *, is_suspect: bool) -> None:
         if is_suspect:
-            self._suspects += ((engine, self.sent),)
+            self._suspects += ((engine, self.exchange.attempts[-1].sent),)
         self.ticket.shunned.add(engine)
-        self.ticket.waiting_since = time.monotonic()
+        self.ticket.unserved = 0
 
     async def _answer(
-        self, engine: Engine, call: Call, status: int, is_serving: bool
+        self, engine: Engine, attempt: Attempt, call: Call, status: int, *, is_serving: bool
     ) -> web.StreamResponse:
         exchange, now = self.exchange, time.monotonic()
         exchange.first_byte_after = now - exchange.arrived
-        self._relayed = call
+        self._relayed, attempt.is_answered = call, True
         if is_serving:
             self.ticket.plan.on_answer()
-            engine.window.on_answer(self.ticket, now)
             # The request has proved sound, so the engines that failed it earlier were at fault.
             for suspect, sent in self._suspects:
-                suspect.record.on_fault(Symptom.ERROR, sent, now, self.key)
+                self.judge.records[suspect].on_failure(Failure(Symptom.ERRORS, sent, now, None))
             if self.fleet.on_trial:
-                self.trials.offer(self.ticket, self.outgoing, self.opening, now - self.sent)
+                self.trials.offer(self.ticket, self.outgoing, self.opening, attempt)
         self.on_answer(engine, call)
 
         passed = headers.for_client(call.headers)
         headers.describe(passed, exchange)
-        reader = UsageReader(is_stream=self.ticket.is_streamed)
+        reader, fault, is_over = UsageReader(is_stream=attempt.is_streamed), None, False
         try:
             response, fault = await relay(exchange.request, call, passed, reader)
-        except (asyncio.CancelledError, ConnectionError):
+            exchange.status = fault.status if fault else status
+            is_over = True
+            return response
+        finally:
             if is_serving:
-                self._count_tokens(engine, call, reader, is_whole=call.saw_last_event)
-                self._record_departure(engine, call, now)
-            raise
-        if is_serving:
-            self._count_tokens(engine, call, reader, is_whole=not fault)
-        exchange.status = fault.status if fault else status
-        if is_serving and fault:
-            self._record_fault(engine, Symptom.SILENCE if fault is WENT_SILENT else Symptom.CUT)
-        elif is_serving:  # not sooner: a hung engine may still open a stream
-            self.fleet.credit(engine, now - self.sent, self.key)
-        return response
+                is_whole = not (fault or call.failure) and (is_over or call.saw_last_event)
+                self._count_tokens(engine, call, reader, is_whole=is_whole)
+                exchange.status = status if is_whole else call.failure or exchange.status
+                if is_whole:  # not sooner: a hung engine may still open a stream
+                    self.judge.records[engine].on_success(attempt, time.monotonic())
+                elif fault or call.failure:
+                    self._blame(engine, Symptom.STALLS if fault is WENT_SILENT else Symptom.CUTS)
 
     def _count_tokens(
         self, engine: Engine, call: Call, reader: UsageReader, *, is_whole: bool
@@ -274,24 +291,14 @@ class Delivery:
             exchange.estimate = self._estimate(engine, call.events, size)
         if is_whole and exchange.demand:
             output = (usage.output if usage else call.events) / exchange.demand.answers
-            engine.learn_pace(output, time.monotonic() - self.sent)
+            engine.learn_pace(output, time.monotonic() - exchange.attempts[-1].sent)
 
     def _estimate(self, engine: Engine, events: int = 0, size: int | None = None) -> Usage:
         demand, hints = self.exchange.demand, self.exchange.hints
-        paced = engine.pace * (time.monotonic() - self.sent)
+        paced = engine.pace * (time.monotonic() - self.exchange.attempts[-1].sent)
         return estimate_usage(demand or Demand(hints.tokens if hints else 0), paced, events, size)
 
-    def _record_departure(self, engine: Engine, call: Call, answered: float) -> None:
-        """A client that leaves part-way may have had enough, or may have tired of a silence."""
-        is_prompt = time.monotonic() - answered < _LEFT_AT_ONCE
-        if self.has_advanced() or (is_prompt and status_of_events(call.start) is not None):
-            self.fleet.credit(engine, answered - self.sent, self.key)
-        elif 0 < call.events <= _OPENING_EVENTS:
-            self._record_fault(engine, Symptom.SILENCE)
-
-    def _record_fault(self, engine: Engine, symptom: Symptom) -> None:
-        if self in engine.record.attempts:
-            engine.record.on_fault(symptom, self.sent, time.monotonic(), self.key)
-
-    def _retry_advice(self) -> dict[str, str]:
-        return {"x-should-retry": "false"} if self.outgoing.at_most_once else {}
+    def _blame(self, engine: Engine, symptom: Symptom) -> None:
+        attempt, record = self.exchange.attempts[-1], self.judge.records[engine]
+        if attempt in record.attempts:
+            record.on_failure(Failure(symptom, attempt.sent, time.monotonic(), self._key))

@@ -12,6 +12,7 @@ from ..media.demand import Demand
 from ..media.hints import RoutingHints
 from ..placement.priority import Priority
 from ..scoping.bodies import Uncached
+from .attempt import Attempt
 
 CLIENT_LEFT = 499
 
@@ -25,13 +26,14 @@ class Exchange:
 
     request: web.BaseRequest
     id: str
+    arrived: float
     route: str = ""  # set once it is known to be for an engine
     stored_response: str | None = None  # the id in its path
     has_our_key: bool = False  # which must not reach an engine
     permissions: dict[str, str] | None = None  # CORS headers
-    arrived: float = field(default_factory=time.monotonic)
     hints: RoutingHints | None = None
-    engine: str = ""
+    attempts: list[Attempt] = field(default_factory=list)
+    engine: str = ""  # of the attempt that is under way, or that gave the answer
     reason: str = ""
     status: int = CLIENT_LEFT
     queued_for: float = 0.0

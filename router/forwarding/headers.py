@@ -50,6 +50,18 @@ def for_engine(exchange: Exchange) -> CIMultiDict[str]:
     return headers
 
 
+def pass_on_priority(headers: CIMultiDict[str], exchange: Exchange, priority: Priority) -> None:
+    """So that vLLM orders its own queue alike, unless the request has its own place in that."""
+    if VLLM_PRIORITY in exchange.request.headers or (
+        exchange.hints and exchange.hints.has_priority
+    ):
+        return
+    if priority is Priority.NORMAL:
+        headers.popall(VLLM_PRIORITY, None)
+    else:
+        headers[VLLM_PRIORITY] = "-1" if priority is Priority.HIGH else "1"
+
+
 def describe_scoped_body(headers: CIMultiDict[str], *, is_form: bool) -> None:
     """So that an engine reads it just as the router wrote it."""
     for name in ("content-encoding", "content-md5", "content-digest", "digest"):

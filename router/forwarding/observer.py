@@ -1,10 +1,7 @@
 """How forwarding tells metrics and logs what became of a request, without knowing them."""
 
-from typing import Literal
-
+from .attempt import RetryCause
 from .exchange import Exchange
-
-RetryCause = Literal["unreachable", "died", "busy", "error", "cache_miss", "silent"]
 
 
 class Observer:

@@ -1,5 +1,6 @@
 """A request's way through the router: read it, find its media, plan, deliver."""
 
+import time
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -12,24 +13,25 @@ from ..fleet.catalog import Catalog
 from ..fleet.engine import Engine
 from ..fleet.fleet import Fleet
 from ..fleet.prober import Prober
+from ..health.judge import Judge
 from ..http.errors import Refusal
 from ..http.headers import REQUEST_ID
 from ..media.hints import RoutingHints
 from ..placement.deferred import Deferred
 from ..placement.pinned import PinnedToEngine
 from ..placement.policy import Plan, Policy
+from ..queue.dispatcher import Dispatcher
+from ..queue.ticket import Ticket
 from ..scoping.bodies import Opening
 from ..upstream.call import Call, Outgoing
 from ..upstream.pool import Pool
 from . import headers
 from .background import BackgroundResponses
 from .delivery import Delivery
-from .dispatcher import Dispatcher
 from .exchange import Exchange
 from .observer import Observer
 from .quotas import Quotas
 from .response_owners import ResponseOwners
-from .ticket import Ticket
 from .trials import Trials
 from .uuid_owners import UuidOwners
 
@@ -48,6 +50,7 @@ class Proxy:
     catalog: Catalog
     prober: Prober
     dispatcher: Dispatcher
+    judge: Judge
     pool: Pool
     request_timeout: float
     observer: Observer
@@ -86,12 +89,13 @@ class Proxy:
                 if hints.request_id and REQUEST_ID not in request.headers:
                     _defer_to_body_id(exchange, outgoing, hints.request_id)
                 plan = await self._plan(exchange, hints, outgoing)
-                ticket = Ticket(plan, hints.model, reservation.size, exchange=exchange)
+                ticket = _ticket(exchange, hints, plan, reservation.size)
                 if self.spool.wants(outgoing.size) and self._may_delay_other_models(hints.model):
                     outgoing.body = await self.spool.move(outgoing.body, reservation)
                 return await Delivery(
                     fleet=self.fleet,
                     dispatcher=self.dispatcher,
+                    judge=self.judge,
                     pool=self.pool,
                     request_timeout=self.request_timeout,
                     observer=self.observer,
@@ -157,6 +161,22 @@ class Proxy:
         if hints.bare_uuids:
             return self.uuids.pin(hints)
         return Deferred(self.policy, hints, len(engines) or 1)
+
+
+def _ticket(exchange: Exchange, hints: RoutingHints, plan: Plan, size: int) -> Ticket[Engine]:
+    client = exchange.client
+    return Ticket(
+        plan,
+        hints.model,
+        issued=time.monotonic(),
+        size=size,
+        tokens=hints.tokens,
+        client=client.name,
+        weight=client.weight,
+        priority=exchange.priority,
+        has_rivals=client.may_be_passed(exchange.priority),
+        runs_model=exchange.runs_model,
+    )
 
 
 def _defer_to_body_id(exchange: Exchange, outgoing: Outgoing, body_id: str) -> None:

@@ -7,6 +7,7 @@ import struct
 from aiohttp import HttpVersion11, web
 from multidict import CIMultiDict
 
+from ..http.answers import failure_in
 from ..http.errors import Refusal
 from ..http.sse import EventSplitter
 from ..http.usage import UsageReader
@@ -88,6 +89,8 @@ class _BodyWriter:
         if self._events:
             piece = self._events.feed(piece)
             self._call.events += piece.count(b"data:")
+            if b"error" in piece:
+                self._call.failure = self._call.failure or failure_in(piece)
         if transport.is_closing():
             raise ConnectionResetError("the client has left")
         if piece:  # an empty chunk would end the body

@@ -36,6 +36,7 @@ class RoutingHints:
     blocks: tuple[Block, ...] = ()  # the prompt, in order
     opening_blocks: range = range(0)  # those after the system prompt and before any answer
     is_streamed: bool = False
+    has_priority: bool = False  # of its own, for the engine's scheduler
     is_unread: bool = False  # so it may name any model
 
     @property
@@ -97,6 +98,7 @@ def hints_of_document(
         blocks=blocks,
         opening_blocks=opening_blocks,
         is_streamed=_is_on(document.get("stream")),
+        has_priority=document.get("priority") is not None,
     )
     if type(cache_key := document.get("prompt_cache_key")) is str and cache_key:
         hints.cache_key = salted(digest_text("session", skeleton.text(cache_key)), salt)

@@ -15,9 +15,9 @@ from ..config.file import shown
 from ..fleet.engine import Engine
 from ..fleet.fleet import Fleet
 from ..fleet.membership import Membership
-from ..forwarding.dispatcher import Dispatcher
 from ..http.errors import Refusal
 from ..placement.policy import Policy
+from ..queue.dispatcher import Dispatcher
 from ..upstream.pool import Pool
 from .cache_reset import reset_caches
 from .status import describe

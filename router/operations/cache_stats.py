@@ -38,6 +38,8 @@ class FleetCacheStats:
         fleet.observers.append(lambda: self._forget_departed(fleet))
 
     def record(self, engine: Engine, reading: Reading) -> None:
+        if reading.kind is None:
+            return
         if (stats := self.stats.get(engine)) is None:
             # Start from zero. Prometheus would take the engine's whole past for a burst of hits.
             self.stats[engine] = CacheStats(reading)

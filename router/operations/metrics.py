@@ -10,10 +10,11 @@ from prometheus_client.registry import Collector
 from ..clients.budget import Budget
 from ..fleet.engine import Engine
 from ..fleet.fleet import Fleet
-from ..forwarding.dispatcher import Dispatcher
+from ..forwarding.attempt import RetryCause
 from ..forwarding.exchange import Exchange
-from ..forwarding.observer import Observer, RetryCause
+from ..forwarding.observer import Observer
 from ..placement.priority import Priority
+from ..queue.dispatcher import Dispatcher
 from .cache_counters import CACHES, cached_share, hit_rate
 from .cache_stats import FleetCacheStats
 from .log_writer import dropped_lines
@@ -88,10 +89,11 @@ class Metrics(Observer, Collector):
 
     def collect(self) -> Iterator[Metric]:
         gauge, counter, budget = GaugeMetricFamily, CounterMetricFamily, self._budget
+        limit_of = self._dispatcher.limit_of
         yield self._by_engine(gauge, "engine_healthy", "1 while it is up.", lambda e: e.healthy)
         yield self._by_engine(gauge, "engine_drained", "1 while drained.", lambda e: e.is_drained)
         yield self._by_engine(gauge, "in_flight_requests", "Its load.", lambda e: e.in_flight)
-        yield self._by_engine(gauge, "in_flight_limit", "The most it gets now.", lambda e: e.limit)
+        yield self._by_engine(gauge, "in_flight_limit", "The most it gets now.", limit_of)
         yield self._by_engine(counter, "ejections", "Times ejected.", lambda e: e.ejections)
         yield gauge("limpet_queued_requests", "Waiting for an engine.", self._dispatcher.waiting)
         yield gauge("limpet_buffered_bytes", "Reserved for request bodies.", budget.held)

@@ -6,8 +6,8 @@ from statistics import fmean
 
 from ..fleet.engine import Engine
 from ..fleet.fleet import Fleet
-from ..forwarding.dispatcher import Dispatcher
 from ..placement.priority import Priority
+from ..queue.dispatcher import Dispatcher
 from .cache_stats import FleetCacheStats
 
 OTHER_MODEL = "(other)"  # stands for every name that no engine lists, and for none
@@ -43,7 +43,11 @@ def model_loads(
         for ticket in dispatcher.tickets
     )
     engines[OTHER_MODEL] = [e for e in fleet.engines if e.listing and not e.listing.cards]
-    saturations = {e: _saturation(e, caches) for e in fleet.engines if e.healthy}
+    saturations = {
+        engine: 1.0 if dispatcher.is_full(engine) else _fullness(engine, caches)
+        for engine in fleet.engines
+        if engine.healthy
+    }
 
     def load(model: str) -> ModelLoad:
         up = [saturations[engine] for engine in engines[model] if engine.healthy]
@@ -53,13 +57,8 @@ def model_loads(
     return {model: load(model) for model in sorted(engines)}
 
 
-def _saturation(engine: Engine, caches: FleetCacheStats) -> float:
-    """1 if another request would wait, or else the fuller of its KV memory and `--max-in-flight`.
-
-    The share of its limit would not do: while the engine is calm, the limit follows the load.
-    """
-    if engine.window.is_saturated or engine.in_flight >= engine.limit:
-        return 1.0
+def _fullness(engine: Engine, caches: FleetCacheStats) -> float:
+    """Of its KV memory or of `--max-in-flight`. The router's own limit only follows the load."""
     stats = caches.stats.get(engine)
     kv_usage = (stats and stats.latest.kv_usage) or 0.0
     return min(1.0, max(kv_usage, engine.in_flight / engine.capacity))

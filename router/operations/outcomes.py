@@ -3,8 +3,9 @@
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 
+from ..forwarding.attempt import RetryCause
 from ..forwarding.exchange import CLIENT_LEFT, Exchange
-from ..forwarding.observer import Observer, RetryCause
+from ..forwarding.observer import Observer
 from .sliding_counter import SlidingCounter
 
 _LATELY = 20  # seconds, so that a verdict recovers long before the whole window has passed

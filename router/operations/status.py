@@ -9,8 +9,8 @@ from typing import Any
 from ..clients.budget import Budget
 from ..fleet.engine import Engine, State
 from ..fleet.fleet import Fleet
-from ..forwarding.dispatcher import Dispatcher
 from ..placement.policy import Reason
+from ..queue.dispatcher import Dispatcher
 from ..scoping.bodies import Uncached
 from ..scoping.scope import UNSCOPED
 from .cache_counters import CACHES, cached_share, hit_rate
@@ -140,7 +140,7 @@ class Status:
             "outage_seconds": int(seconds_out(engine)) if is_out else None,
             "requests": tally.document(),
             "capacity": None if engine.capacity == inf else engine.capacity,
-            "limit": int(engine.limit),
+            "limit": None if (limit := self.dispatcher.limit_of(engine)) == inf else int(limit),
             "kind": stats.latest.kind if stats else None,
             "prompt_tokens": _prompt_tokens(recent) if stats and stats.counts_tokens else None,
             "mm_cache": stats.latest.mm_cache if stats else None,

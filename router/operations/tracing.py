@@ -8,8 +8,9 @@ from opentelemetry import propagate
 from opentelemetry.propagators.textmap import Getter
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
+from ..forwarding.attempt import RetryCause
 from ..forwarding.exchange import Exchange
-from ..forwarding.observer import Observer, RetryCause
+from ..forwarding.observer import Observer
 
 _SPAN = web.RequestKey("span", Span)
 _LONGEST_TEXT = 200

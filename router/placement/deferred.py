@@ -21,8 +21,8 @@ class Deferred(Plan):
     def choose(self, engines: Sequence[E], usable: Sequence[E]) -> Choice[E] | None:
         return (self._plan or self._make()).choose(engines, usable)
 
-    def is_worth_waiting(self, engines: Sequence[E], usable: Sequence[E]) -> bool:
-        return (self._plan or self._make()).is_worth_waiting(engines, usable)
+    def worth_waiting_for(self, engines: Sequence[E], usable: Sequence[E]) -> E | None:
+        return (self._plan or self._make()).worth_waiting_for(engines, usable)
 
     def on_answer(self) -> None:
         if self._plan:

@@ -88,15 +88,16 @@ class LeastCost(Plan):
         self._account(engine.name, reason, is_first=not engine.in_flight)
         return Choice(engine, reason)
 
-    def is_worth_waiting(self, engines: Sequence[E], usable: Sequence[E]) -> bool:
+    def worth_waiting_for(self, engines: Sequence[E], usable: Sequence[E]) -> E | None:
         quote = self._quote
         home = first_ranked(self._affinity.key, engines, 1)[0] if quote.at_home else None
 
         def cached(engine: E) -> float:
             return max(quote.held.get(engine.name, 0), quote.at_home if engine is home else 0)
 
-        gain = max(map(cached, engines)) - max(map(cached, usable))
-        return gain > _WORTH_WAITING * sum(quote.prices)
+        holder = max(engines, key=cached)
+        gain = cached(holder) - max(map(cached, usable))
+        return holder if gain > _WORTH_WAITING * sum(quote.prices) else None
 
     def on_answer(self) -> None:
         if self._engine is not None and (load := self._queued_on):

@@ -55,9 +55,9 @@ class Plan(Protocol):
         The caller must count the request in the engine's load before the next choice.
         """
 
-    def is_worth_waiting(self, engines: Sequence[E], usable: Sequence[E]) -> bool:
-        """Whether one of `engines` holds much more of the prompt than any that is `usable`."""
-        return False
+    def worth_waiting_for(self, engines: Sequence[E], usable: Sequence[E]) -> E | None:
+        """One of `engines` that holds much more of the prompt than any that is `usable`."""
+        return None
 
     def on_answer(self) -> None:
         """The chosen engine has begun a good answer, so it has computed the prompt."""

@@ -1,5 +1,7 @@
 """Puts the router together."""
 
+import asyncio
+import time
 from contextlib import AsyncExitStack, aclosing, closing
 from functools import partial
 from typing import Self
@@ -16,20 +18,19 @@ from ..config.tls import towards_engines
 from ..fleet.catalog import Catalog
 from ..fleet.fleet import Fleet
 from ..fleet.membership import Membership
-from ..fleet.outlier_detector import OutlierDetector
 from ..fleet.policy_feed import PolicyFeed
 from ..fleet.prober import Prober
 from ..fleet.reloading import Reloader
 from ..fleet.scraper import Scraper
 from ..fleet.supervisor import supervise
 from ..forwarding.background import BackgroundResponses
-from ..forwarding.dispatcher import Dispatcher
 from ..forwarding.observer import Observer, Observers
 from ..forwarding.proxy import Proxy
 from ..forwarding.quotas import Quotas
 from ..forwarding.response_owners import ResponseOwners
 from ..forwarding.trials import Trials
 from ..forwarding.uuid_owners import UuidOwners
+from ..health.judge import Judge
 from ..operations.access_log import AccessLog
 from ..operations.admin import Admin
 from ..operations.cache_stats import FleetCacheStats
@@ -38,7 +39,7 @@ from ..operations.outcomes import Outcomes
 from ..operations.status import Status
 from ..operations.tracing_setup import tracing_from_environment
 from ..placement.policies import make_policy
-from ..placement.window import tolerated_wait
+from ..queue.dispatcher import Dispatcher
 from ..upstream.pool import Pool
 from .handler import RequestHandler
 
@@ -52,7 +53,7 @@ class Router:
     _listener: Listener
 
     def __init__(self, settings: RouterSettings, *, await_all: bool = False) -> None:
-        self.fleet = Fleet(settings.max_in_flight, tolerated_wait(settings.health_interval))
+        self.fleet = Fleet(settings.max_in_flight, time_unit=min(1, settings.health_interval / 2))
         self._settings = settings
         self._clients = ClientRegistry(settings)
         self._is_awaiting_all = await_all
@@ -66,7 +67,9 @@ class Router:
         if self._is_awaiting_all and not all(engine.has_started for engine in self.fleet.engines):
             return False
         self._is_awaiting_all = False  # an engine that joins later must not make it unready
-        return self.fleet.can_serve and not self._listener.is_draining
+        # A trainer's engines all sleep between its steps, and it needs the router again at once.
+        is_reachable = any(engine.is_reachable for engine in self.fleet.engines)
+        return is_reachable and not self._listener.is_draining
 
     async def drain(self) -> None:
         """Fails `/ready`, and returns when the work in hand is done or the grace period is over."""
@@ -91,15 +94,26 @@ class Router:
     async def _assemble(self, stack: AsyncExitStack) -> RequestHandler:
         settings, fleet, clients = self._settings, self.fleet, self._clients
         pool = stack.enter_context(closing(Pool(towards_engines(settings))))
-        prober = Prober(fleet, pool, settings, keeps_clients_keys=lambda: clients.requires_key)
-        stack.callback(prober.close)
-        stack.callback(supervise("outlier detection", OutlierDetector(fleet, pool).watch).cancel)
         scraper = stack.enter_context(closing(Scraper(fleet, pool, settings.health_interval)))
+        judge = Judge(fleet, scraper.ask_for_reading)
+        prober = Prober(
+            fleet,
+            pool,
+            settings,
+            keeps_clients_keys=lambda: clients.requires_key,
+            last_work=lambda engine: judge.records[engine].worked,
+        )
+        stack.callback(prober.close)
         caches = FleetCacheStats(fleet)
         scraper.listeners.append(caches.record)
         PolicyFeed(policy := make_policy(settings.policy), fleet, scraper)
         budget, catalog = Budget(int(settings.max_buffered_mb * MIB)), Catalog(fleet)
-        dispatcher = Dispatcher(fleet, catalog, settings.queue_timeout, budget.limit)
+        dispatcher = Dispatcher(
+            fleet, catalog, settings.queue_timeout, budget.limit, scraper.ask_for_reading
+        )
+        scraper.on_fresh_reading = lambda engine, new: dispatcher.read_gauges(engine, new.gauges)
+        scraper.listeners.append(lambda e, new: judge.on_gauges(e, new.gauges, time.monotonic()))
+        stack.callback(supervise("health sweeps", partial(_sweep, judge, pool)).cancel)
         reloader = None
 
         def config_fault() -> str | None:
@@ -137,13 +151,14 @@ class Router:
             catalog=catalog,
             prober=prober,
             dispatcher=dispatcher,
+            judge=judge,
             pool=pool,
             request_timeout=settings.request_timeout,
             observer=Observers(*observers),
             uuids=UuidOwners(),
             spool=Spool(budget),
             background=await stack.enter_async_context(aclosing(background)),
-            trials=stack.enter_context(closing(Trials(fleet, dispatcher, pool))),
+            trials=stack.enter_context(closing(Trials(fleet, catalog, dispatcher, judge, pool))),
         )
         status = Status(
             settings.policy,
@@ -171,3 +186,13 @@ class Router:
             is_nearly_full=lambda: self._listener.is_nearly_full,
             is_out_of_grace=lambda: self._listener.is_out_of_grace,
         )
+
+
+async def _sweep(judge: Judge, pool: Pool) -> None:
+    while True:
+        before = time.monotonic()
+        await asyncio.sleep(judge.unit / 2)
+        # A request that waits here for a socket, or a reply that waits for a router that was
+        # itself stalled, looks just like one that an engine ignores.
+        now = time.monotonic()
+        judge.sweep(now, is_held_up=now - pool.last_shortage < 1 or now - before > 2 * judge.unit)

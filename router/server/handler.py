@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 import traceback
 from collections.abc import Callable
 from random import getrandbits
@@ -66,7 +67,8 @@ class RequestHandler:
         self._operator_keys = Keys([settings.admin_key, settings.metrics_key])
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        exchange = Exchange(request, request.headers.get(REQUEST_ID) or f"{getrandbits(128):032x}")
+        request_id = request.headers.get(REQUEST_ID) or f"{getrandbits(128):032x}"
+        exchange = Exchange(request, request_id, arrived=time.monotonic())
         if self._origins:
             exchange.permissions = cors.permissions(request, self._origins)
         try:

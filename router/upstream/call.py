@@ -55,6 +55,8 @@ class Call:
     content: Reply
     start: bytes
     events: int = 0  # how many its reader has relayed, if the reply is a stream
+    opening_events = 0  # those of them that came before the model had produced anything
+    failure: int | None = None  # the status that an error event among them stands for
     saw_last_event = False
     _is_for_a_client = True
 
@@ -90,6 +92,11 @@ class Call:
         more = await self.content.readany()
         self.start += more
         return more
+
+    def time_out(self) -> None:
+        """Ends it as if the engine had been silent for too long. Does nothing while it connects."""
+        if self._connection:
+            self._connection.time_out()
 
     async def _reach(self) -> None:
         """Returns once the reply's head is in."""

@@ -1,9 +1,9 @@
 """HTTP/1.1 on one socket to an engine."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from time import monotonic
 from typing import cast
 
 import aiohttp
@@ -51,7 +51,7 @@ class EngineConnection(asyncio.Protocol):
         self._is_writing_paused = self._is_reading_paused = False
 
         self._patience: float = _IDLE_FOR
-        self._active_at = self._timer_due = monotonic()
+        self._active_at = self._timer_due = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -72,7 +72,7 @@ class EngineConnection(asyncio.Protocol):
             return reply
         self._is_counted, self._wants_head_only = is_counted, head.startswith(b"HEAD ")
         self._is_whole, self._since_body = False, 0
-        self._patience, self._active_at = patience, monotonic()
+        self._patience, self._active_at = patience, time.monotonic()
         if self._active_at + patience < self._timer_due:
             self._set_timer(patience)
         if sum(map(len, body)) <= _JOINED_TO_HEAD:
@@ -83,14 +83,17 @@ class EngineConnection(asyncio.Protocol):
 
     def rest(self) -> None:
         """Begins the wait for another request."""
-        self._patience, self._active_at = _IDLE_FOR, monotonic()
+        self._patience, self._active_at = _IDLE_FOR, time.monotonic()
 
     def abort(self) -> None:
         """A plain close would wait to send the rest of the body."""
         self._fail(Died("the router closed the connection"))
 
+    def time_out(self) -> None:
+        self._fail(aiohttp.SocketTimeoutError("the engine went silent"))
+
     def resume_reading(self) -> None:
-        self._is_reading_paused, self._active_at = False, monotonic()
+        self._is_reading_paused, self._active_at = False, time.monotonic()
         self._transport.resume_reading()
 
     # The event loop calls these.
@@ -107,7 +110,7 @@ class EngineConnection(asyncio.Protocol):
         if (reply := self._reply) is None:
             self.abort()
             return
-        self._active_at = monotonic()
+        self._active_at = time.monotonic()
         try:
             self._parser.feed_data(data)
             is_malformed = False
@@ -145,7 +148,7 @@ class EngineConnection(asyncio.Protocol):
         self._is_writing_paused = True
 
     def resume_writing(self) -> None:
-        self._is_writing_paused, self._active_at = False, monotonic()
+        self._is_writing_paused, self._active_at = False, time.monotonic()
         self._send_later(self._unsent)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -189,7 +192,7 @@ class EngineConnection(asyncio.Protocol):
 
     def _send_step(self) -> None:
         if (rest := self._unsent) and not (self._is_writing_paused or self._transport.is_closing()):
-            self._active_at = monotonic()
+            self._active_at = time.monotonic()
             self._write_step(rest)
 
     def _write_step(self, rest: deque[Piece]) -> None:
@@ -206,15 +209,15 @@ class EngineConnection(asyncio.Protocol):
     def _set_timer(self, delay: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer_due = monotonic() + delay
+        self._timer_due = time.monotonic() + delay
         self._timer = self._loop.call_later(delay, self._check_silence)
 
     def _check_silence(self) -> None:
-        silence = 0 if self._is_reading_paused else monotonic() - self._active_at
+        silence = 0 if self._is_reading_paused else time.monotonic() - self._active_at
         if silence < self._patience:
             self._set_timer(min(self._patience - silence, _IDLE_FOR))
         else:
-            self._fail(aiohttp.SocketTimeoutError("the engine went silent"))
+            self.time_out()
 
     def _fail(self, error: Exception) -> None:
         reply, self._reply, self._unsent = self._reply, None, None

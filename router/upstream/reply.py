@@ -33,7 +33,7 @@ class Reply:
         self.sink: Sink | None = None  # which takes the body in place of `hold`
         self._source = source
         self._held = b""
-        self._is_paused = False
+        self.is_paused = False
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -65,11 +65,11 @@ class Reply:
         The task sleeps until the end, except to wait for `drain` whenever the sink is full.
         """
         if self._held:
-            self._is_paused |= sink(self._take())
+            self.is_paused |= sink(self._take())
         self.sink = sink
         try:
             while not self.has_ended:
-                if self._is_paused:
+                if self.is_paused:
                     await drain()
                 if not self.has_ended:
                     await self._next_change()
@@ -87,7 +87,7 @@ class Reply:
         return len(self._held) >= _READ_AHEAD
 
     def on_pause(self) -> None:
-        self._is_paused = True
+        self.is_paused = True
         self._wake()
 
     def on_end(self, error: Exception | None = None) -> None:
@@ -99,8 +99,8 @@ class Reply:
         return held
 
     def _next_change(self) -> asyncio.Future[None]:
-        if self._is_paused:
-            self._is_paused = False
+        if self.is_paused:
+            self.is_paused = False
             self._source.resume_reading()
         self._waiter = asyncio.get_running_loop().create_future()
         return self._waiter

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from limpet.router.upstream import connection
@@ -15,5 +17,5 @@ async def rig():
 def silence_clock(monkeypatch):
     """Holds the clock by which the router times an engine's silence, or an idle connection."""
     clock = HeldClock()
-    monkeypatch.setattr(connection, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(connection, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock

@@ -47,7 +47,8 @@ class FakeEngine:
         self.reads = self.records = True
         self.received = []
         self.answer = self.ok
-        self.open_requests = 0
+        self.answer_probe = self.ok  # None treats the router's probes like any request
+        self.open_requests = self.probes = 0
         self._server = None
 
     async def ok(self, request):
@@ -93,6 +94,9 @@ class FakeEngine:
         if request.path == "/v1/models":
             cards = [{"id": model, "owned_by": self.owner} for model in self.models]
             return web.json_response({"object": "list", "data": cards}, status=self.listing)
+        if request.headers.get("X-Request-Id") == "limpet-probe":
+            self.probes += 1
+            return await (self.answer_probe or self.answer)(request)
         self.open_requests += 1
         try:
             if not self.reads:

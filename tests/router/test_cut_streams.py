@@ -53,13 +53,14 @@ async def anthropic_messages(url):
 async def test_the_sdks_raise_on_a_cut_stream(
     rig, silence_clock, monkeypatch, client, first, error, half_an_event, ending
 ):
-    if ending == "abort":  # which follows the first event, and that may be held back for a second
-        monkeypatch.setattr("limpet.router.forwarding.true_status._LONGEST_HOLD", 0.01)
+    monkeypatch.setattr("limpet.router.forwarding.true_status._LONGEST_HOLD", 0.01)
     await rig.start(2, request_timeout=0.3)
     began = asyncio.Event()
 
     async def end(request):
-        await (began.wait() if ending == "abort" else silence_clock.run())
+        await began.wait()
+        if ending == "silence":
+            await silence_clock.run()
         request.transport.abort()
 
     for engine in rig.engines:

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
 
-from limpet.router.forwarding.dispatcher import Dispatcher
-from limpet.router.forwarding.ticket import Ticket
 from limpet.router.http.errors import Refusal
 from limpet.router.media.hints import RoutingHints
 from limpet.router.placement.pinned import PinnedToEngine, PinnedToKey
+from limpet.router.placement.priority import Priority
 from limpet.router.placement.rendezvous import rank
 from limpet.router.placement.simple import LeastLoaded
 from limpet.router.placement.sticky import Sticky
+from limpet.router.queue.dispatcher import Dispatcher
+from limpet.router.queue.ticket import Ticket
 from tests.router import test_fleet_machine as fleet_machine
 from tests.router.machines import QUICK, listing, location
 
@@ -39,11 +40,14 @@ class Request:
     async def run(self, dispatcher):
         with suppress(Refusal):
             while True:
-                async with dispatcher.slot(self.ticket) as (self.engine, _):
+                self.engine, _ = await dispatcher.acquire(self.ticket)
+                try:
                     assert self.engine.in_flight <= fleet_machine.CAP
                     if await self.outcomes.get() == "answered":
                         return
                     self.ticket.shunned.add(self.engine)
+                finally:
+                    dispatcher.release(self.ticket)
                 self.engine = None
 
 
@@ -76,10 +80,13 @@ class DispatcherMachine(fleet_machine.FleetMachine):
         plans=st.lists(plans, min_size=1, max_size=5),
         model=st.sampled_from([*fleet_machine.MODELS, None]),
         size=st.integers(0, 40),
+        client=st.sampled_from("pq"),
+        priority=st.sampled_from(Priority),
     )
-    def arrive(self, plans, model, size):
+    def arrive(self, plans, model, size, client, priority):
         for plan in plans:
-            self.requests.append(request := Request(Ticket(plan, model, size)))
+            ticket = Ticket(plan, model, len(self.requests), size, client=client, priority=priority)
+            self.requests.append(request := Request(ticket))
             request.task = self.start(request.run(self.dispatcher))
         self.do()
 
@@ -121,7 +128,7 @@ class DispatcherMachine(fleet_machine.FleetMachine):
         stranded = [
             request.ticket.size
             for request in self.waiting
-            if not any(each.capacity for each in self.catalog.engines_for(request.ticket.model))
+            if not any(each.is_reachable for each in self.catalog.engines_for(request.ticket.model))
         ]
         assert not self.fleet.can_serve or sum(stranded) <= BUDGET // 2
 

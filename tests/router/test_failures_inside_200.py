@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from limpet.router.forwarding import true_status
 from limpet.router.http.answers import status_of_answer, status_of_events
 from tests.bodies import chat, encode, image
-from tests.router.faults import stream, until_nothing_is_held
+from tests.router.faults import EVENTS, stream, until_nothing_is_held
 from tests.router.rig import CHAT, placed
 from tests.waiting import PATIENCE, until
 
@@ -32,6 +32,17 @@ def completion(finish_reason, **choice):
     return {"choices": [{"finish_reason": finish_reason, **choice}]}
 
 
+def failed(message):
+    error = {"code": "server_error", "message": message}
+    return {"object": "response", "status": "failed", "output": [], "error": error}
+
+
+def ended_turn(tokens):
+    delta, usage = {"stop_reason": "end_turn"}, {"output_tokens": tokens}
+    return data(type="message_delta", delta=delta, usage=usage)
+
+
+QUEUE_IS_FULL = "The request queue is full."
 ROLE, TOKEN = chunk(role="assistant", content=""), chunk(content="Hi")
 ABORT, DONE = chunk("abort", content=""), b"data: [DONE]\n\n"
 CREATED, STARTED = data(type="response.created"), data(type="message_start")
@@ -52,15 +63,33 @@ MOVED_STREAMS = {
     "anthropic's overload": ("busy", STARTED, data(error={"type": "overloaded_error"})),
     "anthropic's abort": ("busy", STARTED, data(type="message_delta", delta={"stop_reason": None})),
     "failed response": ("error", CREATED, data(type="response.failed", response={})),
+    "full, on Responses": (
+        "busy",
+        CREATED,
+        data(type="response.failed", response=failed(QUEUE_IS_FULL)),
+    ),
+    "abort, on Responses": (
+        "busy",
+        CREATED,
+        data(type="response.failed", response=failed("Aborted")),
+    ),
+    "paused, on Responses": ("busy", CREATED, data(type="response.in_progress")),
+    "sglang's abort, on Anthropic": ("busy", STARTED, data(type="ping"), ended_turn(0)),
+    "error after comments": ("error", b": keep-alive\n\n", error(500), DONE),
+    "running timeout": (
+        "error",
+        data(error={"message": "Request running timeout reached.", "code": 503}),
+    ),
     "cancelled response": ("busy", CREATED, data(type="x", response={"status": "cancelled"})),
 }
 KEPT_STREAMS = {
     "bad request": (400, error(400), DONE),
-    "error after output": (200, ROLE, TOKEN, error(500), DONE),
+    "error after output": (500, ROLE, TOKEN, error(500), DONE),
     "abort after output": (200, ROLE + TOKEN + ABORT + DONE),
     "abort with output": (200, ROLE, chunk("abort", content="Hi"), DONE),
     "abort after reasoning": (200, ROLE, chunk(reasoning="Hm"), ABORT, DONE),
     "empty answer": (200, ROLE, chunk("stop"), DONE),
+    "empty turn": (200, STARTED, ended_turn(1)),
     "text about errors": (200, chunk(content='{"error": {"code": 500}}'), DONE),
     "only the role": (200, ROLE),
 }
@@ -70,6 +99,9 @@ ABORTED = [
     completion("abort", token_ids=[]),
     {"object": "response", "status": "cancelled", "output": []},
     {"type": "message", "content": [], "stop_reason": None, "usage": {"output_tokens": 0}},
+    {"type": "message", "content": [], "stop_reason": "end_turn", "usage": {"output_tokens": 0}},
+    failed("Generation aborted"),
+    failed(QUEUE_IS_FULL),
     SGLANG_ABORT,
 ]
 ANSWERED = [
@@ -77,7 +109,9 @@ ANSWERED = [
     completion("abort", token_ids=[7]),
     completion("stop", message={"content": "abort"}),
     {"object": "response", "status": "cancelled", "output": [{"content": [{"text": "Hi"}]}]},
-    {"type": "message", "stop_reason": "end_turn", "usage": {"output_tokens": 0}},
+    {"type": "message", "stop_reason": "end_turn", "usage": {"output_tokens": 1}},
+    {"type": "message", "stop_reason": "max_tokens", "usage": {"output_tokens": 0}},
+    failed("Generation aborted") | {"output": [{"content": [{"text": "Hi"}]}]},
     SGLANG_ABORT | {"text": "Hi"},
 ]
 
@@ -152,6 +186,33 @@ async def test_a_request_passes_any_number_of_stopping_engines(rig):
     assert await (await rig.post(chat(image(1)))).json() == {"engine": last.name}
 
 
+async def test_a_400_that_wraps_a_full_queue_goes_elsewhere(rig):
+    async def refuse(request):
+        return web.json_response({"error": {"message": QUEUE_IS_FULL, "code": 400}}, status=400)
+
+    await rig.start(2)
+    home, second = rig.ranking(image(1))
+    home.answer = refuse
+    assert placed(await rig.post(chat(image(1))))[0] == second.name
+
+
+async def test_a_stream_that_a_paused_engine_cuts_waits_for_it(rig):
+    async def cut(request):
+        await asyncio.sleep(0.01)  # so that the opening event is likely to be read first
+        request.transport.close()
+
+    async def refuse(request):
+        return web.Response(body=error(503) + DONE, headers=EVENTS)
+
+    [engine] = (await rig.start(1)).engines
+    stream(engine, CREATED, cut)
+    engine.answer_probe = refuse
+    reply = rig.post_soon({"input": "Hi", "stream": True}, path="/v1/responses")
+    await until(lambda: len(engine.received) > 2 or reply.done())
+    engine.answer = engine.ok
+    assert (await reply).status == 200
+
+
 async def test_an_error_that_every_engine_gives_is_passed_on_and_ejects_nobody(rig):
     await rig.start(3)
     for engine in rig.engines:
@@ -201,5 +262,5 @@ JSON = st.recursive(
 
 @given(JSON)
 def test_any_reply_has_a_status(document):
-    assert status_of_answer(encode(document)) in (200, 503)
+    assert status_of_answer(encode(document)) in (200, *range(400, 600))
     assert status_of_events(b"data: %b\n\n" % encode(document)) in (None, 200, *range(400, 600))

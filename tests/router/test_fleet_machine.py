@@ -57,17 +57,22 @@ class FleetMachine(AsyncMachine):
         assert not engine.capacity
 
     @precondition(lambda self: self.known)
-    @rule(data=st.data(), pause=st.sampled_from([0, NEVER]))
-    def fail_requests(self, data, pause):
-        if (engine := self.any_engine(data)).capacity:
-            self.do(lambda: self.fleet.eject(engine, "errors", pause))
+    @rule(data=st.data())
+    def take_a_step_through_an_ejection(self, data):
+        engine = self.any_engine(data)
+        steps = {
+            State.UP: lambda: self.fleet.eject(engine, "errors"),
+            State.EJECTED: lambda: self.fleet.put_on_trial(engine),
+            State.ON_TRIAL: lambda: self.fleet.bring_up(engine),
+        }
+        self.do(steps.get(engine.state, lambda: None))
 
     @precondition(lambda self: self.known)
-    @rule(data=st.data())
-    def serve_a_request(self, data):
+    @rule(data=st.data(), is_asleep=st.booleans())
+    def sleep_or_wake(self, data, is_asleep):
         engine = self.any_engine(data)
-        self.do(lambda: self.fleet.credit(engine))
-        assert engine.state is not State.ON_TRIAL
+        self.do(lambda: self.fleet.set_asleep(engine, is_asleep))
+        assert not (is_asleep and engine.capacity)
 
     @precondition(lambda self: self.known)
     @rule(data=st.data(), is_drained=st.booleans())
@@ -85,12 +90,6 @@ class FleetMachine(AsyncMachine):
     @invariant()
     def observers_have_heard_of_every_change(self):
         assert self.as_last_told == self.summary()
-
-    @invariant()
-    def every_ejection_has_an_end(self):
-        for engine in self.fleet.engines:
-            if engine.state is State.EJECTED:
-                assert not engine.trial_timer.cancelled()
 
     def check_at_rest(self):
         self.do(lambda: self.fleet.become([]))

@@ -2,17 +2,18 @@
 
 import asyncio
 import sys
+import time
 import tracemalloc
 
 import pytest
 
 from limpet.router.fleet.catalog import Catalog
 from limpet.router.fleet.fleet import Fleet
-from limpet.router.forwarding.dispatcher import Dispatcher
-from limpet.router.forwarding.ticket import Ticket
 from limpet.router.http.sse import EventSplitter
 from limpet.router.placement.pinned import PinnedToKey
 from limpet.router.placement.simple import LeastLoaded
+from limpet.router.queue.dispatcher import Dispatcher
+from limpet.router.queue.ticket import Ticket
 from tests.router.machines import listing, location
 
 CHANGES = {
@@ -46,8 +47,7 @@ async def steps_of(change, plan, engines, waiting):
         fleet.mark_listed(engine, listing("m"))
 
     async def request():
-        async with dispatcher.slot(Ticket(plan, "m", size=0)):
-            await asyncio.Future()
+        await dispatcher.acquire(Ticket(plan, "m", issued=time.monotonic()))
 
     requests = [asyncio.create_task(request()) for _ in range(engines + waiting)]
     await asyncio.sleep(0)

@@ -7,7 +7,6 @@ import sys
 import pytest
 from aiohttp import web
 
-from tests.bodies import chat
 from tests.router.faults import EVENTS, head, stream, until_nothing_is_held
 
 LARGE = b"".join(b"data: %08d%b\n\n" % (n, b"a" * 4000) for n in range(3000))
@@ -71,15 +70,3 @@ async def test_a_client_that_reads_slowly_but_steadily_gets_it_all(rig, silence_
     is_whole = reply.partition(b"\r\n\r\n")[2] == LARGE
     assert is_whole
     await until_nothing_is_held(rig)
-
-
-async def test_a_streams_usage_is_kept_when_its_client_leaves_at_done(rig):
-    await rig.start(1)
-    end = b'data: {"usage": {"prompt_tokens": 7}}\n\ndata: [DONE]\n\n'
-    began = asyncio.Event()
-    never = asyncio.Event()
-    stream(rig.engines[0], b"data: 1\n\n", lambda _: began.wait(), end, lambda _: never.wait())
-    async with rig.client.post("/v1/chat/completions", json=chat(stream=True)) as reply:
-        began.set()
-        await reply.content.readuntil(b"[DONE]")
-    await rig.until_metric("limpet_client_prompt_tokens_total", 7)

@@ -185,3 +185,4 @@ async def test_a_client_that_leaves_at_the_last_event_keeps_its_usage(rig):
         await reply.content.readuntil(DONE)
         reply.close()
     await rig.until_metric("limpet_client_prompt_tokens_total", 7)
+    assert await rig.metric("limpet_requests_total", status="200") == 1

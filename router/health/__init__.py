@@ -1,0 +1,1 @@
+"""Finds the engines that pass their health checks and still fail requests. No I/O and no clock."""

@@ -1,0 +1,138 @@
+"""What lately became of one engine's requests."""
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass
+from enum import StrEnum
+from math import inf
+from typing import NamedTuple, Protocol
+
+from ..placement.gauges import Gauges
+
+_OUTCOMES = 10
+_HALF_LIFE = 1800  # seconds, of the memory of a stall
+
+
+class Symptom(StrEnum):
+    """How an engine fails. The value is shown as its trouble."""
+
+    ERRORS = "it fails requests that other engines serve"
+    CUTS = "it cuts its replies short"
+    STALLS = "its streams stop part-way"
+    TIMEOUTS = "its requests time out"
+    SILENCE = "it has stopped working on requests"
+
+
+class Failure(NamedTuple):
+    """A failed request that may be the engine's doing."""
+
+    symptom: Symptom
+    sent: float
+    ended: float
+    key: Hashable  # what placed it there. None if the request is known to be sound.
+
+
+class Attempt(Protocol):
+    """A request that an engine has now."""
+
+    @property
+    def sent(self) -> float: ...
+
+    @property
+    def is_streamed(self) -> bool: ...
+
+    @property
+    def output(self) -> int:
+        """The events of its stream, once it has more than those that any stream opens with."""
+
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether its stream waits for a client that reads slowly."""
+
+    def recall(self) -> None:
+        """Moves it to another engine if that is safe, or ends it if its stream has begun."""
+
+
+@dataclass(slots=True)
+class Progress:
+    """How much output an attempt had when it was last seen to grow."""
+
+    output: int = 0
+    since: float = inf
+
+
+class Record:
+    """One engine's open requests, latest outcomes and signs of work, in bounded memory."""
+
+    def __init__(self) -> None:
+        self.attempts: dict[Attempt, Progress] = {}  # the oldest first
+        self.outcomes: deque[Failure | None] = deque(maxlen=_OUTCOMES)  # None is a success
+        self.cleared = -inf  # nothing that was sent before then is held against it
+        self.served = -inf  # when it last finished a request, or advanced a stream
+        self.worked = -inf  # the same, or its counters rose, or it answered a probe
+        self.silent_since = inf  # it has had work to do since then, and shown none
+        self.probed = inf  # when the first probe went out that it has yet to answer
+        self.longest_stall = 0.0  # for which it kept a probe waiting, and then went on working
+        self.gauges: Gauges | None = None
+        self.ejected_until, self.ejected_for = -inf, 0.0
+
+    @property
+    def failures(self) -> list[Failure]:
+        return list(filter(None, self.outcomes))
+
+    def on_send(self, attempt: Attempt) -> None:
+        self.attempts[attempt] = Progress()
+        self.silent_since = min(self.silent_since, attempt.sent)
+
+    def on_success(self, attempt: Attempt, now: float) -> None:
+        del self.attempts[attempt]
+        self.outcomes.append(None)
+        self.served = now
+        self.on_work(now)
+
+    def on_refusal(self, attempt: Attempt, status: int, now: float) -> None:
+        """An API server may refuse a bad request without asking its model, which shows nothing."""
+        del self.attempts[attempt]
+        if status >= 429 or not (self.attempts or self.silent_since < attempt.sent):
+            self.on_reply(now)
+
+    def on_failure(self, failure: Failure) -> None:
+        if failure.sent >= self.cleared:
+            self.outcomes.append(failure)
+
+    def settle_blame(self, *, is_at_fault: bool) -> None:
+        """For the failures that their own requests may have caused."""
+        for index, failure in enumerate(list(self.outcomes)):
+            if failure and failure.key is not None:
+                self.outcomes[index] = failure._replace(key=None) if is_at_fault else None
+
+    def on_work(self, now: float) -> None:
+        self.longest_stall *= 0.5 ** ((now - self.worked) / _HALF_LIFE)
+        self.worked, self.longest_stall = now, max(self.longest_stall, now - self.probed)
+        self.on_reply(now)
+
+    def on_reply(self, now: float) -> None:
+        """Even a refusal shows that it is not hung."""
+        self.silent_since, self.probed = now if self.attempts else inf, inf
+
+    def on_gauges(self, now: float, gauges: Gauges) -> None:
+        """A long prompt adds to no counter until its end, but takes KV memory as it goes."""
+        before, self.gauges = self.gauges, gauges
+        if before and (
+            (gauges.tokens or 0) > (before.tokens or 0)
+            or (
+                before.running == gauges.running and (gauges.kv_usage or 0) > (before.kv_usage or 1)
+            )
+        ):
+            self.on_work(now)
+
+    def watch(self, attempt: Attempt, progress: Progress, now: float) -> None:
+        if (output := attempt.output) > progress.output:
+            progress.output, progress.since, self.served = output, now, now
+            self.on_work(now)
+        elif attempt.is_backed_up:
+            progress.since = now
+
+    def clear(self, now: float) -> None:
+        self.cleared = now
+        self.outcomes.clear()
