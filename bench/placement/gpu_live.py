@@ -12,6 +12,7 @@ from limpet.router.config.settings import RouterSettings
 from limpet.router.placement.policies import POLICY_NAMES
 
 from ..contenders import BenchError, running_several
+from ..simulation.gpu_engine import GpuEngine
 from ..simulation.world import SCRAPE_INTERVAL, Timing
 from ..statistics import percentile
 from .gpu_client import GpuClient, visits_of
@@ -59,7 +60,8 @@ async def play_workload_live(
     workload: Workload, contender: str, routers: int, speed: float, settings: PlacementSettings
 ) -> tuple[Score, Overhead]:
     clock, visits = ScaledClock(speed), dict[str, Visit]()
-    stand_ins = [GpuStandIn(clock, settings.engine_speed, visits) for _ in range(settings.engines)]
+    models = [GpuEngine(clock, settings.engine_speed) for _ in range(settings.engines)]
+    stand_ins = [GpuStandIn(clock, each, visits) for each in models]
     flags = keeping_pace(speed) if contender in POLICY_NAMES else []
     async with AsyncExitStack() as stack:
         engines = [(await stack.enter_async_context(each)).url for each in stand_ins]
@@ -81,7 +83,7 @@ async def play_workload_live(
     lag = percentile(clock.lags, 99)
     stay = fmean(visit.ended - visit.received for visit in visits.values())
     is_spoiled = max(delay, percentile(clock.lags, 90)) * speed > _MOST_DELAY * stay
-    score = Score.of(timings, [each.engine for each in stand_ins], bool(workload.times))
+    score = Score.of(timings, models, bool(workload.times))
     return score, Overhead(speed, delay, lag, is_spoiled)
 
 

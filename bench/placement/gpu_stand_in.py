@@ -1,4 +1,4 @@
-"""The GPU engine model behind a socket, where it answers and reports on itself as vLLM does."""
+"""An engine model behind a socket, where it answers and reports on itself as vLLM does."""
 
 import asyncio
 import json
@@ -10,13 +10,17 @@ from math import inf
 import msgspec
 from aiohttp import web
 
-from ..simulation.engine import Job
-from ..simulation.gpu_engine import KV_TOKENS, GpuEngine
-from ..simulation.traffic import Request
+from limpet.router.http.headers import PROBE_ID
+from limpet.router.media.hints import RoutingHints
+
+from ..simulation.engine import EngineModel, Job
+from ..simulation.traffic import Part, Request
 from ..stand_in import StandInServer
 from .scaled_clock import ScaledClock
 
 ID_HEADER = "X-Request-Id"  # one that every router passes on
+_AS_GOOD_AS_HUNG = 60  # seconds
+_PROBE = Request([Part(prefix=0, tokens=16, media=None)], 8, RoutingHints())
 _MESSAGE = {"role": "assistant", "content": "OK"}
 
 
@@ -55,12 +59,13 @@ class GpuStandIn(StandInServer):
     def __init__(
         self,
         clock: ScaledClock,
-        speed: float,
+        engine: EngineModel,
         visits: Mapping[str, Visit],
-        kv_tokens: int = KV_TOKENS,
+        metrics_delay: float = 0,
     ) -> None:
         super().__init__()
-        self.engine = GpuEngine(clock, speed, kv_tokens)
+        self.engine = engine
+        self._metrics_delay = metrics_delay
         self._clock = clock
         self._visits = visits
 
@@ -70,6 +75,10 @@ class GpuStandIn(StandInServer):
     async def _metrics(self, _: web.Request) -> web.Response:
         self._clock.catch_up()
         engine, gauges = self.engine, self.engine.gauges()
+        if self._metrics_delay:
+            await asyncio.sleep(min(self._metrics_delay, _AS_GOOD_AS_HUNG))
+        if gauges is None:
+            raise web.HTTPNotFound
         values = {
             "num_requests_running": gauges.running,
             "num_requests_waiting": gauges.waiting,
@@ -78,17 +87,21 @@ class GpuStandIn(StandInServer):
             "prompt_tokens_cached_total": engine.hits,
             "prefix_cache_queries_total": engine.queries,
             "prefix_cache_hits_total": engine.hits,
-            "generation_tokens_total": engine.generated_so_far,
+            "generation_tokens_total": gauges.tokens,
         }
         labels = 'engine="0",model_name="stand-in"'
         config = f'enable_prefix_caching="True",kv_cache_size_tokens="{gauges.kv_tokens}"'
-        lines = [f"vllm:{name}{{{labels}}} {value}\n" for name, value in values.items()]
-        lines.append(f'vllm:cache_config_info{{engine="0",{config}}} 1.0\n')
-        return web.Response(text="".join(lines))
+        lines = [f"{name}{{{labels}}} {n}" for name, n in values.items() if n is not None]
+        lines += [
+            f'num_requests_waiting_by_reason{{{labels},reason="deferred"}} {gauges.deferred}',
+            f'cache_config_info{{engine="0",{config}}} 1.0',
+        ]
+        return web.Response(text="".join(f"vllm:{line}\n" for line in lines))
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         options = msgspec.json.decode(await request.read(), type=_Options)
-        if (visit := self._visits.get(request.headers.get(ID_HEADER, ""))) is None:
+        key = request.headers.get(ID_HEADER, "")
+        if (visit := Visit(_PROBE) if key == PROBE_ID else self._visits.get(key)) is None:
             raise web.HTTPBadRequest(text=f"the request's {ID_HEADER} did not reach the engine")
         has_begun, has_ended = self._submit(visit)
         prompt, answer = visit.request.prompt_tokens, visit.request.answer_tokens

@@ -35,14 +35,14 @@ def simulate(
     names = [f"engine-{number}" for number in range(settings.engines)]
     engines = [_PooledEngine(clock, settings, pooled) for _ in names]
     models = [QueueingRouter(policy, names, clock) for _ in range(routers)]
-    bursts = [list(map(_burst_of, session)) for session in sessions]
+    bursts = [list(map(burst_of, session)) for session in sessions]
     traffic = Traffic(sessions=bursts, clients=settings.clients)
     timings = World(clock, engines, models, settings.seed).play(traffic)
     waits = [timing.first_token - timing.sent for timing in timings]
     return Outcome.of([engine.cache for engine in engines], pooled, waits, clock.now)
 
 
-def _burst_of(step: Step) -> Burst:
+def burst_of(step: Step) -> Burst:
     """An image engine makes a token in a millisecond, and cares for no prefix or size."""
     keys = (xxh3_64_intdigest(image.encode()) for image in step.images)
     parts = [Part(prefix=key, tokens=1, media=key) for key in keys]

@@ -46,7 +46,7 @@ def _new_reply(rng: Random, tokens: int) -> Piece:
     return Piece(_name(rng), tokens, role="assistant")
 
 
-def _new_image(rng: Random, tokens: int) -> Piece:
+def new_image(rng: Random, tokens: int) -> Piece:
     return Piece(_name(rng), tokens, "image")
 
 
@@ -57,7 +57,7 @@ def _poisson(rng: Random, rates: Sequence[float]) -> list[float]:
 def llmd(rng: Random, scale: float) -> Workload:
     """llm-d's multimodal guide: 600 groups of three images, each with five prompts."""
     groups = [
-        ([_new_image(rng, 880) for _ in range(3)], [new_text(rng, 1200) for _ in range(5)])
+        ([new_image(rng, 880) for _ in range(3)], [new_text(rng, 1200) for _ in range(5)])
         for _ in range(round(600 * scale))
     ]
     times = _poisson(rng, [5 * scale] * round(3000 * scale) + [40 * scale] * round(6000 * scale))
@@ -77,7 +77,7 @@ def mixed(rng: Random, scale: float) -> Workload:
             sets.append(media := [Piece(_name(rng), log_normal(rng, 1e4, 2e4, 65_536), "video")])
         else:
             sizes = [log_normal(rng, 540, 1224, 1280) for _ in range(log_normal(rng, 1.3, 3.5))]
-            sets.append(media := [_new_image(rng, size) for size in sizes])
+            sets.append(media := [new_image(rng, size) for size in sizes])
         text = new_text(rng, log_normal(rng, 106, 1914, 3200))
         asks.append([Ask([SYSTEM, *media, text], [log_normal(rng, 100, 264)])])
     return Workload(asks, times, is_streamed=True)
@@ -89,7 +89,7 @@ def osworld(rng: Random, scale: float) -> Workload:
 
     def task() -> Iterator[Ask]:
         steps = rng.randint(6, 20)
-        turns = [(_new_reply(rng, 90), _new_image(rng, 2040)) for _ in range(steps)]
+        turns = [(_new_reply(rng, 90), new_image(rng, 2040)) for _ in range(steps)]
         goal, actions = new_text(rng, 60), [new_text(rng, 20) for _ in range(steps)]
         for step in range(steps):
             dropped = max(0, step - 4)
@@ -107,7 +107,7 @@ def chats(rng: Random, scale: float) -> Workload:
         pieces = [SYSTEM]
         for turn in range(rng.randint(2, 9)):
             if turn == 0 or rng.random() < 0.5:
-                pieces.append(_new_image(rng, log_normal(rng, 900, 2500)))
+                pieces.append(new_image(rng, log_normal(rng, 900, 2500)))
             pieces.append(new_text(rng, log_normal(rng, 40, 120)))
             yield Ask(pieces.copy(), [answer := log_normal(rng, 100, 264)])
             pieces.append(_new_reply(rng, answer))
@@ -120,7 +120,7 @@ def rollouts(rng: Random, scale: float) -> Workload:
     """RL: eight copies at once of a new prompt."""
 
     def group() -> Ask:
-        pieces = [SYSTEM, _new_image(rng, log_normal(rng, 1000, 2500)), new_text(rng, 150)]
+        pieces = [SYSTEM, new_image(rng, log_normal(rng, 1000, 2500)), new_text(rng, 150)]
         return Ask(pieces, [log_normal(rng, 300, 900)] * 8)
 
     return Workload([[group()] for _ in range(round(700 * scale))], clients=round(64 * scale))
@@ -129,7 +129,7 @@ def rollouts(rng: Random, scale: float) -> Workload:
 def ocr(rng: Random, scale: float) -> Workload:
     """One prompt, and never the same page."""
     prompt = Piece("ocr", 80)
-    pages = (_new_image(rng, log_normal(rng, 1300, 2500)) for _ in range(round(5000 * scale)))
+    pages = (new_image(rng, log_normal(rng, 1300, 2500)) for _ in range(round(5000 * scale)))
     asks = [[Ask([prompt, page], [log_normal(rng, 400, 1000)])] for page in pages]
     return Workload(asks, clients=round(128 * scale))
 
@@ -138,7 +138,7 @@ def fewshot(rng: Random, scale: float) -> Workload:
     """One of 24 long texts, then a new image."""
     texts = [new_text(rng, 6000) for _ in range(24)]
     asks = [
-        [Ask([rng.choice(texts), _new_image(rng, 600)], [rng.randint(30, 80)])]
+        [Ask([rng.choice(texts), new_image(rng, 600)], [rng.randint(30, 80)])]
         for _ in range(round(6000 * scale))
     ]
     return Workload(asks, clients=round(64 * scale))

@@ -29,6 +29,15 @@ class ApartRun(Run):
     first_tokens: dict[str, dict[str, float]]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ThroughputRun(Run):
+    """A load's requests a second: with no queue, on default settings, and sent as `low`."""
+
+    flood: float
+    default: float
+    low: float
+
+
 @dataclass(frozen=True)
 class Share:
     """What one client got, and for how much of the time it wanted more."""

@@ -13,7 +13,7 @@ from ..placement.gpu_client import GpuClient, visits_of
 from ..placement.gpu_stand_in import GpuStandIn, Visit
 from ..placement.prompts import body_of
 from ..placement.workloads import Ask, chats, ocr
-from ..simulation.gpu_engine import KV_TOKENS
+from ..simulation.gpu_engine import KV_TOKENS, GpuEngine
 from .results import EqualClientsRun, QuestionsRun
 from .settings import SharingSettings
 from .setups import Setup
@@ -129,7 +129,7 @@ async def _traffic(
     setup: Setup, routers: int, kv_tokens: int, settings: SharingSettings
 ) -> AsyncIterator[_Traffic]:
     clock, visits = SlowStartClock(settings.speed), dict[str, Visit]()
-    stand_ins = [GpuStandIn(clock, 1, visits, kv_tokens) for _ in range(ENGINES)]
+    stand_ins = [GpuStandIn(clock, GpuEngine(clock, 1, kv_tokens), visits) for _ in range(ENGINES)]
     async with AsyncExitStack() as stack:
         engines = [(await stack.enter_async_context(each)).url for each in stand_ins]
         urls = await stack.enter_async_context(setup.routers(routers, engines, settings.speed))

@@ -66,17 +66,12 @@ class GpuEngine:
 
     def gauges(self) -> Gauges:
         running = len(self._running) + self._starting + (self._prefill is not None)
-        return Gauges(running, len(self._waiting), self._kv.usage, self._kv.capacity)
-
-    @property
-    def generated_so_far(self) -> int:
-        """`generated`, and the part of the current stretch that has passed."""
-        if self._stretch is None:
-            return self.generated
-        start, length, steps = self._stretch
-        return self.generated + min(steps, int((self._clock.now - start) / length)) * len(
-            self._running
-        )
+        generated = self.generated
+        if self._stretch:
+            start, length, steps = self._stretch
+            generated += min(steps, int((self._clock.now - start) / length)) * len(self._running)
+        kv = self._kv
+        return Gauges(running, len(self._waiting), kv.usage, kv.capacity, tokens=generated)
 
     def _step(self) -> None:
         decoding = len(self._running)

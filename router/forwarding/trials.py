@@ -22,7 +22,7 @@ from ..health.judge import Judge
 from ..health.record import Symptom
 from ..http.answers import BUSY, FAILED, OK, failure_in
 from ..http.errors import Refusal
-from ..http.headers import REQUEST_ID
+from ..http.headers import PROBE_ID, REQUEST_ID
 from ..http.sse import EventSplitter
 from ..placement.pinned import Pinned, PinnedToEngine
 from ..queue.dispatcher import Dispatcher
@@ -129,7 +129,7 @@ class Trials:
     async def _probe(self, engine: Engine) -> int:
         model = next(iter(engine.listing.cards if engine.listing else ()), None)
         body = json.dumps(_PROBE | ({"model": model} if model else {})).encode()
-        headers = CIMultiDict({"Content-Type": "application/json", REQUEST_ID: "limpet-probe"})
+        headers = CIMultiDict({"Content-Type": "application/json", REQUEST_ID: PROBE_ID})
         probe = Outgoing("POST", "/v1/chat/completions", headers, [body])
         status, symptom = await self._send(engine, probe, _PATIENCE * self._judge.unit)
         self._judge.on_probe_end(engine, status, symptom, time.monotonic())

@@ -17,3 +17,4 @@ HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
     | {"proxy-connection", "proxy-authenticate", "proxy-authorization"}
 )
+PROBE_ID = "limpet-probe"  # the request id of the router's own short request

@@ -16,6 +16,7 @@ from limpet.bench.placement.score import Score
 from limpet.bench.placement.settings import PlacementSettings
 from limpet.bench.placement.traces import read_trace
 from limpet.bench.simulation.world import Timing
+from limpet.bench.simulation.gpu_engine import GpuEngine
 from limpet.router.fleet.exposition import Exposition
 from tests.cli.process import run
 
@@ -113,7 +114,7 @@ async def test_the_stand_in_speaks_as_vllm_does():
     pieces = [Piece("page", 1000, "image")]
     visit = Visit(request_of(pieces, 3, is_streamed=False))
     async with (
-        GpuStandIn(ScaledClock(100), 1, {"7": visit}) as engine,
+        GpuStandIn(clock := ScaledClock(100), GpuEngine(clock), {"7": visit}) as engine,
         aiohttp.ClientSession(engine.url, headers={ID_HEADER: "7"}) as http,
     ):
 

@@ -1,0 +1,129 @@
+"""Loads on which a queue that goes by the engines' gauges could cost throughput."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from math import inf
+from random import Random
+from typing import NamedTuple
+
+from limpet.router.media.hints import RoutingHints
+from limpet.router.placement.gauges import Gauges
+
+from ..placement.prompts import Piece, body_of, parts_of
+from ..placement.settings import PlacementSettings
+from ..placement.simulation import burst_of
+from ..placement.workload import draw_sessions
+from ..placement.workloads import SYSTEM, log_normal, new_image, new_text
+from ..simulation.clock import Clock
+from ..simulation.engine import EngineModel, Job
+from ..simulation.gpu_engine import GpuEngine
+from ..simulation.image_engine import ImageEngine
+from ..simulation.seat_engine import SECONDS_PER_TOKEN, SeatEngine
+from ..simulation.traffic import Request
+
+_SEATS, _SECONDS = 128, 5
+
+
+class Volley(NamedTuple):
+    """Requests that a client sends at once, with their bodies. It awaits them all, and pauses."""
+
+    asks: Sequence[tuple[bytes, Request]]
+    pause: float = 0
+
+
+class Work(NamedTuple):
+    """A fleet's size, and sessions that its clients take in turn."""
+
+    engines: int
+    clients: int
+    sessions: Sequence[Sequence[Volley]]
+
+
+@dataclass(frozen=True)
+class Load:
+    """`draw` takes a scale, with which the work shrinks while each engine stays as busy."""
+
+    description: str
+    engine: Callable[[Clock], EngineModel]
+    draw: Callable[[Random, float], Work]
+    metrics_delay: float = 0
+
+
+def ask_of(pieces: Sequence[Piece], tokens: int, **fields: object) -> tuple[bytes, Request]:
+    return body_of(pieces, **fields), Request(parts_of(pieces), tokens, RoutingHints())
+
+
+def _rl_steps(answer: int, rng: Random, scale: float) -> Work:
+    def step() -> Volley:
+        prompts = (
+            [SYSTEM, new_image(rng, log_normal(rng, 1000, 2500)), new_text(rng, 150)]
+            for _ in range(round(250 * scale))
+        )
+        copies = (prompt for prompt in prompts for _ in range(8))
+        return Volley([ask_of(each, log_normal(rng, answer, 1.5 * answer)) for each in copies], 10)
+
+    return Work(round(8 * scale), 1, [[step() for _ in range(3)]])
+
+
+def _steady_clients(rng: Random, scale: float) -> Work:
+    engines = 2 if scale >= 1 else 1
+    tokens = (rng.uniform(0.8, 1.2) * _SECONDS / SECONDS_PER_TOKEN for _ in range(1500 * engines))
+    asks = (ask_of([new_image(rng, 100)], round(each)) for each in tokens)
+    return Work(engines, 150 * engines, [[Volley([ask])] for ask in asks])
+
+
+def _cached_pages(rng: Random, scale: float) -> Work:
+    pages = rng.choices(range(round(260 * scale)), k=round(3000 * scale))
+    asks = (ask_of([Piece(f"page {page}", 1, "image")], 400, stream=True) for page in pages)
+    return Work(round(8 * scale), round(500 * scale), [[Volley([ask])] for ask in asks])
+
+
+def _shape(name: str, rng: Random, scale: float) -> Work:
+    settings = PlacementSettings(requests=round(3000 * scale), seed=rng.getrandbits(32))
+    sessions = [
+        [Volley([(s.body, each) for each in burst_of(s).requests], s.pause) for s in session]
+        for session in draw_sessions(name, settings)
+    ]
+    return Work(2, settings.clients, sessions)
+
+
+class _Frozen(SeatEngine):
+    def gauges(self) -> Gauges:
+        return Gauges(running=_SEATS, waiting=200)
+
+
+class _Crowded(SeatEngine):
+    """200 clients of its own, which pass no router, keep a queue there."""
+
+    def __init__(self, clock: Clock, seats: int) -> None:
+        super().__init__(clock, seats)
+        self._rng = Random(0)
+        for _ in range(200):
+            self._ask_directly()
+
+    def _ask_directly(self) -> None:
+        tokens = round(self._rng.uniform(0.8, 1.2) * _SECONDS / SECONDS_PER_TOKEN)
+        self.submit(Job(Request([], tokens, RoutingHints()), lambda: None, self._ask_directly))
+
+
+_RL = Load("RL steps, answers of 800 tokens", GpuEngine, partial(_rl_steps, 800))
+_seats = partial(SeatEngine, seats=_SEATS)
+LOADS = {
+    "rl": _RL,
+    "rl-short": Load("RL steps, answers of 150 tokens", GpuEngine, partial(_rl_steps, 150)),
+    "slow-metrics": replace(_RL, description="RL steps; /metrics takes 3 s", metrics_delay=3),
+    "hung-metrics": replace(_RL, description="RL steps; /metrics hangs", metrics_delay=inf),
+    "fetching": Load("6 s in the API server", partial(_seats, fetching=6), _steady_clients),
+    "frozen": Load("Frozen gauges", partial(_Frozen, seats=_SEATS), _steady_clients),
+    "deferred": Load("Deferred for 2 s", partial(_seats, deferred=2), _steady_clients),
+    "deferred-unsaid": Load(
+        "Deferred, and no gauge says why",
+        partial(_seats, deferred=2, names_deferred=False),
+        _steady_clients,
+    ),
+    "crowded": Load("Others keep a queue", partial(_Crowded, seats=_SEATS), _steady_clients),
+    "image-caches": Load("500 clients on image caches", ImageEngine, _cached_pages),
+    "mixed": Load("mixed, on 2 engines", ImageEngine, partial(_shape, "mixed")),
+    "agent": Load("agent, on 2 engines", ImageEngine, partial(_shape, "agent")),
+}
