@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from math import inf
+from math import ceil, inf
 from random import Random
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from ..placement.prompts import Piece, body_of, parts_of
 from ..placement.settings import PlacementSettings
 from ..placement.simulation import burst_of
 from ..placement.workload import draw_sessions
-from ..placement.workloads import SYSTEM, log_normal, new_image, new_text
+from ..placement.workloads import SYSTEM, log_normal, mixed, new_image, new_text
 from ..simulation.clock import Clock
 from ..simulation.engine import EngineModel, Job
 from ..simulation.gpu_engine import GpuEngine
@@ -50,40 +50,55 @@ class Load:
     metrics_delay: float = 0
 
 
-def ask_of(pieces: Sequence[Piece], tokens: int, **fields: object) -> tuple[bytes, Request]:
+def _ask_of(pieces: Sequence[Piece], tokens: int, **fields: object) -> tuple[bytes, Request]:
     return body_of(pieces, **fields), Request(parts_of(pieces), tokens, RoutingHints())
 
 
 def _rl_steps(answer: int, rng: Random, scale: float) -> Work:
+    engines = ceil(8 * scale)
+
     def step() -> Volley:
         prompts = (
             [SYSTEM, new_image(rng, log_normal(rng, 1000, 2500)), new_text(rng, 150)]
-            for _ in range(round(250 * scale))
+            for _ in range(250 * engines // 8)
         )
         copies = (prompt for prompt in prompts for _ in range(8))
-        return Volley([ask_of(each, log_normal(rng, answer, 1.5 * answer)) for each in copies], 10)
+        return Volley([_ask_of(each, log_normal(rng, answer, 1.5 * answer)) for each in copies], 10)
 
-    return Work(round(8 * scale), 1, [[step() for _ in range(3)]])
+    return Work(engines, 1, [[step() for _ in range(3 if scale >= 1 else 2)]])
 
 
 def _steady_clients(rng: Random, scale: float) -> Work:
-    engines = 2 if scale >= 1 else 1
-    tokens = (rng.uniform(0.8, 1.2) * _SECONDS / SECONDS_PER_TOKEN for _ in range(1500 * engines))
-    asks = (ask_of([new_image(rng, 100)], round(each)) for each in tokens)
+    engines, turns = (2, 10) if scale >= 1 else (1, 4)
+    tokens = (
+        rng.uniform(0.8, 1.2) * _SECONDS / SECONDS_PER_TOKEN for _ in range(150 * engines * turns)
+    )
+    asks = (_ask_of([new_image(rng, 100)], round(each)) for each in tokens)
     return Work(engines, 150 * engines, [[Volley([ask])] for ask in asks])
 
 
 def _cached_pages(rng: Random, scale: float) -> Work:
-    pages = rng.choices(range(round(260 * scale)), k=round(3000 * scale))
-    asks = (ask_of([Piece(f"page {page}", 1, "image")], 400, stream=True) for page in pages)
-    return Work(round(8 * scale), round(500 * scale), [[Volley([ask])] for ask in asks])
+    engines = max(2, round(8 * scale))
+    pages = rng.choices(range(260 * engines // 8), k=3000 * engines // 8)
+    asks = (_ask_of([Piece(f"page {page}", 1, "image")], 400, stream=True) for page in pages)
+    return Work(engines, 500 * engines // 8, [[Volley([ask])] for ask in asks])
 
 
-def _shape(name: str, rng: Random, scale: float) -> Work:
+def _mixed(rng: Random, scale: float) -> Work:
+    workload = mixed(rng, 2 / 8)
+    timed = list(zip(workload.times, workload.sessions, strict=True))
+    sessions = [
+        [Volley([], at), Volley([_ask_of(ask.pieces, ask.answers[0], stream=True)])]
+        for at, (ask,) in timed[: round(len(timed) * scale)]
+    ]
+    return Work(2, len(sessions), sessions)
+
+
+def _agent(rng: Random, scale: float) -> Work:
     settings = PlacementSettings(requests=round(3000 * scale), seed=rng.getrandbits(32))
     sessions = [
         [Volley([(s.body, each) for each in burst_of(s).requests], s.pause) for s in session]
-        for session in draw_sessions(name, settings)
+        for session in draw_sessions("agent", settings)
     ]
     return Work(2, settings.clients, sessions)
 
@@ -124,6 +139,6 @@ LOADS = {
     ),
     "crowded": Load("Others keep a queue", partial(_Crowded, seats=_SEATS), _steady_clients),
     "image-caches": Load("500 clients on image caches", ImageEngine, _cached_pages),
-    "mixed": Load("mixed, on 2 engines", ImageEngine, partial(_shape, "mixed")),
-    "agent": Load("agent, on 2 engines", ImageEngine, partial(_shape, "agent")),
+    "mixed": Load("mixed, on 2 engines", GpuEngine, _mixed),
+    "agent": Load("agent, on 2 engines", ImageEngine, _agent),
 }

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..reporting import cell, print_table, write_json
 from ..statistics import percentile
-from .results import ApartRun, EqualClientsRun, QuestionsRun, Run
+from .loads import LOADS
+from .results import ApartRun, EqualClientsRun, QuestionsRun, Run, ThroughputRun
 from .settings import SharingSettings
 from .setups import FLOOD
 from .stand_ins import ENGINES, KV_TOKENS_BY_CASE
@@ -30,12 +31,14 @@ def report(runs: Sequence[Run], settings: SharingSettings) -> None:
         _print_equal_clients(equal, settings)
     for each in (apart := [run for run in runs if isinstance(run, ApartRun)]):
         _print_apart(each)
+    if costs := [run for run in runs if isinstance(run, ThroughputRun)]:
+        _print_throughput(costs)
     for run in runs:
         _warn(run, settings)
     unused = {"speed", "seed"} if settings.has_real_engines else {"up"}
     method = settings.model_dump(mode="json", exclude={"json_file", "engine", *unused})
     records = [*questions, *(_record(run) | {"token_ratio": run.token_ratio} for run in equal)]
-    records += map(_record, apart)
+    records += map(_record, (*apart, *costs))
     is_simulated = not settings.has_real_engines
     write_json(
         settings.json_file, {"settings": method, "is_simulated": is_simulated, "runs": records}
@@ -89,6 +92,23 @@ def _print_equal_clients(runs: Sequence[EqualClientsRun], settings: SharingSetti
     )
     columns = ["KV tokens", "clients", "routers", "tokens/s", "ratio", "running", "waiting"]
     print_table(title, [*columns, "in a router", "failed", "delay"], map(_equal_clients_row, runs))
+
+
+def _print_throughput(runs: Sequence[ThroughputRun]) -> None:
+    title = (
+        "Simulated engines behind the real router, on a virtual clock. Throughput over that of a "
+        "flood, with --max-in-flight 100000.\nThe job is the only client (default), one of two "
+        "named ones (named), or sent with x-limpet-priority: low."
+    )
+    ways = [way for way in runs[0].rates if way != "flood"]
+    rows = (
+        [
+            *(LOADS[run.case].description, f"{run.rates['flood']:#.3g}"),
+            *(f"{run.rates[way] / run.rates['flood']:.2f}x" for way in ways),
+        ]
+        for run in runs
+    )
+    print_table(title, ["load", "flood, req/s", *ways], rows)
 
 
 def _print_apart(run: ApartRun) -> None:

@@ -31,11 +31,9 @@ class ApartRun(Run):
 
 @dataclass(frozen=True, kw_only=True)
 class ThroughputRun(Run):
-    """A load's requests a second: with no queue, on default settings, and sent as `low`."""
+    """A load's requests a second, by the way in which it was sent."""
 
-    flood: float
-    default: float
-    low: float
+    rates: dict[str, float]
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,13 @@ from limpet.router.server.process import tune_process
 
 from ..contenders import BenchError
 from ..reporting import progress_bar
+from .loads import LOADS
 from .report import report
 from .results import Run
 from .settings import SharingSettings
 from .setups import EQUAL_CLIENTS, FLOOD, WITH_QUESTIONS
-from .stand_ins import play_equal_clients, play_questions
+from .stand_ins import KV_TOKENS_BY_CASE, play_equal_clients, play_questions
+from .throughput import measure_throughput
 
 # A request's socket to a router, a stand-in's end of the next one, and idle ones to other routers.
 _FILES_PER_CLIENT, _OTHER_FILES = 3, 100
@@ -26,7 +28,8 @@ _FILES_PER_CLIENT, _OTHER_FILES = 3, 100
 def run(settings: SharingSettings) -> None:
     if settings.json_file and not settings.json_file.parent.is_dir():
         raise BenchError(f"cannot write {settings.json_file}: no such folder")
-    _make_room_for_sockets(settings.clients)
+    # In the throughput case, the router's own sockets are in this process too.
+    _make_room_for_sockets(max(settings.clients, 3000 if "throughput" in settings.case else 0))
     runs: list[Run] = []
     try:
         if settings.has_real_engines:
@@ -65,15 +68,21 @@ def _play_on_stand_ins(settings: SharingSettings, runs: list[Run]) -> None:
             gc.collect()
             gc.disable()  # a collection among so many sockets lasts seconds of the model's clock
             try:
-                runs.append(uvloop.run(play()))
+                runs.append(play())
             finally:
                 gc.enable()
 
 
-def _plays(settings: SharingSettings) -> Iterator[Callable[[], Coroutine[None, None, Run]]]:
+def _plays(settings: SharingSettings) -> Iterator[Callable[[], Run]]:
     for routers, case in product(settings.routers, settings.case):
         if case in WITH_QUESTIONS:
-            yield partial(play_questions, WITH_QUESTIONS[case], routers, settings)
-        else:
+            yield partial(_in_real_time, play_questions, WITH_QUESTIONS[case], routers, settings)
+        elif case in KV_TOKENS_BY_CASE:
             for setup in (FLOOD, EQUAL_CLIENTS):
-                yield partial(play_equal_clients, case, setup, routers, settings)
+                yield partial(_in_real_time, play_equal_clients, case, setup, routers, settings)
+    if "throughput" in settings.case:
+        yield from (partial(measure_throughput, load, settings.seed) for load in LOADS)
+
+
+def _in_real_time(play: Callable[..., Coroutine[None, None, Run]], *arguments: object) -> Run:
+    return uvloop.run(play(*arguments))

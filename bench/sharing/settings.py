@@ -8,7 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from limpet.router.config.address import EngineAddress
 
-Case = Literal["flood", "queue", "header", "config", "equal-small", "equal-full", "apart"]
+Case = Literal[
+    "flood", "queue", "header", "config", "equal-small", "equal-full", "throughput", "apart"
+]
 
 _FOR_REAL_ENGINES = {"case": ["flood", "header"], "clients": 16, "question_interval": 15}
 
@@ -21,7 +23,8 @@ class SharingSettings(BaseModel):
     case: list[Case] = Field(
         default=[case for case in get_args(Case) if case != "apart"],
         description="Questions beside a batch: flood, queue, header or config. Two equal clients: "
-        "equal-small or equal-full. Whether clients can detect each other's prompts: apart. "
+        "equal-small or equal-full. What the queue costs on awkward loads: throughput. "
+        "Whether clients can detect each other's prompts: apart. "
         "Repeatable. On real engines, flood and header.",
     )
     routers: list[Annotated[int, Field(ge=1)]] = Field(
@@ -56,8 +59,8 @@ class SharingSettings(BaseModel):
             return given
         if given.get("engine") and given.get("up") is not None:
             raise ValueError("give --engine or --up, not both")
-        if any(str(case).startswith("equal") for case in given.get("case", ())):
-            raise ValueError("equal-small and equal-full run only on stand-ins")
+        if any(str(case).startswith(("equal", "throughput")) for case in given.get("case", ())):
+            raise ValueError("equal-small, equal-full and throughput run only on stand-ins")
         return _FOR_REAL_ENGINES | given
 
     @property

@@ -1,7 +1,7 @@
 """What the queue costs: a load through the real router, with the queue and without."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from random import Random
 from typing import Any
@@ -17,21 +17,28 @@ from ..simulation.virtual_time import run_on_virtual_clock
 from .loads import LOADS, Load, Volley, Work
 from .results import ThroughputRun
 
-_OPEN = {"max_in_flight": 100_000}
-_LOW = {"x-limpet-priority": "low"}
+_TWO_CLIENTS = [{"name": name, "api_key": name} for name in ("job", "idle")]
+# The router's settings and the job's headers.
+WAYS: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
+    "flood": ({"max_in_flight": 100_000}, {}),
+    "default": ({}, {}),
+    "named": ({"clients": _TWO_CLIENTS}, {"Authorization": "Bearer job"}),
+    "low": ({}, {"x-limpet-priority": "low"}),
+}
 
 
-def measure_throughput(name: str, seed: int = 0, scale: float = 1) -> ThroughputRun:
+def measure_throughput(
+    name: str, seed: int = 0, scale: float = 1, ways: Iterable[str] = WAYS
+) -> ThroughputRun:
     load = LOADS[name]
     work = load.draw(Random(seed), scale)
-    flood, default, low = (
-        run_on_virtual_clock(requests_per_second(load, work, settings, headers))
-        for settings, headers in ((_OPEN, {}), ({}, {}), ({}, _LOW))
-    )
-    return ThroughputRun(case=name, routers=1, failures=(), flood=flood, default=default, low=low)
+    rates = {
+        way: run_on_virtual_clock(_requests_per_second(load, work, *WAYS[way])) for way in ways
+    }
+    return ThroughputRun(case=name, routers=1, failures=(), rates=rates)
 
 
-async def requests_per_second(
+async def _requests_per_second(
     load: Load, work: Work, settings: Mapping[str, Any], headers: Mapping[str, str]
 ) -> float:
     """From the first request to the last answer, less the time in which all clients paused."""

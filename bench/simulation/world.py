@@ -100,8 +100,8 @@ class World:
         self._engines[placement.engine].submit(Job(request, on_first_token, on_end))
 
     def _scrape(self, router: RouterModel, engine: int, delay: float) -> None:
-        if self._unfinished and (gauges := self._engines[engine].gauges()):
-            router.on_gauges(engine, gauges)
+        router.on_gauges(engine, gauges := self._engines[engine].gauges())
+        if self._unfinished and gauges:
             self._watch(router, engine)
             again = partial(self._scrape, router, engine, SCRAPE_INTERVAL)
             self._clock.call_at(self._clock.now + delay, again)

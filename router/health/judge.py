@@ -56,16 +56,17 @@ class Judge:
     def on_probe_end(
         self, engine: Engine, status: int, symptom: Symptom | None, now: float
     ) -> None:
-        if symptom in (Symptom.SILENCE, Symptom.STALLS):
+        record = self.records[engine]
+        if symptom is Symptom.SILENCE:
             return
-        record, has_failed = self.records[engine], bool(symptom) and status != 404
         if status == 200 and not symptom:
             record.on_work(now)
         # An API server may refuse a probe without asking its model, as one for embeddings does.
-        elif status in (429, 503) or not (record.gauges and record.gauges.tokens is not None):
+        elif status in (429, 503) or not record.has_counter:
             record.on_reply(now)
-        if len(record.failures) >= _FAILURES:
-            record.settle_blame(is_at_fault=has_failed)
+        record.failed_probe = None if status == 404 else symptom
+        if not record.failed_probe and len(record.failures) >= _FAILURES:
+            record.forgive_doubtful()
 
     def on_trial_end(self, engine: Engine, symptom: Symptom | None, now: float) -> None:
         if engine.state is State.ON_TRIAL:
@@ -84,8 +85,7 @@ class Judge:
     def may_be_writing(self, engine: Engine) -> bool:
         """Whether a long answer that is not streamed could explain its silence."""
         record = self.records[engine]
-        has_counter = record.gauges is not None and record.gauges.tokens is not None
-        return not (has_counter or all(attempt.is_streamed for attempt in record.attempts))
+        return not (record.has_counter or all(attempt.is_streamed for attempt in record.attempts))
 
     def sweep(self, now: float, *, is_held_up: bool) -> None:
         """`is_held_up` means that the router itself keeps requests from the engines."""
@@ -143,6 +143,8 @@ class Judge:
             return Symptom.SILENCE
         if self._stalls(record, now):
             return Symptom.STALLS
+        if record.failed_probe:
+            return record.failed_probe
         failures = record.failures
         # Requests that all failed together, as when a link drops, are one event and not a habit.
         if len(failures) < _FAILURES or failures[-1].sent < failures[0].ended:
@@ -171,7 +173,7 @@ class Judge:
     def _is_well(self, engine: Engine, now: float) -> bool:
         record = self.records[engine]
         is_in_doubt = now - record.probed >= self.unit or self._stalls(record, now)
-        return len(record.failures) <= 1 and not is_in_doubt
+        return len(record.failures) <= 1 and not (is_in_doubt or record.failed_probe)
 
     def _is_frozen(self, engine: Engine, now: float) -> bool:
         """Whether it answers neither its health check nor its requests, while a peer does."""

@@ -72,6 +72,7 @@ class Record:
         self.worked = -inf  # the same, or its counters rose, or it answered a probe
         self.silent_since = inf  # it has had work to do since then, and shown none
         self.probed = inf  # when the first probe went out that it has yet to answer
+        self.failed_probe: Symptom | None = None  # until it next serves a request
         self.longest_stall = 0.0  # for which it kept a probe waiting, and then went on working
         self.gauges: Gauges | None = None
         self.ejected_until, self.ejected_for = -inf, 0.0
@@ -80,6 +81,10 @@ class Record:
     def failures(self) -> list[Failure]:
         return list(filter(None, self.outcomes))
 
+    @property
+    def has_counter(self) -> bool:
+        return self.gauges is not None and self.gauges.tokens is not None
+
     def on_send(self, attempt: Attempt) -> None:
         self.attempts[attempt] = Progress()
         self.silent_since = min(self.silent_since, attempt.sent)
@@ -87,7 +92,7 @@ class Record:
     def on_success(self, attempt: Attempt, now: float) -> None:
         del self.attempts[attempt]
         self.outcomes.append(None)
-        self.served = now
+        self.served, self.failed_probe = now, None
         self.on_work(now)
 
     def on_refusal(self, attempt: Attempt, status: int, now: float) -> None:
@@ -100,11 +105,10 @@ class Record:
         if failure.sent >= self.cleared:
             self.outcomes.append(failure)
 
-    def settle_blame(self, *, is_at_fault: bool) -> None:
-        """For the failures that their own requests may have caused."""
-        for index, failure in enumerate(list(self.outcomes)):
-            if failure and failure.key is not None:
-                self.outcomes[index] = failure._replace(key=None) if is_at_fault else None
+    def forgive_doubtful(self) -> None:
+        """The failures that their own requests may have caused."""
+        kept = [each for each in self.outcomes if not each or each.key is None]
+        self.outcomes = deque(kept, _OUTCOMES)
 
     def on_work(self, now: float) -> None:
         self.longest_stall *= 0.5 ** ((now - self.worked) / _HALF_LIFE)
@@ -134,5 +138,5 @@ class Record:
             progress.since = now
 
     def clear(self, now: float) -> None:
-        self.cleared = now
+        self.cleared, self.failed_probe = now, None
         self.outcomes.clear()

@@ -14,6 +14,7 @@ _RECENT = 2  # over which the rate of starts is taken
 _REMEMBERED = 60  # for which an unused limit stands, so that a job's next step starts at full speed
 _FROZEN_AFTER = 2
 _WHILE_GROWING, _WHILE_HOLDING = 0.1, 0.5  # between readings
+_AS_GOOD_AS_OPEN = 4096
 _MOSTLY_OURS, _HARDLY_OURS, _LONG_QUEUE = 3 / 4, 1 / 16, 32
 
 
@@ -39,19 +40,20 @@ class _Load(NamedTuple):
     queued: float
     uncounted: float  # sent, but in no gauge: an API server may still be fetching their media
     rate: float  # at which they start
+    least_wait: float  # for which each counts as queued, even where seats are free
 
 
 class _Bound:
     """The limit for one margin."""
 
     def __init__(self, margin: Margin) -> None:
-        self.limit = inf
+        self.limit: float = margin.requests
         self._margin = margin
         self._moved = self._used = -inf
 
     def follow(self, now: float, sent: int, load: _Load) -> None:
         least, time, batches, _ = self._margin
-        margin = max(least, time * load.rate, batches * load.running)
+        margin = max(least, (time + load.least_wait) * load.rate, batches * load.running)
         if sent + margin >= self.limit:
             self._used = now
         if load.queued > margin or load.uncounted < margin:
@@ -65,7 +67,7 @@ class _Bound:
 
     def doubt(self, now: float) -> None:
         if now - self._moved >= self._margin.patience:
-            self.limit, self._moved = 2 * self.limit, now
+            self.limit, self._moved = 2 * self.limit if self.limit < _AS_GOOD_AS_OPEN else inf, now
 
 
 class Limit:
@@ -73,6 +75,10 @@ class Limit:
 
     def __init__(self) -> None:
         self.sent = 0  # requests that are on the engine now
+        self.restart()
+
+    def restart(self) -> None:
+        """Until its first reading it gets little, or an engine that joins would take a backlog."""
         self.close, self.loose = _Bound(CLOSE), _Bound(LOOSE)
         self.is_full = False  # its last two readings showed a queue
         self.is_crowded_out = False  # others keep a queue there, however this router gives way
@@ -80,7 +86,8 @@ class Limit:
         self._ended = 0  # since the gauges last changed
         self._latest: Gauges | None = None
         self._changed = -inf
-        self._running = self._starts = 0.0
+        self._running = self._starts = self._least_wait = 0.0
+        self._queued_while_idle = inf  # since when
 
     def on_end(self) -> None:
         self.sent -= 1
@@ -92,8 +99,13 @@ class Limit:
         if gauges is None or self._is_frozen(now, gauges):
             self.is_full, self.loose.limit = False, inf
             self.close.doubt(now)
+            if self._latest is None:  # it has no gauges
+                self.close.limit = inf
             return
         # An engine that queues requests while it runs none is not short of seats.
+        is_idle = gauges.queued and not (gauges.running or gauges.is_asleep)
+        self._queued_while_idle = min(self._queued_while_idle, now) if is_idle else inf
+        self._least_wait = min(LOOSE.time, max(self._least_wait, now - self._queued_while_idle))
         queued = gauges.queued if gauges.running else 0
         counted = gauges.running + gauges.waiting if gauges.running else 0
         # Other routers, or other programs, may have sent the rest. Each gives up its own part.
@@ -104,7 +116,8 @@ class Limit:
         elif queued and self._ended:  # it has yet to notice them, so its queue would count twice
             return
         uncounted = max(0, self.sent - counted)
-        load = _Load(self._running, share * queued, uncounted, self._starts / _RECENT)
+        rate = self._starts * exp((self._changed - now) / _RECENT) / _RECENT
+        load = _Load(self._running, share * queued, uncounted, rate, self._least_wait)
         self.close.follow(now, self.sent, load)
         self.loose.follow(now, self.sent, load)
         if share < _MOSTLY_OURS and queued:  # holding back would only hand the seats to others
@@ -122,6 +135,9 @@ class Limit:
         if self._ended and elapsed > _RECENT:
             started *= _RECENT / elapsed
         self._starts = self._starts * exp(-elapsed / _RECENT) + started
+        expected = self._starts / _RECENT * self._least_wait
+        if gauges.queued < expected / 2 - 2 * CLOSE.requests:  # they no longer all wait
+            self._least_wait /= 2
         self._running, self._ended, self._latest, self._changed = running, 0, gauges, now
 
     def _is_frozen(self, now: float, gauges: Gauges) -> bool:

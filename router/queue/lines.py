@@ -169,6 +169,9 @@ class Lines(Generic[E]):
         before, self._serving = self._serving, {engine for engine in members if engine.healthy}
         joined = self._serving - before
         self._members.clear()
+        for engine in joined:
+            self.limits[engine].restart()
+            self._on_demand(engine)
         for engine in self.limits.keys() - members:
             del self.limits[engine], self._parked[engine]
         for ticket, line in list(self._line_of.items()):

@@ -15,8 +15,8 @@ from limpet.bench.placement.scaled_clock import ScaledClock
 from limpet.bench.placement.score import Score
 from limpet.bench.placement.settings import PlacementSettings
 from limpet.bench.placement.traces import read_trace
-from limpet.bench.simulation.world import Timing
 from limpet.bench.simulation.gpu_engine import GpuEngine
+from limpet.bench.simulation.world import Timing
 from limpet.router.fleet.exposition import Exposition
 from tests.cli.process import run
 

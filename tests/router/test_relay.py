@@ -7,6 +7,7 @@ import sys
 import pytest
 from aiohttp import web
 
+from tests.bodies import chat
 from tests.router.faults import EVENTS, head, stream, until_nothing_is_held
 
 LARGE = b"".join(b"data: %08d%b\n\n" % (n, b"a" * 4000) for n in range(3000))
@@ -70,3 +71,19 @@ async def test_a_client_that_reads_slowly_but_steadily_gets_it_all(rig, silence_
     is_whole = reply.partition(b"\r\n\r\n")[2] == LARGE
     assert is_whole
     await until_nothing_is_held(rig)
+
+
+async def test_a_client_that_leaves_at_the_last_event_keeps_its_usage(rig):
+    usage = b'data: {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 1}}\n\n'
+    await rig.start(1)
+    stream(
+        rig.engines[0],
+        b"data: 1\n\n",
+        usage + b"data: [DONE]\n\n",
+        lambda _: asyncio.Event().wait(),
+    )
+    async with rig.client.post("/v1/chat/completions", json=chat(stream=True)) as reply:
+        await reply.content.readuntil(b"[DONE]\n\n")
+        reply.close()
+    await rig.until_metric("limpet_client_prompt_tokens_total", 7)
+    assert await rig.metric("limpet_requests_total", status="200") == 1

@@ -7,7 +7,6 @@ from collections import Counter
 from aiohttp import web
 
 from tests.bodies import chat, image, user
-from tests.router.faults import until_nothing_is_held
 from tests.router.rig import ADMIN_KEY
 from tests.waiting import until
 
@@ -66,7 +65,7 @@ async def test_a_higher_priority_goes_first(rig):
 
 async def test_every_lower_priority_keeps_a_small_share(rig):
     order = await order_of(rig, [(10, "a", "low"), (10, "a", "normal"), (70, "people")])
-    assert Counter(order[:62]) == {"people": 56, "normal": 3, "low": 3}
+    assert Counter(order[:64]) == {"people": 58, "normal": 3, "low": 3}
 
 
 async def test_clients_share_by_tokens_and_not_by_sockets(rig):
@@ -77,77 +76,6 @@ async def test_clients_share_by_tokens_and_not_by_sockets(rig):
 async def test_a_weight_scales_a_share(rig):
     order = await order_of(rig, [(30, "a"), (30, "heavy")])
     assert Counter(order[:20]) == {"a": 5, "heavy": 15}
-
-
-async def until_all_have_arrived(rig, requests):
-    """Each is on the first engine or in the queue. How many are where may still change."""
-
-    async def they_have():
-        return rig.engines[0].open_requests + await rig.metric("limpet_queued_requests") == requests
-
-    await until(they_have)
-
-
-async def test_a_flood_waits_in_the_router_and_a_person_passes_it(rig):
-    await rig.start(1, clients=CLIENTS)
-    seat(engine := rig.engines[0], 40)
-    release = engine.hold()
-    batch = [ask(rig, "a", "low") for _ in range(300)]
-    await until_all_have_arrived(rig, 300)
-    await until(lambda: rig.router.fleet.engines[0].window.is_saturated)
-    # Its seats, fewer than 16 that it had yet to count, and one step of at most 32.
-    assert 40 < engine.open_requests < 40 + 16 + 32
-    question = ask(rig, "people")
-    await until_all_have_arrived(rig, 301)
-
-    # Only those that it has now may end, so the seats change hands just once.
-    release_the_rest = engine.hold()
-    release.set()
-    await until(lambda: any(b"people" in got.body for got in engine.received))
-    assert await rig.metric("limpet_queued_requests") > 0
-    release_the_rest.set()
-    assert {reply.status for reply in await asyncio.gather(question, *batch)} == {200}
-    await until_nothing_is_held(rig)
-
-
-async def start_full(rig, **settings):
-    """One engine that runs nothing, with more requests than it is given."""
-    await rig.start(1, **settings)
-    seat(engine := rig.engines[0], 0)
-    release = engine.hold()
-    replies = [rig.post_soon(chat(image(number))) for number in range(100)]
-    await until_all_have_arrived(rig, 100)
-    assert engine.open_requests < 60
-    return engine, release, replies
-
-
-async def test_engines_that_are_only_busy_cause_no_503(rig):
-    _, release, replies = await start_full(rig, queue_timeout=0)
-    release.set()
-    assert {reply.status for reply in await asyncio.gather(*replies)} == {200}
-
-
-async def test_the_timeout_starts_when_the_busy_engines_go_down(rig):
-    engine, _, replies = await start_full(rig, queue_timeout=0.05)
-    engine.health = 500
-    done, _ = await asyncio.wait(replies, return_when=asyncio.FIRST_COMPLETED)
-    assert (await done.pop().result().json())["error"]["code"] == "queue_timeout"
-
-
-async def test_tokenizing_does_not_wait_behind_a_flood(rig):
-    engine, *_ = await start_full(rig)
-    engine.answer = engine.ok
-    assert (await rig.post(chat(), path="/tokenize")).status == 200
-
-
-async def test_a_joining_engine_is_eased_in(rig):
-    await start_full(rig, admin_key=ADMIN_KEY)
-    seat(new := await rig.new_engine("new"), 0)
-    new.hold()
-    await rig.admin("POST", "engines", json={"url": f"127.0.0.1:{new.port}", "name": "new"})
-    await until(lambda: rig.router.fleet.servers["new"][0].window.is_saturated)
-    assert 0 < new.open_requests <= 24
-    assert await rig.metric("limpet_queued_requests") > 0
 
 
 async def test_a_request_is_planned_when_it_leaves_the_queue(rig):
