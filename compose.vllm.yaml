@@ -12,7 +12,7 @@ x-engine: &engine
   command: >-
     ${LIMPET_MODEL:-Qwen/Qwen2.5-VL-7B-Instruct} --port=8000 --shutdown-timeout=90
     --disable-access-log-for-endpoints=/health,/v1/models,/metrics --enable-prompt-tokens-details
-    ${VLLM_FLAGS:---max-model-len 32768}
+    --scheduling-policy=priority ${VLLM_FLAGS:---max-model-len 32768}
   environment:
     - HF_TOKEN
     - HF_HUB_OFFLINE

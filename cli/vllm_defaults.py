@@ -13,6 +13,7 @@ from .vllm_flags import (
     MEMORY_FRACTION,
     NO_CACHED_TOKENS,
     OTHER_MEMORY_SIZES,
+    SCHEDULING_POLICY,
     SHUTDOWN_TIMEOUT,
     STEP_TOKENS,
     UNLOGGED_PATHS,
@@ -36,6 +37,7 @@ def default_flags(
     defaults = {
         SHUTDOWN_TIMEOUT: str(math.ceil(router.shutdown_grace)),
         UNLOGGED_PATHS: f"{router.health_path},/v1/models,/metrics",
+        SCHEDULING_POLICY: "priority",  # which among equals is still the order of arrival
     }
     if NO_CACHED_TOKENS not in flags.last_given:
         defaults[CACHED_TOKENS] = ""  # or a reply's usage leaves out the cached tokens

@@ -41,11 +41,12 @@ _EXECUTOR = "--distributed-executor-backend"
 _MEDIA_LIMITS = "--limit-mm-per-prompt"
 _HUB_TOKEN = "--hf-token"
 
-# Limpet has defaults for the first five, which give way to the user's use of any of these.
+# Limpet has defaults for the first six, which give way to the user's use of any of these.
 SHUTDOWN_TIMEOUT = "--shutdown-timeout"
 UNLOGGED_PATHS = "--disable-access-log-for-endpoints"
 CACHED_TOKENS = "--enable-prompt-tokens-details"
 ENCODER_CACHE = "--encoder-cache-size"
+SCHEDULING_POLICY = "--scheduling-policy"
 MEMORY_FRACTION = "--gpu-memory-utilization"
 OTHER_MEMORY_SIZES = ("--device-memory-utilization", "--kv-cache-memory-bytes")
 NO_CACHED_TOKENS = "--no-enable-prompt-tokens-details"
@@ -72,7 +73,7 @@ _READ_HERE = {
     *_REFUSED,
     *(_PROCESSOR_CACHE, _EXECUTOR, _MEDIA_LIMITS, _HUB_TOKEN),
     *(SHUTDOWN_TIMEOUT, UNLOGGED_PATHS, ENCODER_CACHE, MEMORY_FRACTION, STEP_TOKENS),
-    *(CACHED_TOKENS, NO_CACHED_TOKENS, *OTHER_MEMORY_SIZES),
+    *(CACHED_TOKENS, NO_CACHED_TOKENS, SCHEDULING_POLICY, *OTHER_MEMORY_SIZES),
 }
 
 

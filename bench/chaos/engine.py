@@ -11,6 +11,8 @@ from typing import cast
 import httptools
 import uvloop
 
+from limpet.router.http.headers import PROBE_ID
+
 from .answers import Script, answer_to, end_of_first_token, error_for
 from .arrivals import Arrivals
 
@@ -88,8 +90,9 @@ class _Connection(asyncio.Protocol):
         if not body:
             self._answer_probe(path)
             return
-        script = Script.of(body)
-        if not self._id.endswith(b"-trial"):  # a router's own copy, whose answer no client gets
+        is_probe = self._id == PROBE_ID.encode()
+        script = Script(0, is_streamed=True) if is_probe else Script.of(body)
+        if not (is_probe or self._id.endswith(b"-trial")):  # no client gets the answers to these
             self._engine.arrivals.add(script.number)
         self._engine.running.add(self)
         self._answer(script, answer_to(script, body))

@@ -43,6 +43,7 @@ spec:
             - --max-model-len=32768
             - --shutdown-timeout=300  # by default, SIGTERM aborts every running request
             - --enable-prompt-tokens-details
+            - --scheduling-policy=priority  # so that its own queue follows the router's priorities
             - --disable-access-log-for-endpoints=/health,/v1/models,/metrics
           env:
             - name: VLLM_API_KEY

@@ -37,11 +37,11 @@ class Judge:
         self._groups: dict[frozenset[str], list[Engine]] = {}  # by their models, for one sweep
 
     def on_gauges(self, engine: Engine, gauges: Gauges | None, now: float) -> None:
-        if gauges:
-            self.records[engine].on_gauges(now, gauges)
-        self._fleet.set_asleep(engine, bool(gauges and gauges.is_asleep))
-        if engine.state is State.ASLEEP:  # so that it gets work again as soon as it wakes
+        self.records[engine].on_gauges(now, gauges)
+        is_asleep = bool(gauges and gauges.is_asleep)
+        if is_asleep or engine.state is State.ASLEEP:  # so that it gets work as soon as it wakes
             self._ask_for_reading(engine, self.unit / 2)
+        self._fleet.set_asleep(engine, is_asleep)
 
     def on_departure(self, engine: Engine, attempt: Attempt, key: Hashable, now: float) -> None:
         """A client that leaves may have had enough, or may have tired of a silence."""

@@ -119,15 +119,14 @@ class Record:
         """Even a refusal shows that it is not hung."""
         self.silent_since, self.probed = now if self.attempts else inf, inf
 
-    def on_gauges(self, now: float, gauges: Gauges) -> None:
-        """A long prompt adds to no counter until its end, but takes KV memory as it goes."""
+    def on_gauges(self, now: float, gauges: Gauges | None) -> None:
         before, self.gauges = self.gauges, gauges
-        if before and (
-            (gauges.tokens or 0) > (before.tokens or 0)
-            or (
-                before.running == gauges.running and (gauges.kv_usage or 0) > (before.kv_usage or 1)
-            )
-        ):
+        if not (before and gauges):
+            return
+        # A long prompt adds to no counter until its end, but takes KV memory as it goes.
+        takes_memory = (gauges.kv_usage or 0) > (before.kv_usage or 1)
+        has_counted = (gauges.tokens or 0) > (before.tokens or 0)
+        if has_counted or (takes_memory and gauges.running == before.running):
             self.on_work(now)
 
     def watch(self, attempt: Attempt, progress: Progress, now: float) -> None:

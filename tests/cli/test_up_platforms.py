@@ -14,6 +14,7 @@ FLAGS_OF_0_32 = {
 FLAGS_OF_0_35 = FLAGS_OF_0_32 | {"vllm/entrypoints/cli_args.py": 'add("--encoder-cache-size")'}
 QUIET = "--disable-access-log-for-endpoints=/health,/v1/models,/metrics"
 DETAILS = {"vllm/entrypoints/cli_args.py": "class Args:\n    enable_prompt_tokens_details: bool"}
+POLICY = {"vllm/engine/arg_utils.py": 'add("--scheduling-policy")'}
 AMDSMI = "def amdsmi_init(): pass\ndef amdsmi_get_processor_handles(): return range(4)\n"
 PLUGIN = {"vllm-0.dist-info/entry_points.txt": "[vllm.platform_plugins]\nnpu = npu:register\n"}
 
@@ -121,6 +122,8 @@ def test_on_any_other_platform_vllm_picks_its_devices(
     ("declared", "given", "added"),
     [
         ({}, "", []),
+        (POLICY, "", ["--scheduling-policy=priority"]),
+        (POLICY, "--scheduling-policy fcfs", []),
         (DETAILS, "", ["--enable-prompt-tokens-details"]),
         (DETAILS, "--no-enable-prompt-tokens-details", []),
         (FLAGS_OF_0_32, "", ["--shutdown-timeout=8", QUIET]),

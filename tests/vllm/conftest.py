@@ -1,13 +1,14 @@
 import pytest
 
 from tests.cli.process import Server
-from tests.vllm.fleets import ENGINES, FLAGS, MODEL, VARIABLES, metric
+from tests.vllm.fleets import ENGINES, FLAGS, MODEL, SEATS, VARIABLES, metric
 
 
 @pytest.fixture(scope="package")
 def started():
     """`limpet up` with two real engines. They are slow to start, so the tests share them."""
-    with Server("up", MODEL, "--backend", "vllm", "-dp", 2, *FLAGS, **VARIABLES) as up:
+    flags = "-dp", 2, "--max-num-seqs", SEATS, *FLAGS
+    with Server("up", MODEL, "--backend", "vllm", *flags, **VARIABLES) as up:
         yield up.wait_until_ready()
 
 

@@ -27,7 +27,9 @@ FLAGS = shlex.split(
 # Only a CPU build reads this. Without it, the ranks of one server each claim most of the memory.
 VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": os.environ.get("VLLM_CPU_KVCACHE_SPACE", "1")}
 VARIABLES["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
+VARIABLES["VLLM_SERVER_DEV_MODE"] = "1"  # for /sleep
 
+SEATS = 4
 ENGINES = ("engine-0", "engine-1")
 QUESTION = "What colour is this?"
 
