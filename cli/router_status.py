@@ -95,7 +95,8 @@ class EngineStatus:
     hit_rate: HitRates
     prompt_tokens: PromptTokens | None
     mm_cache: str | None
-    limit: int
+    limit: int | None
+    missed: bool
     outage: str | None
     requests: Requests
 
@@ -113,9 +114,31 @@ class ModelStatus:
     """How full one model's engines are, and the requests of each priority that wait for them."""
 
     name: str
+    verdict: str
     engines_up: int
     saturation: float
     waiting: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """One client's requests of one priority that wait for an engine."""
+
+    client: str
+    priority: str
+    requests: int
+    oldest_wait_seconds: float
+
+
+@dataclass(frozen=True)
+class History:
+    """A figure for each minute of the last hour, the oldest first."""
+
+    requests: list[int]
+    failed: list[int]
+    given_up: list[int]
+    longest_wait_seconds: list[float]
+    cached_share: list[float | None]
 
 
 @dataclass(frozen=True)
@@ -149,6 +172,8 @@ class RouterStatus:
     policy: str
     window_seconds: float
     queued_requests: int
+    waiting: list[Waiting]
+    history: History
     buffered_bytes: int
     hit_rate: HitRates
     decisions: dict[str, int]

@@ -1,18 +1,30 @@
 """`limpet status`"""
 
 import json
+import sys
+from collections.abc import Sequence
+from math import ceil
 from typing import Any
 
 import click
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from limpet.router.operations.verdict import counted, span
+
 from .options import Given, options_of
 from .router_status import EngineStatus, PromptTokens, Requests, RouterStatus, Target, fetch_status
 from .terminal import condition, plain, show, table
 
 _MODELS_SHOWN = 3
-_COLOURS = {"serving": "green", "failing": "red", "not ready": "red"}
+_COLOURS = {
+    "serving": "green",
+    "starting": "default",
+    "asleep": "default",
+    "failing": "red",
+    "not ready": "red",
+}
+_BARS = "▁▂▃▄▅▆▇█"
 
 
 @click.command()
@@ -25,24 +37,30 @@ def status(as_json: bool, **flags: Any) -> None:
     if as_json:
         click.echo(json.dumps(document, indent=2))
     else:
-        parts = (_engines, _model_loads, _caches, _uncached, _decisions, _usage)
+        parts = (_engines, _waiting, _model_loads, _history, _caches, _uncached, _decisions, _usage)
         show(_summary(target, router), *filter(None, (part(router) for part in parts)))
 
 
 def _summary(target: Target, router: RouterStatus) -> RenderableType:
-    verdict = plain(router.verdict, f"bold {_COLOURS.get(router.verdict, 'yellow')}")
+    verdict = plain(router.verdict, f"bold {_colour(router.verdict)}")
+    cause_colour = "" if router.verdict == "serving" else _colour(router.verdict)
     up = sum(engine.healthy for engine in router.members)
     in_flight = sum(engine.in_flight for engine in router.engines)
     return Group(
         Text.assemble(plain(target.name), " is ", verdict, plain(f" ({router.policy} policy)")),
-        *(plain(cause, "yellow") for cause in router.causes),
+        *(plain(cause, cause_colour) for cause in router.causes),
         plain(_outcomes(router)),
         plain(_savings(router)),
         plain(
-            f"{up} of {len(router.members)} engines up, {in_flight:,} in flight, "
+            f"{up} of {counted(len(router.members), 'engine')} up, "
+            f"{in_flight:,} in flight, "
             f"{router.queued_requests:,} queued, {router.buffered_bytes / 2**20:.1f} MiB held"
         ),
     )
+
+
+def _colour(verdict: str) -> str:
+    return _COLOURS.get(verdict, "yellow")
 
 
 def _outcomes(router: RouterStatus) -> str:
@@ -58,7 +76,8 @@ def _savings(router: RouterStatus) -> str:
     tokens, members = router.prompt_tokens, router.members
     reporting = sum(engine.prompt_tokens is not None for engine in members)
     share = f"{_share(tokens)} of {tokens.total:,}" if tokens.total else "-"
-    gap = f" (counted by {reporting} of {len(members)} engines)" if reporting < len(members) else ""
+    engines = counted(len(members), "engine")
+    gap = f" (counted by {reporting} of {engines})" if reporting < len(members) else ""
     minutes = router.window_seconds / 60
     return f"Prompt tokens not computed in the last {minutes:g} minutes: {share}{gap}"
 
@@ -74,13 +93,17 @@ def _engines(router: RouterStatus) -> RenderableType:
             f"{engine.weight:g}",
             *_outcome_cells(engine.requests),
             f"{engine.in_flight:,}",
-            f"{engine.limit:,}",
+            "-" if engine.limit is None else f"{engine.limit:,}",
             _share(engine.prompt_tokens),
             plain(f"{engine.mm_cache or ''} {_percent(engine.hit_rate.mm)}".strip()),
             _models(engine),
         )
-    troubles = ((engine.name, engine.outage or engine.trouble) for engine in router.engines)
-    return Group(rows, *(plain(f"{name}: {why}", "yellow") for name, why in troubles if why))
+    troubles = (
+        plain(f"{engine.name}: {why}", "yellow" if engine.missed else "")
+        for engine in router.engines
+        if (why := engine.outage or engine.trouble)
+    )
+    return Group(rows, *troubles)
 
 
 def _outcome_cells(requests: Requests) -> tuple[RenderableType, ...]:
@@ -93,15 +116,53 @@ def _models(engine: EngineStatus) -> Text:
     return plain(", ".join(names) + (f", {len(others)} more" if others else ""))
 
 
+def _waiting(router: RouterStatus) -> RenderableType | None:
+    if not router.waiting:
+        return None
+    numbers = ("Waiting", "Oldest wait")
+    rows = table("Client", "Priority", *numbers, numbers=numbers)
+    for each in router.waiting:
+        oldest = span(each.oldest_wait_seconds)
+        rows.add_row(plain(each.client), plain(each.priority), f"{each.requests:,}", oldest)
+    return rows
+
+
+def _history(router: RouterStatus) -> RenderableType | None:
+    history = router.history
+    if len(history.requests) < 2:
+        return None
+    lost = [sum(pair) for pair in zip(history.failed, history.given_up, strict=False)]
+    shares = [share or 0 for share in history.cached_share]
+    rows = table("Each minute", "Peak", "Up to now", numbers=("Peak",))
+    for name, values, form in (
+        ("Requests", history.requests, "{:,}"),
+        ("Longest wait", history.longest_wait_seconds, "{:,.1f} s"),
+        ("Failed or given up", lost, "{:,}"),
+        ("Not computed", shares, "{:.1%}"),
+    ):
+        rows.add_row(name, form.format(max(values, default=0)), _bars(values))
+    return rows
+
+
+def _bars(values: Sequence[float]) -> str:
+    """Only a zero gets the lowest bar."""
+    bars = _BARS if (sys.stdout.encoding or "").lower().startswith("utf") else "_.:-=+*#"
+    peak = max(values, default=0) or 1
+    return "".join(bars[ceil(max(0, value) / peak * (len(bars) - 1))] for value in values)
+
+
 def _model_loads(router: RouterStatus) -> RenderableType | None:
     if not router.models:
         return None
     numbers = ("Engines up", "Saturation")
-    rows = table("Model", *numbers, "Waiting", numbers=numbers)
+    rows = table("Model", "Verdict", *numbers, "Waiting", numbers=numbers)
     for model in router.models:
         waiting = ", ".join(f"{n:,} {priority}" for priority, n in model.waiting.items() if n)
         saturation = _percent(model.saturation)
-        rows.add_row(plain(model.name), f"{model.engines_up:,}", saturation, plain(waiting or "0"))
+        verdict = plain(model.verdict, _colour(model.verdict))
+        rows.add_row(
+            plain(model.name), verdict, f"{model.engines_up:,}", saturation, plain(waiting or "0")
+        )
     return rows
 
 

@@ -24,7 +24,7 @@ def plain(text: str, style: str = "") -> Text:
 def condition(engine: EngineStatus) -> Text:
     if engine.drained:
         return plain("drained" if engine.state == "up" else f"{engine.state}, drained", "yellow")
-    return plain(engine.state, _COLOURS.get(engine.state, "yellow"))
+    return plain(engine.state, _COLOURS.get(engine.state, "yellow" if engine.missed else ""))
 
 
 def table(*headings: str, numbers: Collection[str]) -> Table:

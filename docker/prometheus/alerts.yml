@@ -46,9 +46,11 @@ groups:
         annotations:
           summary: 'Prometheus cannot reach {{ or $labels.instance "any router" }}.'
 
-      # Every router exports its queue, even one that knows of no engine.
+      # Every router exports its queue, even one that knows of no engine. Sleep is deliberate.
       - alert: LimpetNoEngineUp
-        expr: limpet_queued_requests unless on (instance) limpet_engine_healthy == 1
+        expr: |
+          limpet_queued_requests unless on (instance) (
+            limpet_engine_healthy == 1 or limpet_engine_asleep - limpet_engine_drained == 1)
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -56,11 +58,35 @@ groups:
 
       - alert: LimpetEngineDown
         expr: |
-          count by (namespace, engine) (limpet_engine_healthy == 0 and limpet_engine_drained == 0)
+          count by (namespace, engine) (
+            limpet_engine_healthy == 0 and limpet_engine_drained == 0
+            unless limpet_engine_asleep == 1)
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "Engine {{ $labels.engine }} is down or ejected on {{ $value }} of the routers."
+
+      # The router's own verdict, since a request that hangs moves no counter.
+      - alert: LimpetModelFailing
+        expr: count by (namespace, model) (limpet_model_trouble == 2)
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Most requests for {{ $labels.model }} fail or get no answer, on {{ $value }} of the
+            routers. `limpet status` has the cause.
+
+      # Failures that come and go count too, if no minute is without them.
+      - alert: LimpetModelDegraded
+        expr: |
+          count by (namespace, model) (max_over_time(limpet_model_trouble[1m]) > 0)
+          unless count by (namespace, model) (min_over_time(limpet_model_trouble[1m]) == 2)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Some requests for {{ $labels.model }} fail or get no answer, on {{ $value }} of the
+            routers. `limpet status` has the cause.
 
       - alert: LimpetConfigBroken
         expr: limpet_config_broken == 1

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..config.errors import SettingsError
+from ..forwarding.attempt import Attempt
 from ..forwarding.exchange import Exchange
 from ..forwarding.observer import Observer
 from ..media.blocks import Block
@@ -85,6 +86,7 @@ def _entry(exchange: Exchange) -> dict[str, Any]:
         "queued_seconds": round(exchange.queued_for, 4),
         "first_byte_seconds": first_byte and round(first_byte, 4),
         "seconds": round(age, 4),
+        "attempts": [_attempt(each, exchange.arrived) for each in exchange.attempts],
         "keys": {name: _hex(key) for name, key in keys.items() if key is not None},
         "opening_media": sorted(map(_hex, hints.opening_media)) if hints.is_follow_up else None,
         "blocks": list(map(_block, hints.blocks)),
@@ -93,6 +95,20 @@ def _entry(exchange: Exchange) -> dict[str, Any]:
         "prompt_tokens": exchange.usage and exchange.usage.prompt,
         "cached_tokens": exchange.usage and exchange.usage.cached,
         "output_tokens": exchange.usage and exchange.usage.output,
+    }
+
+
+def _attempt(attempt: Attempt, arrived: float) -> dict[str, Any]:
+    gauges = attempt.gauges
+    return {
+        "engine": attempt.engine,
+        "reason": attempt.reason,
+        "sent_seconds": round(attempt.sent - arrived, 4),
+        "retry_cause": attempt.retry_cause,
+        "in_flight": attempt.in_flight,
+        "running": gauges and gauges.running,
+        "waiting": gauges and gauges.waiting,
+        "kv_usage": gauges and gauges.kv_usage and round(gauges.kv_usage, 3),
     }
 
 

@@ -34,6 +34,7 @@ class FleetCacheStats:
 
     def __init__(self, fleet: Fleet) -> None:
         self.stats: dict[Engine, CacheStats] = {}
+        self.fleet_total = Counter[str]()
         self.fleet_recent = SlidingCounter()
         fleet.observers.append(lambda: self._forget_departed(fleet))
 
@@ -47,6 +48,7 @@ class FleetCacheStats:
         for name, amount in reading.since(stats.latest).items():
             stats.total[name] += amount
             stats.recent.add(name, amount)
+            self.fleet_total[name] += amount
             self.fleet_recent.add(name, amount)
             if name.startswith("mm_"):  # again as `encoder_hits`, say, as a fleet may mix kinds
                 self.fleet_recent.add(name.replace("mm", str(reading.mm_cache)), amount)

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ..clients.budget import Budget
-from ..fleet.engine import Engine
+from ..fleet.engine import Engine, State
 from ..fleet.fleet import Fleet
 from ..forwarding.attempt import RetryCause
 from ..forwarding.exchange import Exchange
@@ -20,7 +20,8 @@ from .cache_stats import FleetCacheStats
 from .log_writer import dropped_lines
 from .model_load import model_loads
 from .series import Counters, Histogram, Histograms
-from .sharing_metrics import ClientMetrics, model_metrics
+from .services import Services
+from .sharing_metrics import ClientMetrics, model_metrics, trouble_metric
 from .sliding_counter import SlidingCounter
 from .usage_ledger import UsageLedger
 from .viewer import Viewer
@@ -35,10 +36,11 @@ class Metrics(Observer, Collector):
         dispatcher: Dispatcher,
         budget: Budget,
         caches: FleetCacheStats,
+        services: Services,
         config_fault: Callable[[], str | None],
     ) -> None:
         self._fleet, self._dispatcher, self._budget = fleet, dispatcher, budget
-        self._caches, self._config_fault = caches, config_fault
+        self._caches, self._services, self._config_fault = caches, services, config_fault
         self.recent_decisions = SlidingCounter()
         self.usage = UsageLedger(fleet)
         self._registry = CollectorRegistry()
@@ -92,6 +94,9 @@ class Metrics(Observer, Collector):
         limit_of = self._dispatcher.limit_of
         yield self._by_engine(gauge, "engine_healthy", "1 while it is up.", lambda e: e.healthy)
         yield self._by_engine(gauge, "engine_drained", "1 while drained.", lambda e: e.is_drained)
+        yield self._by_engine(
+            gauge, "engine_asleep", "1 while it sleeps.", lambda e: e.state is State.ASLEEP
+        )
         yield self._by_engine(gauge, "in_flight_requests", "Its load.", lambda e: e.in_flight)
         yield self._by_engine(gauge, "in_flight_limit", "The most it gets now.", limit_of)
         yield self._by_engine(counter, "ejections", "Times ejected.", lambda e: e.ejections)
@@ -103,6 +108,7 @@ class Metrics(Observer, Collector):
         yield gauge("limpet_config_broken", meaning, bool(self._config_fault()))
         yield _dropped_lines()
         yield from model_metrics(model_loads(self._fleet, self._dispatcher, self._caches))
+        yield trouble_metric(self._services.findings())
         yield from _prompt_metrics(self._caches)
         yield from _cache_metrics(self._caches)
 

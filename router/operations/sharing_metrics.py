@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from .model_load import ModelLoad
 from .usage_ledger import Totals, UsageLedger
+from .verdict import Finding, Verdict, gravest
 from .viewer import Viewer
 
 _MEANINGS = {  # of each field of `Totals`
@@ -18,6 +19,7 @@ _MEANINGS = {  # of each field of `Totals`
     "output_tokens": "By the usage in replies.",
     "replies_without_usage": "Answers whose tokens are missing from these counts.",
 }
+_TROUBLE = {Verdict.DEGRADED: 1, Verdict.FAILING: 2}
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,14 @@ class ClientMetrics(Collector):
                 if self.viewer.sees(client):
                     family.add_metric([client, model], getattr(totals, name))
             yield family
+
+
+def trouble_metric(findings: Mapping[str, list[Finding]]) -> Metric:
+    meaning = "By what its clients get: 0 while it serves, 1 if degraded, 2 if failing."
+    family = GaugeMetricFamily("limpet_model_trouble", meaning, labels=["model"])
+    for model, found in findings.items():
+        family.add_metric([model], _TROUBLE.get(gravest(found), 0))
+    return family
 
 
 def model_metrics(loads: Mapping[str, ModelLoad]) -> list[Metric]:

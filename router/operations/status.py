@@ -1,8 +1,9 @@
 """The state of the router at a glance, as the status page and `limpet status` show it."""
 
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from math import inf
 from typing import Any
 
@@ -10,16 +11,18 @@ from ..clients.budget import Budget
 from ..fleet.engine import Engine, State
 from ..fleet.fleet import Fleet
 from ..placement.policy import Reason
+from ..placement.priority import RANKS, Priority
 from ..queue.dispatcher import Dispatcher
 from ..scoping.bodies import Uncached
 from ..scoping.scope import UNSCOPED
 from .cache_counters import CACHES, cached_share, hit_rate
 from .cache_stats import FleetCacheStats
-from .model_load import OTHER_MODEL, model_loads
-from .outcomes import Outcomes, Tally
+from .model_load import OTHER_MODEL, engines_by_model, model_loads
+from .outcomes import Tally
+from .services import Services
 from .sliding_counter import WINDOW, SlidingCounter
 from .usage_ledger import UsageLedger
-from .verdict import describe_outage, judge, seconds_out
+from .verdict import Finding, describe_outage, is_missed, judge, judge_model, seconds_out
 from .viewer import Viewer
 
 _MEANINGS = {
@@ -65,22 +68,27 @@ class Status:
     caches: FleetCacheStats
     decisions: SlidingCounter
     usage: UsageLedger
-    outcomes: Outcomes
+    services: Services
     is_ready: Callable[[], bool]
     is_stopping: Callable[[], bool]
     config_fault: Callable[[], str | None]
+    started: float = field(default_factory=lambda: time.monotonic())
 
     def document(self, viewer: Viewer) -> dict[str, Any]:
-        recent, tallies = self.caches.fleet_recent.totals(), self.outcomes.by_engine()
+        outcomes, findings = self.services.outcomes, self.services.findings()
+        recent, tallies = self.caches.fleet_recent.totals(), outcomes.by_engine()
         engines = [*self.fleet.engines, *self.fleet.leaving]
         if (config_fault := self.config_fault()) and not viewer.sees_all:
             config_fault = "the log has the cause"  # which may name another client
         scope = viewer.client and viewer.client.scope
+        paused_since, now = self.dispatcher.paused_since, time.monotonic()
         verdict, causes = judge(
             self.fleet.engines,
-            self.outcomes.latest(),
+            findings,
+            self.services.in_use(),
+            started=self.started,
             is_ready=self.is_ready(),
-            is_paused=self.dispatcher.is_paused,
+            paused_since=paused_since,
             is_stopping=self.is_stopping(),
             config_fault=config_fault,
         )
@@ -90,9 +98,12 @@ class Status:
             "causes": causes,
             "policy": self.policy,
             "paused": self.dispatcher.is_paused,
+            "paused_since": None if paused_since is None else int(time.time() - now + paused_since),
             "window_seconds": WINDOW,
-            "requests": self.outcomes.of_fleet().document(),
+            "requests": outcomes.of_fleet().document(),
             "queued_requests": self.dispatcher.waiting,
+            "waiting": self._waiting(viewer, now),
+            "history": self.services.history.document(),
             "buffered_bytes": self.budget.held,
             "prompt_tokens": _prompt_tokens(recent),
             "caches": self._caches(recent),
@@ -100,7 +111,7 @@ class Status:
             "decisions": dict(self.decisions.totals().most_common()),
             "reasons": _MEANINGS,
             "engines": [self._row(engine, tallies[engine.name]) for engine in engines],
-            "models": self._models(),
+            "models": self._models(findings),
             "usage": [
                 {"client": client, "model": model} | asdict(totals)
                 for (client, model), totals in self.usage.used().items()
@@ -115,11 +126,35 @@ class Status:
             "cache_salt": scope.salt if scope else None,
         }
 
-    def _models(self) -> list[dict[str, Any]]:
+    def _waiting(self, viewer: Viewer, now: float) -> list[dict[str, Any]]:
+        issued: defaultdict[tuple[Priority, str], list[float]] = defaultdict(list)
+        for ticket in self.dispatcher.tickets:
+            issued[ticket.priority, ticket.client].append(ticket.issued)
         return [
-            {"name": model} | asdict(load)
+            {
+                "client": client,
+                "priority": priority,
+                "requests": len(issued[priority, client]),
+                "oldest_wait_seconds": round(now - min(issued[priority, client]), 1),
+            }
+            for priority, client in sorted(issued, key=lambda row: (RANKS[row[0]], row[1]))
+            if viewer.sees(client)
+        ]
+
+    def _models(self, findings: dict[str, list[Finding]]) -> list[dict[str, Any]]:
+        engines = engines_by_model(self.fleet)
+        return [
+            {
+                "name": model,
+                "verdict": judge_model(engines.get(model, ()), findings[model]),
+                "causes": [cause for _, cause in findings[model]],
+            }
+            | asdict(load)
             for model, load in model_loads(self.fleet, self.dispatcher, self.caches).items()
-            if model != OTHER_MODEL or load.engines_up or any(load.waiting.values())
+            if model != OTHER_MODEL
+            or load.engines_up
+            or any(load.waiting.values())
+            or findings[model]
         ]
 
     def _caches(self, recent: Counter[str]) -> dict[str, Any]:
@@ -136,6 +171,7 @@ class Status:
         recent = stats.recent.totals() if stats else Counter()
         is_out = engine.state not in (State.UP, State.LEAVING)
         return describe(engine) | {
+            "missed": is_missed(engine),
             "outage": describe_outage(engine) if is_out else None,
             "outage_seconds": int(seconds_out(engine)) if is_out else None,
             "requests": tally.document(),

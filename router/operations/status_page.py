@@ -9,6 +9,8 @@ _FILES = {
     "/status/icon.svg": ("icon.svg", "image/svg+xml"),
     "/status/style.css": ("style.css", "text/css"),
     "/status/poll.js": ("poll.js", "text/javascript"),
+    "/status/elements.js": ("elements.js", "text/javascript"),
+    "/status/charts.js": ("charts.js", "text/javascript"),
     "/status/show.js": ("show.js", "text/javascript"),
 }
 # Relative, as is every URL in the page, so that a proxy may put the router under a prefix.

@@ -1,16 +1,15 @@
-"""The router's condition in a word, and why. The page and `limpet status` only repeat it."""
+"""The router's condition in a word, and why. The page, the CLI and the alerts only repeat it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import StrEnum
+from typing import NamedTuple
 
 from ..fleet.engine import Engine, State
-from .outcomes import Tally
 
 # An engine that is loading looks just like a dead one or a mistyped port. Only time tells.
 _TIME_TO_START = 30
-_DEGRADED_SHARE, _FAILING_SHARE = 0.01, 0.5
-_FEWEST_FAILING = 3  # one bad request is all of an idle fleet's traffic
+_MOST_MODELS_NAMED = 5
 
 
 class Verdict(StrEnum):
@@ -18,51 +17,68 @@ class Verdict(StrEnum):
 
     STOPPING = "stopping"
     PAUSED = "paused"
+    STARTING = "starting"
     NOT_READY = "not ready"
     FAILING = "failing"
     DEGRADED = "degraded"
+    ASLEEP = "asleep"
     SERVING = "serving"
+
+
+class Finding(NamedTuple):
+    """A sentence on one thing that is amiss, and the verdict that it alone would give."""
+
+    verdict: Verdict
+    cause: str
 
 
 def judge(
     engines: Sequence[Engine],
-    latest: Tally,
+    by_model: Mapping[str, list[Finding]],
+    models_in_use: Collection[str],
     *,
+    started: float,
     is_ready: bool,
-    is_paused: bool,
     is_stopping: bool,
+    paused_since: float | None,
     config_fault: str | None,
 ) -> tuple[Verdict, list[str]]:
-    """The verdict, and a sentence on each thing that is amiss."""
+    """The verdict, and its causes with the gravest first."""
     if is_stopping:
         return Verdict.STOPPING, ["It is finishing the requests in hand, and will then exit."]
 
-    share = latest.failed_share or 0
-    absent = [each for each in engines if each.state is not State.UP and not each.is_drained]
-    missed = [each for each in absent if each.has_started or seconds_out(each) > _TIME_TO_START]
-    findings: list[tuple[Verdict, str]] = []
-    if is_paused:
-        findings.append((Verdict.PAUSED, "New requests wait until it is resumed."))
+    now, findings = time.monotonic(), []
+    if paused_since is not None:
+        cause = f"Paused {span(now - paused_since)} ago. New requests wait until it is resumed."
+        findings.append(Finding(Verdict.PAUSED, cause))
     if not is_ready:
-        findings.append((Verdict.NOT_READY, _why_not_ready(engines)))
-    if share >= _DEGRADED_SHARE:
-        is_failing = share > _FAILING_SHARE and latest.failed >= _FEWEST_FAILING
-        cause = f"{latest.failed:,} of the last {latest.served + latest.failed:,} requests failed."
-        if latest.served + latest.failed == 1:
-            cause = "The last request failed."
-        findings.append((Verdict.FAILING if is_failing else Verdict.DEGRADED, cause))
+        findings.append(_on_readiness(engines, is_new=now - started <= _TIME_TO_START))
+    findings += _on_models(by_model, models_in_use)
     if config_fault:
         effect = "The config is broken, so its earlier keys and engines are still in force"
-        findings.append((Verdict.DEGRADED, f"{effect}: {config_fault}."))
-    if absent:
-        verdict = Verdict.DEGRADED if missed else Verdict.SERVING
-        if len(absent) > 1:
-            findings.append((verdict, f"{len(absent)} of {len(engines)} engines are not up."))
-        longest = max(missed or absent, key=seconds_out)
-        findings.append(
-            (verdict, f"{longest.name} is {longest.state}, {describe_outage(longest)}.")
-        )
-    return (findings[0][0] if findings else Verdict.SERVING), [cause for _, cause in findings]
+        findings.append(Finding(Verdict.DEGRADED, f"{effect}: {config_fault}."))
+    findings += _on_engines([engine for engine in engines if not engine.is_drained], len(engines))
+    findings.sort(key=_rank)
+    return gravest(findings), [cause for _, cause in findings]
+
+
+def judge_model(engines: Sequence[Engine], findings: list[Finding]) -> Verdict:
+    """By its own requests and engines. A pause, say, is the whole router's affair."""
+    if engines and not any(engine.is_reachable for engine in engines):
+        return Verdict.NOT_READY
+    wanted = [engine for engine in engines if not engine.is_drained]
+    return gravest(findings + _on_engines(wanted, len(engines)))
+
+
+def gravest(findings: Iterable[Finding]) -> Verdict:
+    return min(findings, key=_rank, default=Finding(Verdict.SERVING, "")).verdict
+
+
+def is_missed(engine: Engine) -> bool:
+    """Whether it ought to be up, and is not."""
+    if engine.is_drained or engine.state in (State.UP, State.ASLEEP, State.LEAVING):
+        return False
+    return engine.has_started or seconds_out(engine) > _TIME_TO_START
 
 
 def seconds_out(engine: Engine) -> float:
@@ -72,22 +88,66 @@ def seconds_out(engine: Engine) -> float:
 
 def describe_outage(engine: Engine) -> str:
     """For how long an engine has not been up, and why."""
-    summary = f"not up for {_span(seconds_out(engine))}"
+    summary = f"not up for {span(seconds_out(engine))}"
     return f"{summary}: {engine.trouble}" if engine.trouble else summary
 
 
-def _why_not_ready(engines: Sequence[Engine]) -> str:
-    if not engines:
-        return "It has no engines."
-    if all(engine.is_drained for engine in engines):
-        return "Every engine is drained."
-    if any(engine.capacity for engine in engines):
-        return "It waits for every engine to start."
-    return "No engine can serve."
-
-
-def _span(seconds: float) -> str:
+def span(seconds: float) -> str:
     for unit, length in (("days", 86_400), ("h", 3_600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds // length:.0f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _rank(finding: Finding) -> int:
+    return list(Verdict).index(finding.verdict)
+
+
+def _on_readiness(engines: Sequence[Engine], *, is_new: bool) -> Finding:
+    if not engines:
+        return Finding(Verdict.STARTING if is_new else Verdict.NOT_READY, "It has no engines.")
+    if all(engine.is_drained for engine in engines):
+        return Finding(Verdict.NOT_READY, "Every engine is drained.")
+    if not any(map(is_missed, engines)):
+        return Finding(Verdict.STARTING, "It waits for its engines to start.")
+    if any(engine.capacity for engine in engines):
+        return Finding(Verdict.NOT_READY, "It waits for every engine to start.")
+    return Finding(Verdict.NOT_READY, "No engine can serve.")
+
+
+def _on_models(by_model: Mapping[str, list[Finding]], in_use: Collection[str]) -> list[Finding]:
+    """A model that fails only degrades a fleet in which another is serving."""
+    troubled = sorted(filter(None, by_model.values()), key=lambda each: min(map(_rank, each)))
+    findings = [finding for each in troubled[:_MOST_MODELS_NAMED] for finding in each]
+    if rest := troubled[_MOST_MODELS_NAMED:]:
+        cause = f"Not shown: {counted(len(rest), 'more model')}."
+        findings.append(Finding(Verdict.SERVING, cause))
+    if all(gravest(by_model[model]) is Verdict.FAILING for model in in_use):
+        return findings
+    return [
+        Finding(Verdict.DEGRADED if verdict is Verdict.FAILING else verdict, cause)
+        for verdict, cause in findings
+    ]
+
+
+def _on_engines(wanted: Sequence[Engine], total: int) -> list[Finding]:
+    findings = []
+    if absent := [each for each in wanted if each.state not in (State.UP, State.ASLEEP)]:
+        missed = list(filter(is_missed, absent))
+        verdict = Verdict.DEGRADED if missed else Verdict.SERVING
+        if len(absent) > 1:
+            findings.append(Finding(verdict, f"{len(absent)} of {total} engines are not up."))
+        longest = max(missed or absent, key=seconds_out)
+        cause = f"{longest.name} is {longest.state}, {describe_outage(longest)}."
+        findings.append(Finding(verdict, cause))
+    if asleep := sum(engine.state is State.ASLEEP for engine in wanted):
+        cause = f"{counted(asleep, 'engine')} {'is' if asleep == 1 else 'are'} asleep."
+        if any(engine.capacity for engine in wanted):
+            findings.append(Finding(Verdict.SERVING, cause))
+        else:
+            findings.append(Finding(Verdict.ASLEEP, f"{cause} Requests wait until one wakes."))
+    return findings

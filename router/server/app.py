@@ -34,8 +34,9 @@ from ..health.judge import Judge
 from ..operations.access_log import AccessLog
 from ..operations.admin import Admin
 from ..operations.cache_stats import FleetCacheStats
+from ..operations.history import History
 from ..operations.metrics import Metrics
-from ..operations.outcomes import Outcomes
+from ..operations.services import LOOK_EVERY, Services
 from ..operations.status import Status
 from ..operations.tracing_setup import tracing_from_environment
 from ..placement.policies import make_policy
@@ -119,7 +120,9 @@ class Router:
         def config_fault() -> str | None:
             return reloader.fault if reloader else None
 
-        metrics = Metrics(fleet, dispatcher, budget, caches, config_fault)
+        services = Services(fleet, catalog, dispatcher, judge, History(caches.fleet_total))
+        stack.callback(supervise("status", partial(_look, services, judge.unit)).cancel)
+        metrics = Metrics(fleet, dispatcher, budget, caches, services, config_fault)
 
         def on_clients(named: NamedKeys | None) -> None:
             clients.configure(named)
@@ -132,8 +135,8 @@ class Router:
             watch = partial(reloader.watch, settings.health_interval)
             stack.callback(supervise("config reload", watch).cancel)
 
-        quotas, outcomes = Quotas(), Outcomes()
-        observers: list[Observer] = [quotas, metrics, outcomes]
+        quotas = Quotas()
+        observers: list[Observer] = [quotas, metrics, services]
         if settings.access_log:
             observers.append(await stack.enter_async_context(AccessLog(settings.access_log)))
         if tracing := await stack.enter_async_context(tracing_from_environment()):
@@ -168,7 +171,7 @@ class Router:
             caches,
             metrics.recent_decisions,
             metrics.usage,
-            outcomes,
+            services,
             is_ready=lambda: self.ready,
             is_stopping=lambda: self._listener.is_draining,
             config_fault=config_fault,
@@ -186,6 +189,12 @@ class Router:
             is_nearly_full=lambda: self._listener.is_nearly_full,
             is_out_of_grace=lambda: self._listener.is_out_of_grace,
         )
+
+
+async def _look(services: Services, unit: float) -> None:
+    while True:
+        await asyncio.sleep(LOOK_EVERY * unit)
+        services.look()
 
 
 async def _sweep(judge: Judge, pool: Pool) -> None:

@@ -17,6 +17,8 @@ from tests.router.conftest import rig as rig
 from tests.router.rig import ADMIN_KEY
 from tests.router.test_accounts import CLIENTS, OCR, PEOPLE, report_usage
 from tests.router.test_hit_rates import built_in, until_first_read, vllm_tokens
+from tests.router.test_verdict import clock as clock
+from tests.waiting import until
 
 
 async def test_it_shows_engines_rates_and_decisions(rig):
@@ -62,7 +64,7 @@ async def test_it_shows_failures_as_the_document_has_them(rig):
     url = rig.router.url
     assert rows(await output("status", url))[:3] == [
         f"{url} is failing (sticky policy)",
-        "3 of the last 3 requests failed.",
+        "3 of the last 3 requests for m failed with 500.",
         "Requests in the last 5 minutes: 0 served, 3 failed (100.0%), 1 refused (4xx)",
     ]
     document = json.loads(await output("status", url, "--json"))
@@ -80,11 +82,24 @@ async def test_it_shows_who_used_what_and_who_waits(rig):
 
     lines = rows(await output("status", rig.router.url, "--api-key", ADMIN_KEY))
     assert lines[0] == f"{rig.router.url} is paused (sticky policy)"
-    assert "m 1 0.0% 1 high" in lines
+    assert "m serving 1 0.0% 1 high" in lines
+    assert re.match(r"Paused \d+ s ago", lines[1])
+    assert any(re.fullmatch(r"people high 1 \d+ s", line) for line in lines)
     assert lines[-2] == "ocr m 2 0.00 s 90 64 7 1"
     assert "leave out replies with no usage" in lines[-1]
     await rig.admin("POST", "resume")
     await held
+
+
+async def test_it_charts_the_last_hour(rig, clock):
+    await rig.start(1)
+    await rig.post(chat())
+    clock.ahead += 120
+
+    async def has_chart():
+        return "Requests 1 █▁▁" in rows(await output("status", rig.router.url))
+
+    await until(has_chart)
 
 
 async def test_names_are_shown_as_text(rig):
@@ -141,7 +156,7 @@ async def test_certificates(tmp_path):
     async with Router(RouterSettings(port=0, ssl_certfile=own)) as router:
         assert "untrusted certificate" in await complaint("status", router.url)
         assert "wants https://" in await complaint("status", router.url.replace("https", "http"))
-        assert "is not ready" in await output("status", router.url, SSL_CERT_FILE=str(trusted))
+        assert "is starting" in await output("status", router.url, SSL_CERT_FILE=str(trusted))
 
 
 def test_an_absent_router_gets_one_line():

@@ -34,6 +34,10 @@ def health(values, engine="a"):
     return on_both("limpet_engine_healthy", values, engine=engine)
 
 
+def trouble(values):
+    return on("r0", "limpet_model_trouble", values, model="m")
+
+
 def queue(values):
     return on("r0", "limpet_queued_requests", values)
 
@@ -72,6 +76,8 @@ CALM = (
     | on_both("limpet_engine_drained", "0x90", engine="b")
 )
 DRAINED = on_both("limpet_engine_drained", "1x90", engine="a")
+ASLEEP = on_both("limpet_engine_asleep", "1x90", engine="a")
+ASLEEP_TOO = on_both("limpet_engine_asleep", "1x90", engine="b")
 ENGINE_DOWN = 'alertname="LimpetEngineDown",engine="a"'
 ROUTER_DOWN = 'alertname="LimpetRouterDown"'
 NO_ENGINE = [f'alertname="LimpetNoEngineUp",instance="{router}"' for router in ROUTERS]
@@ -91,6 +97,20 @@ CASES = {
         CALM | health("1x9 0x2 1x77", "a") | health("1x9 0x2 1x77", "b"),
         NO_ENGINE,
     ),
+    "an engine sleeps": (CALM | health("0x90") | ASLEEP, []),
+    "every engine sleeps": (
+        CALM | health("0x90", "a") | health("0x90", "b") | ASLEEP | ASLEEP_TOO,
+        [],
+    ),
+    "a model fails": (
+        CALM | trouble("0x9 2x19 0x60"),
+        ['alertname="LimpetModelFailing",model="m"'],
+    ),
+    "some of a model's requests fail": (
+        CALM | trouble("0x9 1x19 0x60"),
+        ['alertname="LimpetModelDegraded",model="m"'],
+    ),
+    "a few requests fail once": (CALM | trouble("0x9 1 0x79"), []),
     "the routers know of no engine": (without(CALM, "engine"), NO_ENGINE),
     "a router dies": (CALM | on("r0", "up", "1x9 0x80"), [f'{ROUTER_DOWN},instance="r0"']),
     "a router restarts": (CALM | on("r0", "up", "1x9 0 1x79"), []),
@@ -147,7 +167,7 @@ CASES = {
 def test_what_fires(tmp_path, series, alerts):
     fired = 'count_over_time(ALERTS{alertstate="firing"}[90m])'
     check = {
-        "expr": f"count by (alertname, instance, engine, cache) ({fired})",
+        "expr": f"count by (alertname, instance, engine, cache, model) ({fired})",
         "eval_time": "90m",
         "exp_samples": [{"labels": f"{{{labels}}}", "value": 1} for labels in alerts],
     }

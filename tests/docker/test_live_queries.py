@@ -199,6 +199,11 @@ async def test_the_dashboard_and_the_alerts_tell_the_truth(fleet):
     for content in islice(first.images_at_home_on(a), 10):
         await first.post(chat(content))
     await prometheus.until(f"{QUERIES['Ejections', '{{engine}}']} > 0")
+    for engine in (a, c):
+        engine.fail_with(404)
+    for _ in range(40):  # enough to outnumber those that were lately served
+        await asyncio.gather(*(first.post(chat()) for _ in range(4)))
+    assert "Most requests for m fail" in await until_firing(prometheus, "LimpetModelFailing")
     a.kill(), c.kill()
     assert "no engine" in await until_firing(prometheus, "LimpetNoEngineUp")
 

@@ -8,6 +8,7 @@ from limpet.router.media.hints import read_hints
 from limpet.router.server import Router
 from tests.bodies import b64, chat, encode, image
 from tests.router.rig import CHAT, placed
+from tests.router.test_model_load import gauges
 from tests.waiting import until
 
 
@@ -35,6 +36,21 @@ async def test_a_line_says_what_happened_and_holds_no_content(rig, tmp_path):
     assert (refused["status"], refused["engine"], refused["media"]) == (401, None, [])
     assert "secret" not in file.read_text()
     assert b64(image(1))[:16] not in file.read_text()
+
+
+async def test_a_line_has_each_attempt_and_its_engines_load(rig, tmp_path):
+    bad, good = (await rig.start(2, access_log=(file := tmp_path / "log"))).engines
+    bad.metrics = good.metrics = gauges(running=3, waiting=0, kv_usage=0.25)
+    await rig.until_metric("limpet_model_saturation", 0.25)
+    bad.fail_with(500)
+    await rig.post(chat(next(rig.images_at_home_on(bad))))
+    [line] = await entries(file, 1)
+
+    first, second = line["attempts"]
+    assert 0 <= first.pop("sent_seconds") <= second.pop("sent_seconds") <= line["seconds"]
+    load = {"in_flight": 0, "running": 3, "waiting": 0, "kv_usage": 0.25}
+    assert first == {"engine": "e0", "reason": "home", "retry_cause": "error"} | load
+    assert second == {"engine": "e1", "reason": "failover", "retry_cause": None} | load
 
 
 async def test_it_follows_a_rotation_and_outlasts_a_lost_folder(rig, tmp_path, caplog):

@@ -12,11 +12,35 @@ from tests.browser import BROWSER, DRIVER, open_browser
 from tests.router.rig import ADMIN_KEY
 from tests.router.test_accounts import report_usage
 from tests.router.test_hit_rates import until_first_read, vllm_tokens
+from tests.router.test_verdict import clock as clock
 from tests.waiting import until
 
 ENGINE = "<img src=x onerror=alert(1)>"
 MODEL = "</small><script>alert(2)</script>&amp;"
 OUTAGE = "not up for 10 min: Connection refused"
+
+# Each visible text whose contrast with all that lies behind it is under WCAG's 4.5 to 1.
+FAINT_TEXTS = """
+const canvas = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
+const luminance = (colours) => {
+  for (const colour of colours) { canvas.fillStyle = colour; canvas.fillRect(0, 0, 1, 1); }
+  const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((byte) => byte / 255)
+    .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4));
+  return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+};
+const behind = (e) => (e ? [...behind(e.parentElement), getComputedStyle(e).backgroundColor] : []);
+const hasText = (e) => [...e.childNodes].some((node) => node.nodeType === 3 && node.data.trim());
+const isFaint = (e) => {
+  const ratio = luminance(behind(e)) / luminance([...behind(e), getComputedStyle(e).color]);
+  return Math.max(ratio, 1 / ratio) < 4.5;
+};
+return ["idle", "good", "warn", "bad"].flatMap((tone) => {
+  for (const each of document.querySelectorAll("[data-tone]")) each.dataset.tone = tone;
+  return [...document.querySelectorAll("body *")]
+    .filter((e) => e.checkVisibility() && hasText(e) && isFaint(e))
+    .map((e) => `${tone}: ${e.textContent}`);
+});
+"""
 
 
 class Page:
@@ -122,6 +146,9 @@ async def test_it_shows_who_used_what_and_who_waits(rig, page):
     held = rig.post_soon(chat(model=MODEL), headers={"x-limpet-priority": "low"})
     await page.open(rig.router.url)
     await page.shows("#verdict, .model, .waiting, .limit", "Paused", MODEL, "1 low", "of 2")
+    client, priority, requests, oldest = await page.visible("#queue td > *")
+    assert (client, priority, requests, oldest[-2:]) == ("anonymous", "low", "1", " s")
+    assert (await page.visible("#queue p"))[0].startswith("paused since ")
     assert await page.visible("#usage td > *") == [
         *("anonymous", MODEL, "1 reply reported no usage"),
         *("2", "0.00 s", "90", "64", "7"),
@@ -152,9 +179,41 @@ async def test_the_badge_follows_failed_requests(rig, page):
     for _ in range(4):
         await rig.post(chat())
     await page.open(rig.router.url)
-    await page.shows("#verdict, #causes", "Failing", "4 of the last 4 requests failed.")
+    await page.shows(
+        "#verdict, #causes", "Failing", "4 of the last 4 requests for m failed with 500."
+    )
     assert await page.visible("#requests :is(b, p)") == ["100.0%", "4 of 4 requests"]
     assert "100.0%" in await page.visible(".failed")
+
+
+async def test_it_charts_what_happened_before_it_opened_and_can_be_read(rig, page, clock):
+    [engine] = (await rig.start(1)).engines
+    await rig.post(chat())
+    engine.fail_with(500)
+    await rig.post(chat())
+    clock.ahead += 600
+    await page.open(rig.router.url)
+    await page.shows("#past-failures span[title]", *[""] * 11)
+    assert await page.visible("#past-failures p") == ["1 failed, 0 given up"]
+    bars = """return [...document.querySelectorAll("#past-requests u")]
+        .filter((bar) => bar.offsetHeight).map((bar) => bar.parentElement.title)"""
+    assert await page.run(bars) == ["10 minutes ago: 2 requests"]
+    assert (await page.visible("#prompt p"))[0].split(" · ")[1] == "counted by 0 of 1 engine"
+
+    rig.callback(page.browser.execute_cdp_cmd, "Emulation.setEmulatedMedia", {"features": []})
+    for scheme in ("light", "dark"):
+        features = [{"name": "prefers-color-scheme", "value": scheme}]
+        page.browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+        assert await page.run(FAINT_TEXTS) == []
+
+
+async def test_a_start_is_neutral_until_it_is_overdue(rig, page):
+    rig.engines = [await rig.new_engine("loading", health=503)]
+    router = await rig.new_router(healthy=0)
+    await page.open(router.url)
+    await page.shows(".badge[data-tone=idle]", "Starting", "starting")
+    router.fleet.engines[0].since -= 600
+    await page.shows(".badge:not([data-tone=idle])", "Not ready", "starting")
 
 
 async def test_a_retried_request_counts_once(rig, page):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from limpet.router.fleet.engine import State
-from limpet.router.operations import sliding_counter
+from limpet.router.operations import services, sliding_counter
 from tests.bodies import chat
 from tests.router.rig import ADMIN_KEY
 from tests.waiting import until
@@ -16,7 +16,8 @@ from tests.waiting import until
 def clock(monkeypatch):
     """Adding to `ahead` ages the counts."""
     clock = SimpleNamespace(ahead=0, monotonic=lambda: time.monotonic() + clock.ahead)
-    monkeypatch.setattr(sliding_counter, "time", clock)
+    for module in (services, sliding_counter):
+        monkeypatch.setattr(module, "time", clock)
     return clock
 
 
@@ -39,11 +40,11 @@ async def test_the_verdict_follows_failures_and_recovers_before_the_window_ends(
     assert await verdict(rig) == ("serving",)
     engine.fail_with(500)
     await send(rig, 1)
-    assert await verdict(rig) == ("degraded", "The last request failed.")
+    assert await verdict(rig) == ("degraded", "The last request for m failed with 500.")
     await send(rig, 3)
-    assert await verdict(rig) == ("failing", "4 of the last 4 requests failed.")
+    assert await verdict(rig) == ("failing", "4 of the last 4 requests for m failed with 500.")
     clock.ahead += 60
-    assert await verdict(rig) == ("failing", "4 of the last 4 requests failed.")
+    assert await verdict(rig) == ("failing", "4 of the last 4 requests for m failed with 500.")
 
     engine.answer = engine.ok
     await send(rig, 1)
@@ -53,7 +54,7 @@ async def test_the_verdict_follows_failures_and_recovers_before_the_window_ends(
 
     engine.fail_with(500)
     await send(rig, 1)
-    assert await verdict(rig) == ("degraded", "1 of the last 2 requests failed.")
+    assert await verdict(rig) == ("degraded", "1 of the last 2 requests for m failed with 500.")
     clock.ahead += sliding_counter.WINDOW
     assert await verdict(rig) == ("serving",)
 
@@ -97,7 +98,7 @@ async def test_a_request_that_no_engine_took_fails_the_fleet_alone(rig):
     assert await verdict(rig) == (
         "not ready",
         "Every engine is drained.",
-        "The last request failed.",
+        "The last request for m failed with 503.",
     )
     assert (await status(rig))["engines"][0]["requests"]["failed"] == 0
 
@@ -120,6 +121,28 @@ async def test_engines_get_time_to_start_and_a_drained_one_is_not_missed(rig):
     assert (up, overdue // 3600) == (None, 3)
     await rig.admin("POST", "engines/c/drain")
     assert (await status(rig))["verdict"] == "serving"
+
+
+async def test_the_history_keeps_an_hour_and_no_more(rig, clock):
+    [engine] = (await rig.start(1)).engines
+
+    async def history_after(minutes):
+        async def has_turned():
+            history = (await status(rig))["history"]
+            return history["requests"][-1] == 0 and history
+
+        clock.ahead += 60 * minutes
+        return await until(has_turned)
+
+    engine.fail_with(500)
+    await send(rig, 2)
+    history = await history_after(10)
+    assert history["requests"] == history["failed"] == [2] + [0] * 10
+    assert history["mean_wait_seconds"][1:] == [None] * 10
+    engine.answer = engine.ok
+    await send(rig, 1)
+    history = await history_after(55)
+    assert (history["requests"], history["failed"]) == ([0] * 4 + [1] + [0] * 55, [0] * 60)
 
 
 async def test_an_engine_on_trial_is_still_trouble(rig):

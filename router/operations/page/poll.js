@@ -1,6 +1,7 @@
 // Keeps asking the router for its status, and asks the user for a key if the router wants one.
 
-import { $, show, showVerdict, write } from "./show.js";
+import { $, write } from "./elements.js";
+import { show, showVerdict } from "./show.js";
 
 const INTERVAL_MS = 1000;
 const FRESH_MS = 3000;
@@ -49,7 +50,7 @@ function accept(status) {
 function markStale() {
   if (!lastAnswer || !$("#alarm").hidden) return;
   $("main").classList.add("stale");
-  showVerdict("Stale", "idle", `${figuresAge()} Waiting for new ones.`);
+  showVerdict("Stale", "idle", [`${figuresAge()} Waiting for new ones.`]);
 }
 
 function raiseAlarm(cause) {

@@ -1,21 +1,22 @@
-// Puts a status document on the page. All text goes through `write`, so none can become markup.
+// Puts a status document on the page.
+
+import { showHistory } from "./charts.js";
+import {
+  $, count, counted, duration, percent, showBadge, showGauge, showList, sum, write,
+} from "./elements.js";
 
 const FEW_ENGINES = 12;
 const MODELS_SHOWN = 3;
 const LOADS_KEPT = 60;
 const STATE_TONES = { up: "good", down: "bad", ejected: "bad", drained: "idle", leaving: "idle" };
-const VERDICT_TONES = { serving: "good", failing: "bad", "not ready": "bad" };
+const VERDICT_TONES = {
+  serving: "good", starting: "idle", asleep: "idle", failing: "bad", "not ready": "bad",
+};
 const TONE_ORDER = ["bad", "warn", "idle", "good"];
 
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 const loads = [];
 let engines = [];
-
-export const $ = (selector, root = document) => root.querySelector(selector);
-
-export function write(element, text) {
-  if (element.textContent !== text) element.textContent = text; // or a selection would be lost
-}
 
 export function show(status) {
   engines = status.engines.map(withCondition);
@@ -24,7 +25,7 @@ export function show(status) {
   const up = members.filter((engine) => engine.tone === "good").length;
 
   const verdict = status.verdict[0].toUpperCase() + status.verdict.slice(1);
-  showVerdict(verdict, VERDICT_TONES[status.verdict] ?? "warn", status.causes.join(" "));
+  showVerdict(verdict, VERDICT_TONES[status.verdict] ?? "warn", status.causes);
   write($("#scope"), `${status.policy} policy · last ${status.window_seconds / 60} minutes`);
   showPromptTokens(status.prompt_tokens, members);
   showRequests(status.requests);
@@ -32,6 +33,8 @@ export function show(status) {
   showUncached(status.uncached);
   showHealth(up, members);
   showLoad(status);
+  showWaiting(status);
+  showHistory(status.history);
   showDecisions(status);
   showUsage(status.usage);
   showModels(status.models);
@@ -39,23 +42,26 @@ export function show(status) {
   $("main").hidden = false;
 }
 
-export function showVerdict(text, tone, causes = "") {
+export function showVerdict(text, tone, causes = []) {
   showBadge($("#verdict"), text, tone);
-  showBadge($("#causes"), causes, tone === "good" ? "idle" : tone);
-  $("#causes").hidden = !causes;
+  showList($("#causes"), $("#cause"), causes, write);
+  $("#causes").dataset.tone = tone === "good" ? "idle" : tone;
+  $("#causes").hidden = !causes.length;
   document.title = `${text} · Limpet`;
 }
 
 function withCondition(engine) {
   const condition = engine.drained && engine.state === "up" ? "drained" : engine.state;
-  const tone = STATE_TONES[condition] ?? "warn";
+  const tone = STATE_TONES[condition] ?? (engine.missed ? "warn" : "idle");
   return { ...engine, condition, tone, urgency: TONE_ORDER.indexOf(tone) };
 }
 
 function showPromptTokens({ total, cached, cached_share: share }, members) {
   const reporting = members.filter((engine) => engine.prompt_tokens).length;
   let note = total ? `${count(cached)} of ${count(total)} came from a cache` : "no prompts reported";
-  if (reporting < members.length) note += ` · counted by ${reporting} of ${members.length} engines`;
+  if (reporting < members.length) {
+    note += ` · counted by ${reporting} of ${counted(members.length, "engine")}`;
+  }
   showGauge($("#prompt"), percent(share), share);
   write($("#prompt p"), note);
 }
@@ -111,6 +117,22 @@ function showLoad(status) {
   $("#load p").classList.toggle("pressing", status.queued_requests > 0);
 }
 
+function showWaiting({ waiting, queued_requests: queued, paused_since: pausedSince }) {
+  const others = queued - sum(waiting.map((row) => row.requests));
+  const notes = [];
+  if (pausedSince) notes.push(`paused since ${new Date(1000 * pausedSince).toLocaleString()}`);
+  if (others) notes.push(`${counted(others, "request")} of other clients`);
+  if (!queued) notes.push("nobody waits");
+  $("#queue").hidden = !queued && !pausedSince;
+  $("#queue table").hidden = !waiting.length;
+  write($("#queue p"), notes.join(" · "));
+  showList($("#queue tbody"), $("#waiter"), waiting, (row, each) => {
+    const figures = [each.priority, count(each.requests), duration(each.oldest_wait_seconds)];
+    write($("b", row), each.client);
+    row.querySelectorAll("div").forEach((cell, at) => write(cell, figures[at]));
+  });
+}
+
 function showDecisions({ decisions, reasons, requests }) {
   const entries = Object.entries(decisions);
   const total = sum(Object.values(decisions));
@@ -150,6 +172,7 @@ function showModels(models) {
     const queues = Object.entries(model.waiting).filter(([, number]) => number);
     const waiting = queues.map(([priority, number]) => `${count(number)} ${priority}`);
     write($(".model", row), model.name);
+    showBadge($(".badge", row), model.verdict, VERDICT_TONES[model.verdict] ?? "warn");
     write($(".up", row), count(model.engines_up));
     showGauge($(".saturation", row), percent(model.saturation), model.saturation);
     write($(".waiting", row), waiting.join(", ") || "0");
@@ -192,29 +215,5 @@ function details({ models, weight }) {
   if (models.length > MODELS_SHOWN) names.push(`${models.length - MODELS_SHOWN} more`);
   return [names.join(", "), weight === 1 ? "" : `weight ${weight}`].filter(Boolean).join(" · ");
 }
-
-// Reuses the elements that are there, so that an update moves neither the scroll nor a selection.
-function showList(parent, template, items, fill) {
-  while (parent.children.length > items.length) parent.lastElementChild.remove();
-  while (parent.children.length < items.length) {
-    parent.append(template.content.firstElementChild.cloneNode(true));
-  }
-  items.forEach((item, at) => fill(parent.children[at], item));
-}
-
-function showGauge(gauge, text, fraction) {
-  write($("b", gauge), text);
-  $("i", gauge).style.width = `${100 * Math.min(1, fraction || 0)}%`;
-}
-
-function showBadge(badge, text, tone) {
-  write(badge, text);
-  badge.dataset.tone = tone;
-}
-
-const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
-const count = (number) => number.toLocaleString("en");
-const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
-const percent = (rate) => (rate === null ? "–" : `${(100 * rate).toFixed(1)}%`);
 
 $("#filter").addEventListener("input", showEngines);

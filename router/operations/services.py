@@ -1,0 +1,189 @@
+"""Judges each model by what its clients get: an answer, an error, or nothing."""
+
+import time
+from math import inf
+
+from ..fleet.catalog import Catalog
+from ..fleet.engine import Engine, State
+from ..fleet.fleet import Fleet
+from ..forwarding.attempt import RetryCause
+from ..forwarding.exchange import CLIENT_LEFT, Exchange
+from ..forwarding.observer import Observer
+from ..health.judge import Judge
+from ..queue.dispatcher import Dispatcher
+from .history import History
+from .model_load import OTHER_MODEL, engines_by_model
+from .outcomes import Outcome, Outcomes
+from .service import Service
+from .verdict import Finding
+
+# In the judge's units: seconds, unless the whole router is sped up.
+LOOK_EVERY = 5
+_WORTH_WAITING = 1  # a client that leaves sooner has changed its mind
+_LONG_ANSWER = 10
+_IN_USE = 60  # seconds
+_USUAL_ROUTE = "/v1/chat/completions"
+
+
+class Services(Observer):
+    """Owns a `Service` for each model that engines list, and one for all other names."""
+
+    def __init__(
+        self, fleet: Fleet, catalog: Catalog, dispatcher: Dispatcher, judge: Judge, history: History
+    ) -> None:
+        self.outcomes, self.history = Outcomes(), history
+        self._fleet, self._catalog = fleet, catalog
+        self._dispatcher, self._judge = dispatcher, judge
+        self._engines: dict[str, list[Engine]] = {}
+        self._services: dict[str, Service] = {}
+        self._sent: dict[int, Service] = {}  # by the id of each open exchange
+        self._on_fleet_change()
+        fleet.observers.append(self._on_fleet_change)
+
+    def on_attempt(self, exchange: Exchange) -> None:
+        if (key := id(exchange)) not in self._sent and exchange.runs_model:
+            service = self._sent[key] = self._service_of(exchange.hints and exchange.hints.model)
+            service.open[key] = exchange
+
+    def on_retry(self, exchange: Exchange, cause: RetryCause) -> None:
+        self.outcomes.add("retried", exchange.engine)
+        if cause == "busy" and (service := self._sent.get(id(exchange))):
+            status = 429 if exchange.engine_status == 429 else 503
+            service.on_turned_away(status, time.monotonic())
+
+    def on_finish(self, exchange: Exchange) -> None:
+        now, model = time.monotonic(), exchange.hints and exchange.hints.model
+        if service := self._sent.pop(id(exchange), None):
+            del service.open[id(exchange)]
+        else:
+            service = self._service_of(model)
+        outcome = self._outcome(exchange, service)
+        self.outcomes.add(outcome, exchange.engine)
+        has_given_up = outcome == "abandoned" and self._has_given_up(exchange, now)
+        self.history.add(exchange, outcome, now, has_given_up=has_given_up)
+        if outcome == "failed":
+            is_gone = exchange.status == 404 and not exchange.attempts
+            (self._services[OTHER_MODEL] if is_gone else service).on_failed(exchange, now)
+        elif not (exchange.hints and exchange.runs_model):
+            pass  # a stranger with no key proves nothing, and even a hung engine can tokenize
+        elif outcome == "served" or (outcome == "abandoned" and self._was_flowing(exchange, now)):
+            service.on_served(exchange, now)
+        elif has_given_up:
+            service.on_given_up(now)
+        elif outcome == "refused" and exchange.status != 429:  # a quota is meant to refuse
+            service.on_refused(exchange, now)
+
+    def look(self) -> None:
+        """Notes which models make progress. It is due every `LOOK_EVERY` units."""
+        now = time.monotonic()
+        oldest: dict[str | None, float] = {}
+        for ticket in self._dispatcher.tickets:
+            oldest[ticket.model] = min(ticket.issued, oldest.get(ticket.model, inf))
+        queued = {self._service_of(model) for model in oldest}
+        longest_wait = now - min(oldest.values(), default=now)
+        for model, service in self._services.items():
+            engines = self._engines.get(model) or self._fleet.engines
+            sent = [each for each in service.open.values() if not each.is_in_background]
+            unanswered = (each.arrived for each in sent if each.first_byte_after is None)
+            longest_wait = max(longest_wait, now - min(unanswered, default=now))
+            if is_held := self._is_held(engines):
+                service.forget_departures()
+            if is_held or not (sent or service in queued):
+                service.on_look(now, answered=now, worked=now)
+            else:
+                answered = max((self._judge.records[e].served for e in engines), default=-inf)
+                worked = max((self._last_work(e, service, now) for e in engines), default=-inf)
+                service.on_look(now, answered=answered, worked=worked)
+        self.history.look(now, longest_wait)
+
+    def findings(self) -> dict[str, list[Finding]]:
+        now, found = time.monotonic(), {}
+        for model, service in self._services.items():
+            subject = f" for {model}"
+            if model == OTHER_MODEL:
+                subject = " for a model that no engine lists" if self._engines else ""
+            found[model] = service.findings(subject, now)
+        return found
+
+    def in_use(self) -> set[str]:
+        """The models that have lately served a request, or have one on an engine."""
+        since = time.monotonic() - _IN_USE
+        return {m for m, each in self._services.items() if each.open or each.last_served > since}
+
+    def _service_of(self, model: str | None) -> Service:
+        """With one model, a request goes to its engines whatever name it gives."""
+        services = self._services
+        return services.get(model or "") or services.get(f"{model}:latest") or self._for_other_names
+
+    def _outcome(self, exchange: Exchange, service: Service) -> Outcome:
+        if (status := exchange.status) < 400:
+            return "served"
+        if status == CLIENT_LEFT:
+            return "abandoned"
+        return "failed" if status >= 500 or self._is_sound(exchange, service) else "refused"
+
+    def _is_sound(self, exchange: Exchange, service: Service) -> bool:
+        """Whether a request got a 4xx that nothing in it can explain."""
+        hints, status = exchange.hints, exchange.status
+        if not (hints and exchange.runs_model and exchange.request.method == "POST"):
+            return False
+        if status in (401, 403):  # the engine never saw the client's key, only the router's
+            return exchange.has_our_key and status == exchange.engine_status
+        if status not in (404, 405) or hints.previous_response:
+            return False
+        if not exchange.attempts:  # the router's own 404, for a model that the fleet once had
+            catalog, model = self._catalog, hints.model
+            return not (catalog.is_unknown(model) or catalog.engines_for(model))
+        if self._engines and hints.model not in self._engines:
+            return False
+        # A model may lack a route: one for embeddings cannot chat.
+        return exchange.route in (service.routes or (_USUAL_ROUTE,))
+
+    def _has_given_up(self, exchange: Exchange, now: float) -> bool:
+        """Whether a client that left was waiting for the fleet, and not for its own quota."""
+        if not exchange.hints or (exchange.client.tokens_per_minute and not exchange.attempts):
+            return False
+        has_waited = now - exchange.arrived >= _WORTH_WAITING * self._judge.unit
+        return has_waited and not self._was_flowing(exchange, now)
+
+    def _was_flowing(self, exchange: Exchange, now: float) -> bool:
+        """Whether its reply had begun, on an engine that was still writing."""
+        if exchange.first_byte_after is None:
+            return False
+        lately = now - 2 * _WORTH_WAITING * self._judge.unit
+        records = self._judge.records.items()
+        return any(e.name == exchange.engine and record.served > lately for e, record in records)
+
+    def _is_held(self, engines: list[Engine]) -> bool:
+        """Whether requests wait because somebody wants them to, or for a first start."""
+        states = {engine.state for engine in engines if not engine.is_drained}
+        is_asleep = State.ASLEEP in states and State.UP not in states
+        is_new = not any(engine.has_started for engine in engines)
+        return self._dispatcher.is_paused or is_asleep or is_new
+
+    def _last_work(self, engine: Engine, service: Service, now: float) -> float:
+        """When it was last at work for clients. A probe that passes gives a client nothing."""
+        record = self._judge.records[engine]
+        if any(attempt.is_backed_up for attempt in record.attempts):
+            return now  # it waits for a client that reads slowly
+        if record.gauges and not record.gauges.running:
+            return -inf
+        if engine.in_flight > len(record.attempts):
+            return now  # it has a background response, whose client does not wait
+        oldest = next((attempt.sent for attempt in record.attempts), now)
+        if now - oldest < _LONG_ANSWER * self._judge.unit:
+            return -inf
+        if self._judge.may_be_writing(engine):
+            # With no counter to go by, a probe may be waiting for a seat behind long answers.
+            return min(now, record.probed + service.longest_answer)
+        return record.worked if record.gauges else -inf
+
+    def _on_fleet_change(self) -> None:
+        self._engines = engines_by_model(self._fleet)
+        now, before = time.monotonic(), self._services
+        self._services = {
+            model: before.get(model) or Service(now, self._judge.unit)
+            for model in (*sorted(self._engines), OTHER_MODEL)
+        }
+        only = next(iter(self._engines)) if len(self._engines) == 1 else OTHER_MODEL
+        self._for_other_names = self._services[only]
