@@ -13,7 +13,7 @@ _FEWEST = 3  # one bad request is all of an idle fleet's traffic
 # These are in the judge's units: seconds, unless the whole router is sped up.
 _STALLED_AFTER, _SLOW_AFTER = 30, 60
 _GIVING_UP_FOR = 15  # a job that is cancelled leaves all at once, and is no fault
-_FADING = 0.999  # of the longest answer at each look, which halves it in an hour
+_FADING = 0.9994  # of the longest answer at each look, which halves it in about an hour
 _SERVED = "served"
 _MAY_BE_EARNED = (404, 500)  # engines also give these for an image that they cannot fetch or read
 

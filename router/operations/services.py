@@ -5,6 +5,7 @@ from math import inf
 
 from ..fleet.catalog import Catalog
 from ..fleet.engine import Engine, State
+from ..fleet.exposition import Reading
 from ..fleet.fleet import Fleet
 from ..forwarding.attempt import RetryCause
 from ..forwarding.exchange import CLIENT_LEFT, Exchange
@@ -18,9 +19,10 @@ from .service import Service
 from .verdict import Finding
 
 # In the judge's units: seconds, unless the whole router is sped up.
-LOOK_EVERY = 5
+LOOK_EVERY = 3
 _WORTH_WAITING = 1  # a client that leaves sooner has changed its mind
 _LONG_ANSWER = 10
+_STALE_AFTER = 15  # of gauges, which are read every few units while an engine is silent
 _IN_USE = 60  # seconds
 _USUAL_ROUTE = "/v1/chat/completions"
 
@@ -37,12 +39,13 @@ class Services(Observer):
         self._engines: dict[str, list[Engine]] = {}
         self._services: dict[str, Service] = {}
         self._sent: dict[int, Service] = {}  # by the id of each open exchange
+        self._read_at: dict[Engine, float] = {}
         self._on_fleet_change()
         fleet.observers.append(self._on_fleet_change)
 
     def on_attempt(self, exchange: Exchange) -> None:
         if (key := id(exchange)) not in self._sent and exchange.runs_model:
-            service = self._sent[key] = self._service_of(exchange.hints and exchange.hints.model)
+            service = self._sent[key] = self._service_of(_model(exchange))
             service.open[key] = exchange
 
     def on_retry(self, exchange: Exchange, cause: RetryCause) -> None:
@@ -52,11 +55,11 @@ class Services(Observer):
             service.on_turned_away(status, time.monotonic())
 
     def on_finish(self, exchange: Exchange) -> None:
-        now, model = time.monotonic(), exchange.hints and exchange.hints.model
+        now = time.monotonic()
         if service := self._sent.pop(id(exchange), None):
             del service.open[id(exchange)]
         else:
-            service = self._service_of(model)
+            service = self._service_of(_model(exchange))
         outcome = self._outcome(exchange, service)
         self.outcomes.add(outcome, exchange.engine)
         has_given_up = outcome == "abandoned" and self._has_given_up(exchange, now)
@@ -72,6 +75,10 @@ class Services(Observer):
             service.on_given_up(now)
         elif outcome == "refused" and exchange.status != 429:  # a quota is meant to refuse
             service.on_refused(exchange, now)
+
+    def on_reading(self, engine: Engine, reading: Reading) -> None:
+        if reading.gauges:
+            self._read_at[engine] = time.monotonic()
 
     def look(self) -> None:
         """Notes which models make progress. It is due every `LOOK_EVERY` units."""
@@ -166,20 +173,25 @@ class Services(Observer):
         record = self._judge.records[engine]
         if any(attempt.is_backed_up for attempt in record.attempts):
             return now  # it waits for a client that reads slowly
-        if record.gauges and not record.gauges.running:
+        is_fresh = now - self._read_at.get(engine, -inf) < _STALE_AFTER * self._judge.unit
+        gauges = record.gauges if is_fresh else None
+        if gauges and not gauges.running:
             return -inf
         if engine.in_flight > len(record.attempts):
             return now  # it has a background response, whose client does not wait
         oldest = next((attempt.sent for attempt in record.attempts), now)
         if now - oldest < _LONG_ANSWER * self._judge.unit:
             return -inf
-        if self._judge.may_be_writing(engine):
-            # With no counter to go by, a probe may be waiting for a seat behind long answers.
-            return min(now, record.probed + service.longest_answer)
-        return record.worked if record.gauges else -inf
+        if gauges and gauges.tokens is not None:
+            return record.worked
+        if all(attempt.is_streamed for attempt in record.attempts):
+            return record.worked if gauges else -inf
+        # With no counter to go by, a probe may be waiting for a seat behind long answers.
+        return min(now, record.probed + service.longest_answer)
 
     def _on_fleet_change(self) -> None:
         self._engines = engines_by_model(self._fleet)
+        self._read_at = {e: self._read_at[e] for e in self._fleet.engines if e in self._read_at}
         now, before = time.monotonic(), self._services
         self._services = {
             model: before.get(model) or Service(now, self._judge.unit)
@@ -187,3 +199,7 @@ class Services(Observer):
         }
         only = next(iter(self._engines)) if len(self._engines) == 1 else OTHER_MODEL
         self._for_other_names = self._services[only]
+
+
+def _model(exchange: Exchange) -> str | None:
+    return exchange.hints.model if exchange.hints else None

@@ -121,6 +121,7 @@ class Router:
             return reloader.fault if reloader else None
 
         services = Services(fleet, catalog, dispatcher, judge, History(caches.fleet_total))
+        scraper.listeners.append(services.on_reading)
         stack.callback(supervise("status", partial(_look, services, judge.unit)).cancel)
         metrics = Metrics(fleet, dispatcher, budget, caches, services, config_fault)
 

@@ -9,6 +9,7 @@ from aiohttp.test_utils import TestServer
 from limpet.router.placement.policy import Reason
 from tests.bodies import chat, image
 from tests.browser import BROWSER, DRIVER, open_browser
+from tests.router.contrast import FAINT_TEXTS
 from tests.router.rig import ADMIN_KEY
 from tests.router.test_accounts import report_usage
 from tests.router.test_hit_rates import until_first_read, vllm_tokens
@@ -18,29 +19,6 @@ from tests.waiting import until
 ENGINE = "<img src=x onerror=alert(1)>"
 MODEL = "</small><script>alert(2)</script>&amp;"
 OUTAGE = "not up for 10 min: Connection refused"
-
-# Each visible text whose contrast with all that lies behind it is under WCAG's 4.5 to 1.
-FAINT_TEXTS = """
-const canvas = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
-const luminance = (colours) => {
-  for (const colour of colours) { canvas.fillStyle = colour; canvas.fillRect(0, 0, 1, 1); }
-  const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((byte) => byte / 255)
-    .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4));
-  return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
-};
-const behind = (e) => (e ? [...behind(e.parentElement), getComputedStyle(e).backgroundColor] : []);
-const hasText = (e) => [...e.childNodes].some((node) => node.nodeType === 3 && node.data.trim());
-const isFaint = (e) => {
-  const ratio = luminance(behind(e)) / luminance([...behind(e), getComputedStyle(e).color]);
-  return Math.max(ratio, 1 / ratio) < 4.5;
-};
-return ["idle", "good", "warn", "bad"].flatMap((tone) => {
-  for (const each of document.querySelectorAll("[data-tone]")) each.dataset.tone = tone;
-  return [...document.querySelectorAll("body *")]
-    .filter((e) => e.checkVisibility() && hasText(e) && isFaint(e))
-    .map((e) => `${tone}: ${e.textContent}`);
-});
-"""
 
 
 class Page:

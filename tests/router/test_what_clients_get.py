@@ -53,6 +53,7 @@ async def test_hangs_and_refusals_are_told_from_long_answers_and_sleep(rig):
         "refuses one client": ("serving", "lately with 400. One client"),
         "writes": ("serving", ""),
         "writes with no counters": ("serving", ""),
+        "writes, and its metrics stop": ("serving", ""),
         "writes, past an impatient client": ("serving", ""),
         "streams, and is left": ("serving", ""),
         "asleep": ("asleep", ""),
@@ -91,27 +92,36 @@ async def test_hangs_and_refusals_are_told_from_long_answers_and_sleep(rig):
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(rig.post(body, headers=key), patience)
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.4)  # the router sees it idle, so it is not taken for a stall
 
     engines["streams, and is left"].answer = flow
+    engines["writes, and its metrics stop"].metrics = gauges(0)
     await rig.new_router(clients=CLIENTS)
     engines["asleep"].metrics = gauges(0) + ASLEEP
     await rig.until_metric("limpet_engine_asleep", 1)
-    work = [client(m, OCR, 0.7 if m.endswith(("given up", "left")) else None) for m in expected]
+    engines["writes, and its metrics stop"].metrics = ""
+    work = [client(m, OCR, 0.6 if m.endswith(("given up", "left")) else None) for m in expected]
     work += [client("refuses all", PEOPLE), client("writes, past an impatient client", PEOPLE, 0.5)]
     for task in map(asyncio.create_task, [*work, count_tokens()]):
         rig.callback(task.cancel)
 
+    pending = dict(expected)
+
     async def is_as_expected():
         await asyncio.sleep(0.2)
-        found = {
-            m["name"]: (m["verdict"], " ".join(m["causes"])) for m in (await status(rig))["models"]
-        }
-        for name, (wanted, _) in expected.items():
-            assert wanted not in ("serving", "asleep") or found[name][0] == wanted, found[name]
-        return all(found[m][0] == v and cause in found[m][1] for m, (v, cause) in expected.items())
+        for model in (await status(rig))["models"]:
+            wanted, cause = expected[model["name"]]
+            assert wanted not in ("serving", "asleep") or model["verdict"] == wanted, model
+            pending[model["name"]] = model
+            if model["verdict"] == wanted and cause in " ".join(model["causes"]):
+                del pending[model["name"]]
+        return not pending
 
-    await until(is_as_expected)
+    try:
+        await until(is_as_expected)
+    except AssertionError as error:
+        error.add_note(f"not as expected: {pending}")
+        raise
     for name, (wanted, _) in expected.items():
         trouble = {"failing": 2, "degraded": 1}.get(wanted, 0)
         assert await rig.metric("limpet_model_trouble", model=name) == trouble
