@@ -111,11 +111,10 @@ class Service:
 
     def findings(self, subject: str, now: float) -> list[Finding]:
         """`subject` follows the word "request", to say which are meant."""
-        found = (
-            self._on_stall(subject) or self._on_departures(subject, now) or self._on_delay(subject),
-            self._on_failures(subject, now),
-            self._on_refusals(subject, now),
-        )
+        silence = self._on_departures(subject, now)
+        if not (silence and silence.verdict is Verdict.FAILING):
+            silence = self._on_stall(subject) or silence or self._on_delay(subject)
+        found = silence, self._on_failures(subject, now), self._on_refusals(subject, now)
         return list(filter(None, found))
 
     def _on_stall(self, subject: str) -> Finding | None:

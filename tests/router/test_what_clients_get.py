@@ -92,7 +92,7 @@ async def test_hangs_and_refusals_are_told_from_long_answers_and_sleep(rig):
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(rig.post(body, headers=key), patience)
-            await asyncio.sleep(0.4)  # the router sees it idle, so it is not taken for a stall
+            await asyncio.sleep(0.4)
 
     engines["streams, and is left"].answer = flow
     engines["writes, and its metrics stop"].metrics = gauges(0)
