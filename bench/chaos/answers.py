@@ -31,14 +31,21 @@ class Script(NamedTuple):
 
     @classmethod
     def of(cls, body: bytes) -> Self:
-        fields = body[len(_OPENING) : body.index(b'"', len(_OPENING))].split()
+        start = _own_part(body) + len(_OPENING) - 1
+        fields = body[start : body.index(b'"', start)].split()
         number, is_streamed, *rest = map(int, fields)
         return cls(number, bool(is_streamed), *rest)
 
 
+def _own_part(body: bytes) -> int:
+    """Where the client's fields begin. A router puts those that scope a named client first."""
+    return body.index(_OPENING[1:])
+
+
 def answer_to(script: Script, body: bytes) -> bytes:
     """Each token of a stream holds the request's number, its body's digest and its own place."""
-    mark = b"%d %b%b" % (script.number, xxh3_64_hexdigest(body).encode(), b"." * script.padding)
+    digest = xxh3_64_hexdigest(memoryview(body)[_own_part(body) :])
+    mark = b"%d %b%b" % (script.number, digest.encode(), b"." * script.padding)
     if not script.is_streamed:
         return _WHOLE % (mark, 100 + len(body) // 1000, script.tokens)
     return b"".join([_ROLE, *[_TOKEN % (mark, place) for place in range(script.tokens)], _DONE])

@@ -91,7 +91,7 @@ class _Connection(asyncio.Protocol):
             self._answer_probe(path)
             return
         is_probe = self._id == PROBE_ID.encode()
-        script = Script(0, is_streamed=True) if is_probe else Script.of(body)
+        script = Script.of(body := Script(0, is_streamed=True).opening() if is_probe else body)
         if not (is_probe or self._id.endswith(b"-trial")):  # no client gets the answers to these
             self._engine.arrivals.add(script.number)
         self._engine.running.add(self)
