@@ -81,6 +81,7 @@ class Limit:
         """Until its first reading it gets little, or an engine that joins would take a backlog."""
         self.close, self.loose = _Bound(CLOSE), _Bound(LOOSE)
         self.is_full = False  # its last two readings showed a queue
+        self.is_in_doubt = False  # its gauges cannot tell this router what to send
         self.is_crowded_out = False  # others keep a queue there, however this router gives way
         self.reading_interval = _WHILE_GROWING  # for as long as requests wait for it
         self._ended = 0  # since the gauges last changed
@@ -96,7 +97,8 @@ class Limit:
     def read(self, now: float, gauges: Gauges | None) -> None:
         """Takes None when a reading is missing or late."""
         self.reading_interval = _WHILE_HOLDING
-        if gauges is None or self._is_frozen(now, gauges):
+        self.is_in_doubt = gauges is None or self._is_frozen(now, gauges)
+        if gauges is None or self.is_in_doubt:
             self.is_full, self.loose.limit = False, inf
             self.close.doubt(now)
             if self._latest is None:  # it has no gauges
@@ -126,6 +128,7 @@ class Limit:
             self.is_crowded_out = False
         elif share < _HARDLY_OURS and self.sent >= self.close.limit:
             self.is_crowded_out = True
+        self.is_in_doubt = self.is_crowded_out
         if not (queued or uncounted > CLOSE.requests):
             self.reading_interval = _WHILE_GROWING
 

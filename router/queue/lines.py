@@ -21,6 +21,7 @@ from .turns import Flow, Level
 
 # How far past a close limit a request may go, so that an urgent one need not wait for a slot.
 _HEADROOM = {Priority.HIGH: 2, Priority.NORMAL: 1, Priority.LOW: 0}
+_STRETCH = 2  # times its wide limit that an engine may get, while another is short of its own
 _MOST_PARKED = 32  # or the engine's limit, if that is more
 _BY_AGE = attrgetter("issued")
 
@@ -199,7 +200,7 @@ class Lines(Generic[E]):
         elif self.is_paused:
             return False
         else:
-            usable = [e for e in engines if e.in_flight < self.limit_for(e, priority, has_rivals)]
+            usable = self._with_room(engines, priority, has_rivals)
         if not all(engine.healthy for engine in usable) and any(e.healthy for e in engines):
             usable = [engine for engine in usable if engine.healthy]  # and none that is on trial
         if not usable or (len(usable) < len(engines) and self._park(ticket, engines, usable)):
@@ -208,6 +209,23 @@ class Lines(Generic[E]):
         if (has_slot := self.take_slot(ticket, usable)) and self._lines and ticket.runs_model:
             self._count_turn(ticket)
         return has_slot
+
+    def _with_room(self, engines: Sequence[E], priority: Priority, has_rivals: bool) -> list[E]:
+        """Limits move at different times, and the first to open must not take a whole backlog."""
+        limits = {each: self.limit_for(each, priority, has_rivals) for each in engines}
+        usable = [engine for engine, limit in limits.items() if engine.in_flight < limit]
+        if has_rivals:  # an engine in doubt gets no more than the best of those that are not
+            if doubted := {e for e in usable if self.limits[e].is_in_doubt and e.capacity == inf}:
+                known = (e for e in engines if e.healthy and not self.limits[e].is_in_doubt)
+                most = max((limits[e] / e.weight for e in known), default=inf)
+                return [e for e in usable if e not in doubted or e.in_flight < most * e.weight]
+            return usable
+        if len(usable) == len(engines) or all(engine.capacity < inf for engine in usable):
+            return usable
+        # Wide limits only say whether a request may go. Where it goes is left to placement.
+        is_open = inf in limits.values()
+        with_room = (engine for engine in engines if engine.in_flight < engine.capacity)
+        return [e for e in with_room if is_open or e.in_flight < _STRETCH * limits[e]]
 
     def _park(self, ticket: Ticket[E], engines: Sequence[E], usable: Sequence[E]) -> bool:
         """In a full fleet the next free slot is on a random engine, which lacks the prompt."""

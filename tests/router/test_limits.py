@@ -18,8 +18,19 @@ A, B = ({"Authorization": f"Bearer {name}"} for name in "ab")
 
 @pytest.mark.parametrize("load", LOADS)
 def test_the_queue_costs_a_lone_client_nothing(load):
-    rates = measure_throughput(load, scale=1 / 16, ways=["flood", "default"]).rates
+    scale = 1 / 2 if load == "rl" else 1 / 16  # only several engines can be loaded unevenly
+    rates = measure_throughput(load, scale=scale, ways=["flood", "default"]).rates
     assert rates["default"] >= 0.95 * rates["flood"]
+
+
+@pytest.mark.parametrize("headers", [{}, LOW])
+@pytest.mark.parametrize("silent", [1, 4])
+@on_virtual_clock
+async def test_an_engine_whose_gauges_fail_does_not_take_the_backlog(rig, silent, headers):
+    for engine in (await rig.start(4, seats=4)).engines[:silent]:
+        engine.report = lambda: ""
+    results = await asyncio.gather(*(rig.ask(headers=headers, seconds=4) for _ in range(240)))
+    assert max(Counter(each.engine for each in results).values()) < 1.15 * 60
 
 
 @pytest.mark.parametrize("after", [0.05, 4, 30])
