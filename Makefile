@@ -11,7 +11,7 @@ run: .venv/installed
 # The tests start hundreds of `limpet` processes. Under PYTHONDONTWRITEBYTECODE, which many
 # containers set, each would compile the source again.
 test: lint
-	$(BIN)/python -m compileall -q bench cli engine router
+	$(BIN)/python -m compileall -q batch bench cli engine router
 	$(PYTEST) $(ARGS)
 
 test-router: .venv/router-installed
@@ -27,7 +27,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	cd .typing && ../$(BIN)/lint-imports --no-logo --no-cache ../pyproject.toml
-	$(BIN)/deptry bench cli engine router
+	$(BIN)/deptry batch bench cli engine router
 	$(BIN)/deptry tests --exclude .venv --ignore DEP002,DEP004
 
 .venv/installed: pyproject.toml

@@ -1,0 +1,90 @@
+"""Media that a line names by a path, and the folders that such a path may lead to."""
+
+import mimetypes
+import os
+import re
+import stat
+from base64 import b64encode
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from limpet.router.media.digest import digest_file
+from limpet.router.media.parts import NOT_CONTENT
+
+from .errors import BadLine
+from .source import LONGEST_LINE
+
+_URL_FIELDS = frozenset({"image_url", "video_url", "audio_url", "file_url"})
+_URL = re.compile(r"\s*(data:|[a-z][a-z0-9+.-]+://)", re.IGNORECASE)
+_LONGEST_PATH = 1024  # a longer text is bare base64, which llama.cpp takes
+_KEYS_REMEMBERED = 2**17
+
+
+class MediaFiles:
+    """Reads only regular files that, once all links are followed, lie in an allowed folder."""
+
+    def __init__(self, folder: Path, also_allowed: Sequence[Path] = ()) -> None:
+        self._folder = folder
+        self._allowed = [each.resolve() for each in (folder, *also_allowed)]
+        self.key_of = lru_cache(_KEYS_REMEMBERED)(self._key_of)
+
+    def data_url(self, path: str) -> str:
+        kind = mimetypes.guess_type(path)[0] or "application/octet-stream"
+        return f"data:{kind};base64,{b64encode(self._read(path)).decode()}"
+
+    def _key_of(self, path: str) -> int:
+        """The same as the router gives the file when it comes inline."""
+        return digest_file(memoryview(self._read(path)))
+
+    def _read(self, path: str) -> bytes:
+        shown = f"its media {path!r}"
+        try:
+            real = Path(os.path.realpath(self._folder / path))
+            if not any(map(real.is_relative_to, self._allowed)):
+                advice = "Allow its folder with --allowed-local-media-path"
+                raise BadLine(f"{shown} is outside the input's folder. {advice}")
+            # A FIFO must not block, and a link that has just been put there must not be followed.
+            with open(os.open(real, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+                about = os.fstat(file.fileno())
+                if not (stat.S_ISREG(about.st_mode) and about.st_size):
+                    raise BadLine(f"{shown} is empty, or not a regular file")
+                if about.st_size > LONGEST_LINE:
+                    raise BadLine(f"{shown} is over {LONGEST_LINE >> 20} MiB")
+                return file.read()
+        except OSError as error:
+            raise BadLine(f"cannot read {shown}: {error.strerror}") from None
+        except ValueError:
+            raise BadLine(f"{shown} is neither a URL nor a path") from None
+
+
+def replace_paths(body: dict[str, Any], url_of: Callable[[str], str]) -> None:
+    """Puts a URL in place of each path that stands where a media URL may."""
+
+    def replace(holder: dict[str, Any], name: str) -> bool:
+        value = holder.get(name)
+        if type(value) is not str or not 0 < len(value) <= _LONGEST_PATH or _URL.match(value):
+            return False
+        holder[name] = url_of(value)
+        return True
+
+    for part in objects_in(body):
+        for name in _URL_FIELDS.intersection(part):
+            replace(part[name], "url") if type(part[name]) is dict else replace(part, name)
+        match part.get("source"):
+            case {"type": "url"} as source if replace(source, "url"):  # Anthropic's
+                kind, _, data = source["url"].removeprefix("data:").partition(";base64,")
+                if data:
+                    part["source"] = {"type": "base64", "media_type": kind, "data": data}
+
+
+def objects_in(body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Leaves out schemas and tool calls, which can look like media parts and are not."""
+    pending: list[Any] = [body]
+    while pending:
+        if type(node := pending.pop()) is list:
+            pending += node
+        elif type(node) is dict and node.get("type") not in ("text", "tool_use"):
+            yield node
+            pending += (value for name, value in node.items() if name not in NOT_CONTENT)

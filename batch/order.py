@@ -1,0 +1,117 @@
+"""The order in which requests reuse the most: those that share a piece run side by side.
+
+A *piece* is an image, which an engine can reuse wherever it stands in a prompt, or a long text that
+a prompt begins with. Each request joins the group of one of its pieces. Nothing here does I/O.
+"""
+
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from limpet.router.media.hints import RoutingHints
+from limpet.router.placement.affinity import LONG_TEXT
+
+# What an engine is taken to hold. Its encoder cache holds about one step's tokens.
+IMAGES_HELD, _TOKENS_HELD = 8, 200_000
+_MOST_IMAGES = 8  # of one request
+# The blocks of a text that count as pieces. They thin out, so that a long prompt costs little.
+_TEXT_BLOCKS = frozenset((0, 1, 2, 3, 5, 7, 10, 14, 19, 25, 32))
+_BUCKETS = 64  # keys are counted a bucket at a time, or the count would outweigh all else
+
+
+class Order:
+    """Takes the requests of a job one by one, and keeps 13 bytes for each of their pieces."""
+
+    def __init__(self) -> None:
+        self._keys, self._tokens, self._is_image = array("Q"), array("I"), bytearray()
+        self._ends = array("Q", [0])  # of each request's pieces
+        self._all_tokens = 0
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def add(self, hints: RoutingHints) -> None:
+        images = {block.media: block.tokens for block in hints.blocks if block.media is not None}
+        for key, tokens in islice(images.items(), _MOST_IMAGES):
+            self._add_piece(key, tokens, is_image=True)
+        tokens = 0
+        for place, block in enumerate(hints.blocks):
+            if block.media is not None:  # what follows can be shared only along with it
+                break
+            tokens += block.tokens
+            if tokens >= LONG_TEXT and place in _TEXT_BLOCKS:
+                self._add_piece(block.key, tokens, is_image=False)
+        self._ends.append(len(self._keys))
+        self._all_tokens += hints.tokens
+
+    def planned(self) -> "array[int]":
+        """The requests' numbers. The largest groups go first, so that small ones even out the end.
+
+        Groups of one size keep the order of the file, and so does a job in which nothing repeats.
+        """
+        uses = {key: count for each in _counts(self._keys) for key, count in each if count > 1}
+        groups: dict[int, list[int]] = {}
+        alone = array("I")
+        for number in range(len(self)):
+            if (anchor := self._anchor(number, uses)) is None:
+                alone.append(number)
+            else:
+                groups.setdefault(anchor, []).append(number)
+        order = array("I")
+        for group in sorted(groups.values(), key=len, reverse=True):
+            order.extend(sorted(group, key=lambda number: self._shared_keys(number, uses)))
+        return order + alone
+
+    def distinct_images(self) -> int:
+        images = (key for key, is_image in zip(self._keys, self._is_image, strict=True) if is_image)
+        return sum(1 for each in _counts(images) for _ in each)
+
+    def encodings(self, order: Iterable[int], held: int) -> int:
+        """How many images a cache that holds so many would have to encode, in that order."""
+        cache, misses = OrderedDict[int, None](), 0
+        for piece in (piece for number in order for piece in self._pieces(number)):
+            if self._is_image[piece]:
+                misses += cache.pop(key := self._keys[piece], True) is True
+                cache[key] = None
+                if len(cache) > held:
+                    cache.popitem(last=False)
+        return misses
+
+    def _add_piece(self, key: int, tokens: int, *, is_image: bool) -> None:
+        self._keys.append(key)
+        self._tokens.append(min(tokens, 2**31))
+        self._is_image.append(is_image)
+
+    def _pieces(self, number: int) -> range:
+        return range(self._ends[number], self._ends[number + 1])
+
+    def _anchor(self, number: int, uses: dict[int, int]) -> int | None:
+        """Its most used piece, so that the turns of a conversation all choose their first.
+
+        A logo or a system prompt comes round so often that it stays cached in any order. Such a
+        piece counts only if the request shares no other.
+        """
+
+        def merit(piece: int) -> tuple[bool, int, int, int]:
+            count = uses[key := self._keys[piece]]
+            if self._is_image[piece]:
+                needs_help = len(self) > IMAGES_HELD * count
+            else:
+                needs_help = self._all_tokens > _TOKENS_HELD * count
+            return needs_help, count if needs_help else -count, self._tokens[piece], key
+
+        shared = [piece for piece in self._pieces(number) if self._keys[piece] in uses]
+        return self._keys[max(shared, key=merit)] if shared else None
+
+    def _shared_keys(self, number: int, uses: dict[int, int]) -> bytes:
+        """Sorted by these, a group's requests lie beside those that they share the most with."""
+        keys = self._keys[self._ends[number] : self._ends[number + 1]]
+        return array("Q", filter(uses.__contains__, keys)).tobytes()
+
+
+def _counts(keys: Iterable[int]) -> Iterator[Iterable[tuple[int, int]]]:
+    buckets = [array("Q") for _ in range(_BUCKETS)]
+    for key in keys:
+        buckets[key % _BUCKETS].append(key)
+    return (Counter(bucket).items() for bucket in buckets)
