@@ -1,7 +1,7 @@
 """A whole input, checked and planned. It keeps where each line is, and never its body."""
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +29,7 @@ class Job:
         """Reads it all, and tells `on_read` how far it is. Raises BatchError for any bad line."""
         self.source, self._files = source, files
         self.order = Order()
+        self.models: set[str | None] = set()
         self.routes: dict[str, int] = {}  # each with its first line
         # Of each request and its media, so that a result can be known for that very request's.
         self.digests = array("Q")
@@ -58,20 +59,6 @@ class Job:
 
     def find(self, custom_id: object) -> int | None:
         return self._by_id.get(_hash(custom_id))
-
-    def planned(self) -> Iterator[int]:
-        """Its order, with each payload moved ahead of the first request that needs it."""
-        has_gone = bytearray(len(self))
-        for next_up in self.order.planned():
-            pending = [next_up]
-            while pending:
-                number = pending.pop()
-                if not has_gone[number]:  # it comes round again, after those that it needs
-                    has_gone[number] = 1
-                    pending += [number, *(n for n in self.providers_of(number) if not has_gone[n])]
-                elif has_gone[number] == 1:
-                    has_gone[number] = 2
-                    yield number
 
     def providers_of(self, number: int) -> list[int]:
         """The requests that have the payloads of the uuids that it names without one."""
@@ -106,6 +93,7 @@ class Job:
             check_form(request.body)
         hints = _with_keys(read_hints(body), keys)
         self.order.add(hints)
+        self.models.add(hints.model)
         self.routes.setdefault(request.url, line.number)
         self.digests.append(digest)
         self._line_numbers.append(line.number)

@@ -72,11 +72,10 @@ def replace_paths(body: dict[str, Any], url_of: Callable[[str], str]) -> None:
     for part in objects_in(body):
         for name in _URL_FIELDS.intersection(part):
             replace(part[name], "url") if type(part[name]) is dict else replace(part, name)
-        match part.get("source"):
-            case {"type": "url"} as source if replace(source, "url"):  # Anthropic's
-                kind, _, data = source["url"].removeprefix("data:").partition(";base64,")
-                if data:
-                    part["source"] = {"type": "base64", "media_type": kind, "data": data}
+        if type(source := part.get("source")) is dict and replace(source, "url"):  # Anthropic's
+            kind, _, data = source["url"].removeprefix("data:").partition(";base64,")
+            if data:
+                part["source"] = {"type": "base64", "media_type": kind, "data": data}
 
 
 def objects_in(body: dict[str, Any]) -> Iterator[dict[str, Any]]:

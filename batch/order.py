@@ -17,6 +17,7 @@ IMAGES_HELD, _TOKENS_HELD = 8, 200_000
 _MOST_IMAGES = 8  # of one request
 # The blocks of a text that count as pieces. They thin out, so that a long prompt costs little.
 _TEXT_BLOCKS = frozenset((0, 1, 2, 3, 5, 7, 10, 14, 19, 25, 32))
+ALONE = 0  # the group of the requests that share nothing
 _BUCKETS = 64  # keys are counted a bucket at a time, or the count would outweigh all else
 
 
@@ -27,6 +28,7 @@ class Order:
         self._keys, self._tokens, self._is_image = array("Q"), array("I"), bytearray()
         self._ends = array("Q", [0])  # of each request's pieces
         self._all_tokens = 0
+        self.groups = array("I")  # each request's, once it is planned
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -58,8 +60,10 @@ class Order:
                 alone.append(number)
             else:
                 groups.setdefault(anchor, []).append(number)
-        order = array("I")
-        for group in sorted(groups.values(), key=len, reverse=True):
+        order, self.groups = array("I"), array("I", [ALONE]) * len(self)
+        for name, group in enumerate(sorted(groups.values(), key=len, reverse=True), ALONE + 1):
+            for number in group:
+                self.groups[number] = name
             order.extend(sorted(group, key=lambda number: self._shared_keys(number, uses)))
         return order + alone
 

@@ -3,12 +3,14 @@
 import asyncio
 import resource
 import time
+from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import aiohttp
+import msgspec
 
 from limpet.router.http.headers import PRIORITY
 from limpet.router.http.routes import INFERENCE_PATHS
@@ -16,6 +18,8 @@ from limpet.router.placement.priority import Priority
 
 from .errors import BatchError
 from .job import Job
+from .lanes import Lane, Lanes
+from .order import ALONE
 from .results import Result, Results, State
 from .sender import Sender
 from .window import Window
@@ -44,6 +48,31 @@ class Tally:
         return self.succeeded + self.errors.total()
 
 
+class _Engine(msgspec.Struct):
+    """Its `limit` is 0 while it takes no requests, and None if it has none."""
+
+    name: str
+    weight: float
+    models: list[str]
+    limit: int | None
+
+
+class _Waiting(msgspec.Struct):
+    """Requests in the router's queue."""
+
+    priority: str
+    requests: int
+
+
+class _Status(msgspec.Struct):
+    """The part of `/status.json` that steers a run."""
+
+    verdict: str
+    engines: list[_Engine]
+    waiting: list[_Waiting]
+    cache_salt: str | None
+
+
 async def run_job(
     job: Job,
     numbers: Sequence[int],
@@ -62,6 +91,7 @@ async def run_job(
     ) as http:
         await _check_routes(http, router, job)
         run = _Run(job, numbers, results, http, router)
+        await run.read_status()
         try:
             async with asyncio.TaskGroup() as tasks:
                 watcher = tasks.create_task(run.watch(show))
@@ -99,7 +129,11 @@ class _Run:
         self._sender = Sender(http, router, job, self._on_quota)
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         most = max(1, files - _OTHER_FILES) if files > 0 else 2**20
-        self._window = Window(1, most, time.monotonic())
+        self._window = Window(most, time.monotonic())
+        self._lanes = Lanes(numbers, job.order.groups)
+        self._is_unsent = bytearray(len(job))
+        for number in numbers:
+            self._is_unsent[number] = True
         self._open: dict[int, asyncio.Task[None]] = {}
         self._has_room = asyncio.Event()
         # Until a request succeeds, failures that are all alike may be the whole job's fault, such
@@ -107,62 +141,88 @@ class _Run:
         self._doubtful: list[tuple[int, Result]] | None = []
 
     async def send_all(self, tasks: asyncio.TaskGroup) -> None:
-        numbers, sampled = self._numbers, set[int]()
-
-        def start(number: int) -> None:
-            providers = [self._open[n] for n in self._job.providers_of(number) if n in self._open]
-            self._open[number] = tasks.create_task(self._send(number, after=providers))
-
-        for place, number in enumerate(numbers):
+        while True:
             while len(self._open) >= self._window.size:
                 self._has_room.clear()
                 await self._has_room.wait()
-            if self._doubtful and len(self._doubtful) >= _TELLING_FAILURES:
-                await self._until_all_have_ended()  # since a refusal comes sooner than an answer
-            if self._doubtful and len(self._doubtful) >= _TELLING_FAILURES:
-                # The first lines may all have one bad image, so try some from across the job.
-                rest = numbers[place:]
-                sampled.update(rest[:: -max(1, len(rest) // _TELLING_FAILURES)])
-                for each in sampled:
-                    start(each)
-                await self._until_all_have_ended()
-                self._stop_if_all_failed(has_more=len(sampled) < len(rest))
-            if number not in sampled:
-                start(number)
+            if self._looks_doomed():
+                await self._try_a_sample(tasks)
+            if (taken := self._lanes.take()) is None:
+                break
+            self._start(tasks, *taken)
         await self._until_all_have_ended()
         self._write_doubtful()
 
+    def _start(self, tasks: asyncio.TaskGroup, number: int, lane: Lane) -> None:
+        """Starts first whichever requests bring the payloads that it lacks, and it awaits them."""
+        wanted, found = [number], []
+        while wanted:
+            if self._is_unsent[each := wanted.pop()]:
+                self._is_unsent[each] = False
+                found.append(each)
+                wanted += self._job.providers_of(each)
+        for each in reversed(found):
+            providers = [self._open[n] for n in self._job.providers_of(each) if n in self._open]
+            self._open[each] = tasks.create_task(self._send(each, lane, after=providers))
+            lane.opened += 1
+
+    def _looks_doomed(self) -> bool:
+        return len(self._doubtful or ()) >= _TELLING_FAILURES
+
+    async def _try_a_sample(self, tasks: asyncio.TaskGroup) -> None:
+        """The first lines may all have one bad image, so it takes others to tell."""
+        await self._until_all_have_ended()  # since a refusal comes sooner than an answer
+        rest = array("I", filter(self._is_unsent.__getitem__, self._numbers))
+        if self._looks_doomed():
+            for number in rest[:: -max(1, len(rest) // _TELLING_FAILURES)]:
+                self._start(tasks, number, Lane("", 1))
+            await self._until_all_have_ended()
+        if self._doubtful and any(self._is_unsent):
+            response = self._doubtful[0][1].response
+            is_about_access = response and response["status_code"] in (401, 403, 404)
+            # Or else all that is left of a job that ran well before is its bad lines.
+            if is_about_access or State.SUCCEEDED not in self._results.states:
+                count, [message] = len(self._doubtful), self.tally.messages.values()
+                raise BatchError(f"stopped, as the first {count} requests all failed: {message!r}")
+        self._write_doubtful()
+
     async def watch(self, show: Callable[[Tally], None]) -> None:
-        synced = time.monotonic()
+        synced, has_grown = time.monotonic(), True
         while True:
-            has_grown = False
-            self.tally.obstacle = self._sender.obstacle if self._sender.retrying else ""
-            with suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
-                has_grown = await self._read_status()
+            await asyncio.sleep(_WHILE_GROWING if has_grown else _OTHERWISE)
+            has_grown = await self.read_status()
             self._has_room.set()
             show(self.tally)
             if time.monotonic() - synced >= 1:
                 await asyncio.to_thread(self._results.sync)
                 synced = time.monotonic()
-            await asyncio.sleep(_WHILE_GROWING if has_grown else _OTHERWISE)
 
-    async def _read_status(self) -> bool:
+    async def read_status(self) -> bool:
+        """Returns whether the window grew."""
+        self.tally.obstacle = self._sender.obstacle if self._sender.retrying else ""
         opened = len(self._open)
-        async with self._http.get(f"{self._router}/status.json", timeout=_PATIENCE) as reply:
-            status = await reply.json()
-        if status["verdict"] not in ("serving", "degraded"):
-            self.tally.obstacle = f"the router is {status['verdict']}"
-        limits = [engine["limit"] for engine in status["engines"] if engine["limit"] != 0]
-        waiting = sum(row["requests"] for row in status["waiting"] if row["priority"] == "low")
+        try:
+            async with self._http.get(f"{self._router}/status.json", timeout=_PATIENCE) as reply:
+                status = msgspec.json.decode(await reply.read(), type=_Status)
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
+            return False
+        if status.verdict not in ("serving", "degraded"):
+            self.tally.obstacle = f"the router is {status.verdict}"
+        serving = [engine for engine in status.engines if engine.limit != 0]
+        ours = [each for each in serving if not self._job.models.isdisjoint(each.models)] or serving
+        self._lanes.set_engines({each.name: each.weight for each in ours}, status.cache_salt)
+        waiting = sum(row.requests for row in status.waiting if row.priority == Priority.LOW)
         waiting = min(opened, waiting + self._sender.retrying)
-        return self._window.on_status(opened, waiting, len(limits), has_limits=None not in limits)
+        has_limits = all(engine.limit for engine in ours)
+        return self._window.on_status(opened, waiting, len(ours), has_limits=has_limits)
 
-    async def _send(self, number: int, after: Sequence[asyncio.Task[None]]) -> None:
+    async def _send(self, number: int, lane: Lane, after: Sequence[asyncio.Task[None]]) -> None:
         try:
             if after:
                 await asyncio.wait(after)
             began = time.monotonic()
-            result, usage = await self._sender.send(number)
+            session = None if self._job.order.groups[number] == ALONE else lane.session
+            result, usage = await self._sender.send(number, session)
             self._window.on_answer(time.monotonic() - began, time.monotonic())
             self._record(number, result)
             if usage:
@@ -171,6 +231,7 @@ class _Run:
                 self.tally.output_tokens += usage.output
         finally:
             del self._open[number]
+            lane.opened -= 1
             self._has_room.set()
 
     def _record(self, number: int, result: Result) -> None:
@@ -185,19 +246,6 @@ class _Run:
         else:
             self._write_doubtful()
             self._results.write(number, result)
-
-    def _stop_if_all_failed(self, *, has_more: bool) -> None:
-        if self._doubtful and has_more:
-            response = self._doubtful[0][1].response
-            is_about_access = response and response["status_code"] in (401, 403, 404)
-            # Or else all that is left of a job that ran well before is its bad lines.
-            if is_about_access or State.SUCCEEDED not in self._results.states:
-                [message] = self.tally.messages.values()
-                count = len(self._doubtful)
-                raise BatchError(
-                    f"stopped, since the first {count} requests all failed: {message!r}"
-                )
-        self._write_doubtful()
 
     def _write_doubtful(self) -> None:
         doubtful, self._doubtful = self._doubtful, None

@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 
 from limpet.router.http.answers import is_cache_miss
-from limpet.router.http.headers import ENGINE, REQUEST_ID
+from limpet.router.http.headers import ENGINE, REQUEST_ID, SESSION_ID
 from limpet.router.http.usage import Usage, read_usage
 
 from .errors import BadLine
@@ -51,14 +51,14 @@ class Sender:
         self._http, self._router, self._job, self._on_quota = http, router, job, on_quota
         self._uploads = asyncio.Semaphore(_UPLOADS)
 
-    async def send(self, number: int) -> tuple[Result, Usage | None]:
+    async def send(self, number: int, session: str | None) -> tuple[Result, Usage | None]:
         """Waits for as long as the router is away or full. Other failures get a few tries."""
         errors = cuts = pauses = 0
         with_payloads = False
         while True:
             advised = 0.0
             try:
-                reply = await self._post(number, with_payloads)
+                reply = await self._post(number, session, with_payloads)
             except BadLine as error:
                 return self._failure(number, "bad_line", str(error)), None
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
@@ -88,7 +88,7 @@ class Sender:
             finally:
                 self.retrying -= 1
 
-    async def _post(self, number: int, with_payloads: bool) -> _Reply:
+    async def _post(self, number: int, session: str | None, with_payloads: bool) -> _Reply:
         await self._uploads.acquire()
         is_uploading = True
 
@@ -106,6 +106,7 @@ class Sender:
             custom_id, url, fields = self._job.load(number, with_payloads=with_payloads)
             headers, pieces = await _encode(url, fields)
             del fields
+            headers |= {SESSION_ID: session} if session else {}
             url = self._router + url
             post = self._http.post(url, data=upload(pieces), headers=headers, allow_redirects=False)
             async with post as reply:

@@ -17,16 +17,16 @@ _SLACK = 2
 class Window:
     """Callers tell it the time, and what the router says."""
 
-    def __init__(self, engines: int, most: int, now: float) -> None:
-        self._least = _SPARE * max(1, engines)
-        self._most, self._wanted = most, 2.0 * self._least
+    def __init__(self, most: int, now: float) -> None:
+        self._least = _SPARE
+        self._most, self._wanted = most, 0.0
         self._quota = inf
         self._first_waits: list[float] = []
         self._answers, self._since, self._rate = 0, now, 0.0
 
     @property
     def size(self) -> int:
-        return int(min(self._wanted, self._quota, self._most))
+        return int(min(max(self._least, self._wanted), self._quota, self._most))
 
     def on_answer(self, seconds: float, now: float) -> None:
         if len(self._first_waits) < _FIRST_ANSWERS * self._least / _SPARE:
@@ -50,5 +50,5 @@ class Window:
             self._wanted = max(2 * self._least, _SLACK * needed)
         elif opened >= before or waiting:  # or else something other than the window holds it back
             spare = max(self._least, (opened - waiting) / 2)
-            self._wanted = max(self._least, opened - waiting + spare)
+            self._wanted = opened - waiting + spare
         return self.size > before

@@ -9,7 +9,12 @@ from .contenders import BenchError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_COLOURS = {"sticky": "#0b7285", "round-robin": "#868e96", "least-loaded": "#adb5bd"}
+_COLOURS = {
+    "batch": "#0b7285",
+    "sticky": "#0b7285",
+    "round-robin": "#868e96",
+    "least-loaded": "#adb5bd",
+}
 _PEER_COLOUR = "#d9a066"
 
 

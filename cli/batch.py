@@ -103,7 +103,9 @@ def _run(
         results = stack.enter_context(Results(output, source.identity))
         results.resume(job)
         wanted = {State.NOTHING, State.OUTDATED, *([State.FAILED] if retry_failed else [])}
-        numbers = array("I", (each for each in job.planned() if results.states[each] in wanted))
+        numbers = array(
+            "I", (each for each in job.order.planned() if results.states[each] in wanted)
+        )
         tally = None
         if numbers:
             fetch_status(target)  # so that a wrong address or key is not waited out

@@ -71,7 +71,7 @@ def describe_plan(job: Job) -> str:
     lines = [f"{_count(len(job), 'request')}, with {_count(images, 'distinct image')}."]
     if images:
         as_written = order.encodings(range(len(job)), IMAGES_HELD)
-        planned = order.encodings(job.planned(), IMAGES_HELD)
+        planned = order.encodings(order.planned(), IMAGES_HELD)
         lines.append(
             f"An engine that holds {IMAGES_HELD} images would encode {as_written:,} in the file's "
             f"order, and {planned:,} in the planned one."

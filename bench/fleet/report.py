@@ -9,7 +9,7 @@ from ..contenders import BenchError
 from ..plotting import colour_of, new_figure, require_plotting, save
 from ..reporting import print_table, write_json
 from .results import Result, differing_answers, gain
-from .settings import VLLM_DP, FleetBenchSettings
+from .settings import BATCH, VLLM_DP, FleetBenchSettings
 from .traffic import LONG_ANSWER, SHORT_ANSWER
 
 _TITLES = {
@@ -18,6 +18,7 @@ _TITLES = {
     "long": f"Pages repeat, {LONG_ANSWER}-token answers",
     "in-a-row": "A page's questions in a row",
     "shuffled": "Questions shuffled",
+    "by-question": "For each question, for each page",
 }
 
 
@@ -55,6 +56,7 @@ def report(fleet: str, results: Sequence[Result], settings: FleetBenchSettings) 
 
 
 def _row(result: Result, results: Sequence[Result]) -> dict[str, str]:
+    is_job = any(each.contender == BATCH for each in results)
     return {
         "case": result.case,
         "router": result.contender,
@@ -64,6 +66,7 @@ def _row(result: Result, results: Sequence[Result]) -> dict[str, str]:
         "requests/s": _cell("{:.2f}", result.requests_per_second),
         f"÷ {VLLM_DP}": _cell("{:.2f}x", gain(result, VLLM_DP, results)),
         "÷ round robin": _cell("{:.2f}x", gain(result, "round-robin", results)),
+        "÷ sticky": _cell("{:.2f}x", gain(result, "sticky", results) if is_job else None),
         "first token p50, s": _cell("{:.2f}", result.p50_first_token_seconds),
         "p90": _cell("{:.2f}", result.p90_first_token_seconds),
         "p99": _cell("{:.2f}", result.p99_first_token_seconds),
@@ -92,6 +95,7 @@ def _write_json(fleet: str, results: Sequence[Result], settings: FleetBenchSetti
             **settings.for_case(result.case).model_dump(include={"pages", "clients"}),
             "ratio_to_vllm_dp": gain(result, VLLM_DP, results),
             "ratio_to_round_robin": gain(result, "round-robin", results),
+            "ratio_to_sticky": gain(result, "sticky", results),
             "differing_answers": differing_answers(result, results),
             **asdict(result),
         }

@@ -16,8 +16,8 @@ class Result:
     image_hit_rate: float | None
     prefix_hit_rate: float | None
     requests_per_second: float
-    p50_first_token_seconds: float
-    p99_first_token_seconds: float
+    p50_first_token_seconds: float | None = None  # a batch command shows no first token
+    p99_first_token_seconds: float | None = None
     p90_first_token_seconds: float | None = None
     cached_prompt_share: float | None = None
     engine_shares: Sequence[float] = ()

@@ -9,12 +9,12 @@ from pydantic import AfterValidator, BaseModel, Field
 from limpet.router.config.address import EngineAddress, Key
 from limpet.router.placement.policies import PolicyName
 
-Case = Literal["repeats", "unique", "long", "in-a-row", "shuffled"]
-Contender = Literal[PolicyName, "vllm-router", "vllm-dp"]
+Case = Literal["repeats", "unique", "long", "in-a-row", "shuffled", "by-question"]
+Contender = Literal[PolicyName, "vllm-router", "batch", "vllm-dp", "vllm-run-batch"]
 
-VLLM_DP = "vllm-dp"
+BATCH, VLLM_DP, VLLM_RUN_BATCH = "batch", "vllm-dp", "vllm-run-batch"
 # In these, each page gets several questions, and the timing starts with cold caches.
-QUESTION_CASES = ("in-a-row", "shuffled")
+QUESTION_CASES = ("in-a-row", "shuffled", "by-question")
 _QUESTION_DEFAULTS = {"pages": 36, "clients": 6}
 
 # Each cache holds 20 of the default model's untiled pages, and the default set is 1.6 times that.
@@ -41,20 +41,21 @@ class FleetBenchSettings(BaseModel):
     case: list[Case] = Field(
         default=["repeats", "unique", "long"],
         description="repeats, unique (no page twice), long (repeats, with long answers), "
-        "or several questions on each page, from cold: in-a-row or shuffled.",
+        "or several questions on each page, from cold: in-a-row, shuffled or by-question.",
     )
     contender: list[Contender] = Field(
         default=[],
-        description="A policy, vllm-router, or vllm-dp (`vllm serve -dp N`, if --up has "
-        "--backend vllm). By default, all that can run.",
+        description="A policy, vllm-router, batch (`limpet batch`), or, if --up has --backend "
+        "vllm, vllm-dp (`vllm serve -dp N`) or vllm-run-batch. By default, all that can run; "
+        "the two batch commands only with by-question.",
     )
     pages: int = Field(
         default=32,
         ge=1,
-        description="The size of the set that pages repeat from; 36 in in-a-row and shuffled.",
+        description="The size of the set that pages repeat from; 36 with several questions.",
     )
     questions: int = Field(
-        default=4, ge=1, description="Questions on each page, in in-a-row and shuffled."
+        default=4, ge=1, description="Questions on each page, in the cases that have several."
     )
     requests: int = Field(
         default=96,
@@ -64,7 +65,7 @@ class FleetBenchSettings(BaseModel):
     clients: int = Field(
         default=4,
         ge=1,
-        description="How many requests are open at once; 6 in in-a-row and shuffled.",
+        description="How many requests are open at once; 6 with several questions.",
     )
     seed: int = Field(default=0, description="Fixes the pages and their order.")
     json_file: Path | None = Field(default=None, description="Write the results here too.")

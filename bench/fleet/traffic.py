@@ -25,8 +25,10 @@ class Traffic:
 
 
 def draw_traffic(case: Case, settings: FleetBenchSettings, first_page: int) -> Traffic:
-    """The same arguments give the same requests. No question comes twice."""
-    if case in QUESTION_CASES:
+    """The same arguments give the same requests. No page gets a question twice."""
+    if case == "by-question":
+        known, pages = 0, [*range(settings.pages)] * settings.questions
+    elif case in QUESTION_CASES:
         known, pages = 0, sorted([*range(settings.pages)] * settings.questions)
     elif case == "unique":
         known, pages = 0, list(range(settings.requests // 2))
@@ -35,7 +37,10 @@ def draw_traffic(case: Case, settings: FleetBenchSettings, first_page: int) -> T
         pages = Random(settings.seed).choices(range(known), k=count)
     drawn = cache(page_url)
     requests = [
-        (drawn(first_page + page), question(number))
+        (
+            drawn(first_page + page),
+            question(number // settings.pages if case == "by-question" else number),
+        )
         for number, page in enumerate([*range(known), *pages])
     ]
     if case == "shuffled":

@@ -1,6 +1,7 @@
 """Plays each case, and reports."""
 
 import gc
+import logging
 import resource
 from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
@@ -63,6 +64,7 @@ async def _play_on_real_engines(settings: SharingSettings, runs: list[Run]) -> N
 
 
 def _play_on_stand_ins(settings: SharingSettings, runs: list[Run]) -> None:
+    logging.getLogger("limpet.router").setLevel(logging.WARNING)  # of the routers in this process
     with progress_bar() as progress:
         for play in progress.track(list(_plays(settings)), description=""):
             gc.collect()

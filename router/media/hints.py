@@ -54,7 +54,7 @@ def read_hints(
         if is_form(content_type):
             return hints_of_form(split_form(skeleton.body, content_type), session_id)
         return hints_of_document(skeleton.parse(), skeleton, session_id)
-    return RoutingHints(session=_session(session_id, None), is_unread=bool(skeleton.body))
+    return RoutingHints(session=session_key(session_id, None), is_unread=bool(skeleton.body))
 
 
 def hints_of_form(form: Form, session_id: str, cache_salt: str | None = None) -> RoutingHints:
@@ -69,7 +69,7 @@ def hints_of_form(form: Form, session_id: str, cache_salt: str | None = None) ->
     return RoutingHints(
         media=tuple(item.key for item in media),
         model=model,
-        session=_session(session_id, salt),
+        session=session_key(session_id, salt),
         blocks=chain_of_media(media, model),
     )
 
@@ -89,7 +89,7 @@ def hints_of_document(
     blocks, opening_blocks = read_blocks(document, skeleton, finder, media)
     hints = RoutingHints(
         model=_name(document.get("model"), skeleton),
-        session=_session(session_id, salt),
+        session=session_key(session_id, salt),
         is_follow_up=opening.is_answered,
         opening_text=opening.text and salted(opening.text, salt),
         previous_response=_name(document.get("previous_response_id"), skeleton),
@@ -113,7 +113,7 @@ def hints_of_document(
     return hints
 
 
-def _session(session_id: str, salt: int | None) -> int | None:
+def session_key(session_id: str, salt: int | None) -> int | None:
     return salted(digest_text("session", session_id), salt) if session_id else None
 
 
