@@ -15,6 +15,7 @@ from limpet.bench.check import report
 from limpet.bench.check.findings import UNCHECKED_STATUS, Finding, Level, exit_status, some_of
 from limpet.bench.check.run import measure
 from limpet.bench.check.settings import CheckSettings
+from limpet.bench.check.skips import Skip, list_skips
 from limpet.bench.check.subjects import RouterView
 from limpet.bench.check.verdicts import judge
 from limpet.router.config.errors import SettingsError
@@ -48,7 +49,8 @@ def check(model: str | None, as_json: bool, **flags: Any) -> None:
         click.echo(json.dumps(report.document(measured, findings), indent=2))
     else:
         summary = plain(report.summary(measured, findings), "bold")
-        show(*map(_saving, report.savings(measured)), *map(_finding, findings), summary)
+        skips = [Group(*map(_skip, skipped))] if (skipped := list_skips(measured)) else []
+        show(*map(_saving, report.savings(measured)), *map(_finding, findings), *skips, summary)
     sys.exit(exit_status(findings))
 
 
@@ -92,3 +94,9 @@ def _finding(finding: Finding) -> RenderableType:
     lines = (plain(line) for line in (finding.message, finding.remedy) if line)
     heading = Text.assemble(level, plain(f"{place} ({finding.code})"))
     return Group(heading, *(Padding.indent(line, 2) for line in lines))
+
+
+def _skip(skip: Skip) -> RenderableType:
+    place = f" on {some_of(skip.engines)}" if skip.engines else ""
+    heading = plain(f"Skipped{place} ({', '.join(skip.tests)})")
+    return Group(heading, Padding.indent(plain(skip.reason), 2))

@@ -85,3 +85,5 @@ class Measurements:
 
     engines: list[EngineRecord]
     routing: Routing | None = None
+    through_router: bool = False
+    sends_other_images: bool = True

@@ -8,6 +8,7 @@ from typing import Any
 
 from .findings import Finding, Level, exit_status
 from .measurements import AtOnce, EngineRecord, Later, Measurements, Sample
+from .skips import list_skips
 from .timing import best, duration, saving
 
 
@@ -72,9 +73,14 @@ def summary(measured: Measurements, findings: Sequence[Finding]) -> str:
     """One sentence on what a repeat saves, and one on the outcome."""
     timed = [engine for engine in measured.engines if engine.at_once]
     faults = sum(finding.level is Level.FAULT for finding in findings)
-    outcome = {0: "No fault found", 1: "1 fault"}.get(faults, f"{faults} faults")
+    outcome = "1 fault" if faults == 1 else f"{faults} faults"
+    if not timed:
+        nothing = "No engine was timed, so this says nothing of the caches."
+        return f"{outcome}. {nothing}" if faults else nothing
+    if not faults:
+        outcome = "No fault found" + " in the tests that ran" * bool(list_skips(measured))
     counted = f"{outcome}, with {len(timed)} of {len(measured.engines)} engines timed."
-    return f"{_what_is_saved(timed)} {counted}" if timed else counted
+    return f"{_what_is_saved(timed)} {counted}"
 
 
 def _what_is_saved(timed: Sequence[EngineRecord]) -> str:
@@ -94,5 +100,6 @@ def document(measured: Measurements, findings: Sequence[Finding]) -> dict[str, A
         "exit_status": exit_status(findings),
         "summary": summary(measured, findings),
         "findings": list(map(asdict, findings)),
+        "skipped": list(map(asdict, list_skips(measured))),
         **asdict(measured),
     }

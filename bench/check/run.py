@@ -43,7 +43,8 @@ async def measure(
                 chosen = _one_of_each_kind(subjects)
                 for subject in progress.track(chosen, description="After other images"):
                     await inspect_later(subject, settings)
-    return Measurements([subject.record for subject in subjects], routing)
+    records = [subject.record for subject in subjects]
+    return Measurements(records, routing, router is not None, settings.other_tokens > 0)
 
 
 async def _inspect_all(subjects: Sequence[Subject], model: str | None, progress: Progress) -> None:

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 
 from .cache_verdicts import judge_caches
-from .findings import Finding, Level, merge, some_of
+from .findings import Finding, Level, exit_status, merge, some_of
 from .fleet_verdicts import judge_likeness, judge_ranks, judge_routing
 from .measurements import Measurements
 
 
 def judge(measured: Measurements) -> list[Finding]:
-    return merge(_findings(measured))
+    findings = list(_findings(measured))
+    if not exit_status(findings) and not any(engine.at_once for engine in measured.engines):
+        findings.append(Finding(Level.UNCHECKED, "no-engines", "No engine could be timed."))
+    return merge(findings)
 
 
 def _findings(measured: Measurements) -> Iterator[Finding]:
