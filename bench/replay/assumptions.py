@@ -7,6 +7,7 @@ from limpet.router.media.sizes import UNSEEN
 from ..simulation.gpu_engine import ENCODER_TOKENS, KV_TOKENS
 from .fleets import Fleet
 from .gain import Gain
+from .job import OPEN_PER_ENGINE
 from .prompts import QUESTION_TOKENS
 from .workload import ANSWER_TOKENS
 
@@ -49,6 +50,15 @@ def list_gain_assumptions(fleets: Sequence[Fleet], routers: int, gain: Gain) -> 
             f"{_span(fleet.clients for fleet in fleets)} at once (--clients). "
             f"Answers are {shortest} to {longest} tokens, or max_tokens if less."
         )
+    if gain.batch:
+        yield (
+            "`limpet batch` has all the requests at the start, sends them in its own order, and "
+            f"keeps {OPEN_PER_ENGINE} open for each engine."
+        )
+        if gain.requests < len(requests):
+            yield "It plans them all. Its row is a sample of that plan, of as many tokens."
+    else:
+        yield "A log is live traffic, which cannot be sorted, so `limpet batch` has no row."
     if any(request.prompt_tokens for request in logged):
         yield "Sizes are scaled to the engines' own counts of tokens."
     elif any(request.hints.blocks for request in requests):

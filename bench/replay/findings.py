@@ -1,6 +1,7 @@
 """Says in words what the figures mean, and what to change."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from .fleets import Fleet
 from .gain import Gain
@@ -13,31 +14,44 @@ _SHORTER_WAIT, _ENOUGH_FOR_A_P90 = 0.2, 500
 _MUCH_RE_ENCODING = 0.1
 _WARM_UP = 1  # GPU-seconds that go on each engine's first sight of a popular image
 _ONE_ENGINE = "with one engine there is nothing to choose. Try a larger --engines"
+_ENOUGH, _ENOUGH_PER_ENGINE = 100, 10  # requests: with fewer, empty caches and chance decide
 
 
-def judge(traffic: Traffic, fleets: Sequence[Fleet], rates: HitRates) -> tuple[bool, str]:
+@dataclass(frozen=True)
+class Verdict:
+    """What the figures mean, for people and for programs."""
+
+    text: str
+    would_help: bool  # routing alone, with the requests in the order given
+    is_firm: bool
+    batch_would_help: bool = False
+
+
+def judge(traffic: Traffic, fleets: Sequence[Fleet], rates: HitRates) -> Verdict:
     """Whether Limpet would help, and why."""
     if not traffic.requests:
-        return (
-            False,
-            "There are no requests to replay: Limpet can help only those that run a model.",
-        )
+        text = "There are no requests to replay: Limpet can help only those that run a model."
+        return Verdict(text, would_help=False, is_firm=False)
+    doubt = _on_too_few(fleets)
+    would = "might" if doubt else "would"
     if obstacle := _find_obstacle(traffic, fleets, rates):
-        return False, f"Limpet would not help: {obstacle}.{_on_signatures(traffic)}"
+        text = f"{doubt}Limpet {would} not help: {obstacle}.{_on_signatures(traffic)}"
+        return Verdict(text, would_help=False, is_firm=not doubt)
     size = max(rates, key=lambda size: _gain(rates[size]))
     sticky, blind = rates[size]["sticky"], rates[size]["round-robin"]
     verdict = (
-        f"Limpet would help{', most' if len(rates) > 1 else ''} with caches of {size:,} images: "
+        f"{doubt}Limpet {would} help{', most' if len(rates) > 1 else ''} "
+        f"with caches of {size:,} images: "
         f"{sticky:.1%} hits against round robin's {blind:.1%}, "
         f"so {(sticky - blind) / (1 - blind):.0%} fewer images to encode."
     )
     if idle := [f"{size:,}" for size, row in rates.items() if _gain(row) < _WORTHWHILE]:
         verdict += f" It gains little or nothing with caches of {', '.join(idle)}."
     verdict += " That holds for a cache that hits in any order, which vLLM's does not."
-    return True, verdict + _on_signatures(traffic)
+    return Verdict(verdict + _on_signatures(traffic), would_help=True, is_firm=not doubt)
 
 
-def judge_gain(traffic: Traffic, fleets: Sequence[Fleet], gain: Gain) -> tuple[bool, str]:
+def judge_gain(traffic: Traffic, fleets: Sequence[Fleet], gain: Gain) -> Verdict:
     """Whether Limpet would help on the GPU engine, and why."""
     ours, theirs = gain.sticky, gain.least_loaded
     saved = gain.gpu_seconds_saved / theirs.gpu_seconds
@@ -47,18 +61,54 @@ def judge_gain(traffic: Traffic, fleets: Sequence[Fleet], gain: Gain) -> tuple[b
     )
     waits_less = ours.p90_wait_seconds <= (1 - _SHORTER_WAIT) * theirs.p90_wait_seconds
     would_help = saved >= _SAVING or (waits_less and gain.requests >= _ENOUGH_FOR_A_P90)
+    doubt = _on_too_few(fleets)
+    would, is_firm = "might" if doubt else "would", not doubt
+    batch = _on_batch(gain, would)
+    subject = f"{'In the order given, routing alone' if batch else 'Limpet'} {would}"
     if saved >= _SAVING:
         verdict = (
-            f"Limpet would help: it saves {gain.gpu_seconds_saved:,.1f} GPU-seconds, "
+            f"{subject} help: it saves {gain.gpu_seconds_saved:,.1f} GPU-seconds, "
             f"{saved:.0%} of the work on prompts, with {wait}."
         )
     elif would_help:
-        verdict = f"Limpet would help, though it saves little GPU time: it gives {wait}."
+        verdict = f"{subject} help, though it saves little GPU time: it gives {wait}."
     elif not traffic.images and not any(r.hints.blocks for f in fleets for r in f.requests):
         verdict = "Replay cannot tell: the input shows neither images nor text. Record a new log."
+        doubt, is_firm = "", False
     else:
-        verdict = f"Limpet would not help: {_explain_no_gain(fleets, gain)}."
-    return would_help, verdict + _on_order(gain) + _on_encoder(gain) + _on_signatures(traffic)
+        verdict = f"{subject} not help: {_explain_no_gain(fleets, gain)}."
+    advice = _on_image_first(gain) + _on_encoder(gain) + _on_signatures(traffic)
+    return Verdict(doubt + batch + verdict + advice, would_help, is_firm, bool(batch))
+
+
+def _on_too_few(fleets: Sequence[Fleet]) -> str:
+    """Goes by the fleet with the most requests, since that one sways the figures."""
+    fleet = max(fleets, key=lambda fleet: len(fleet.requests))
+    enough = max(_ENOUGH, _ENOUGH_PER_ENGINE * len(fleet.engines))
+    if len(fleet.requests) >= enough:
+        return ""
+    return (
+        f"Too few requests for a verdict: give {enough:,} or more"
+        f"{' of one model' * (len(fleets) > 1)}. With these, empty caches and chance decide much, "
+        "so what follows is only a hint.\n"
+    )
+
+
+def _on_batch(gain: Gain, would: str) -> str:
+    if gain.batch is None or not gain.is_reordered:
+        return ""
+    work, blind = gain.batch.gpu_seconds, gain.least_loaded.gpu_seconds
+    unsorted = min(gain.sticky.gpu_seconds, blind)
+    if unsorted - work < _SAVING * blind:
+        return ""
+    otherwise = min(unsorted, (gain.image_first or gain.sticky).gpu_seconds)
+    share = "Most" if unsorted - work > blind - otherwise else "Part"
+    return (
+        f"{share} of the gain is in the order of the requests.\nIf they are a job that can run in "
+        f"any order, `limpet batch` {would} help: it sends those that share an image or a long "
+        f"text together, and saves {blind - work:,.1f} GPU-seconds against least-loaded, "
+        f"{1 - work / blind:.0%} of the work on prompts.\n"
+    )
 
 
 def _explain_no_gain(fleets: Sequence[Fleet], gain: Gain) -> str:
@@ -71,7 +121,7 @@ def _explain_no_gain(fleets: Sequence[Fleet], gain: Gain) -> str:
     return "prompts repeat too far apart for the caches, or too close together for one engine"
 
 
-def _on_order(gain: Gain) -> str:
+def _on_image_first(gain: Gain) -> str:
     if gain.image_first is None:
         return ""
     saved = gain.sticky.gpu_seconds - gain.image_first.gpu_seconds

@@ -1,7 +1,7 @@
 """Plays the requests on the GPU engine model, under least-loaded and under Limpet."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from limpet.router.media.hints import RoutingHints
@@ -15,7 +15,9 @@ from ..simulation.traffic import Part, Request, Traffic
 from ..simulation.world import World
 from ..statistics import percentile
 from .fleets import Fleet
+from .job import OPEN_PER_ENGINE, plan, sample
 from .prompts import Sizer, put_images_first
+from .records import Request as Recorded
 from .workload import build_traffic, peak_rate, pick_stretch
 
 _MOST_BUSY = 0.5  # the share of an engine's time that prompts may take at a log's peak
@@ -42,6 +44,8 @@ class Gain:
     least_loaded: Outcome
     sticky: Outcome
     image_first: Outcome | None  # under sticky, if images repeat after text that differs
+    batch: Outcome | None  # as `limpet batch` would send them, unless some come from a log
+    is_reordered: bool  # whether that is another order than the file's
 
     @property
     def gpu_seconds_saved(self) -> float:
@@ -65,18 +69,26 @@ def measure_gain(
 ) -> Gain:
     """`on_progress` is told each further share of the work that is done."""
     blind, sticky, reordered, speeds = [], [], [], []
+    # A log's requests came when their senders wanted them, so nobody could have sorted them.
+    is_job = not any(request.stay for fleet in fleets for request in fleet.requests)
+    as_job, is_reordered = [], False
     for fleet in fleets:
         stretch = pick_stretch(fleet.requests)
         speeds.append(speed := _fit_speed(Fleet(fleet.engines, stretch, fleet.clients), routers))
         traffic = build_traffic(stretch, routers, fleet.clients, speed)
         blind.append(_play(traffic, "least-loaded", fleet.engines, speed))
-        on_progress(0.4 / len(fleets))
+        on_progress(0.3 / len(fleets))
         sticky.append(run := _play(traffic, "sticky", fleet.engines, speed))
         if moved := put_images_first(stretch):
             traffic = build_traffic(moved, routers, fleet.clients, speed)
             run = _play(traffic, "sticky", fleet.engines, speed)
         reordered.append(run)
-        on_progress(0.6 / len(fleets))
+        on_progress(0.4 / len(fleets))
+        if is_job:
+            planned = plan(fleet.requests)
+            is_reordered |= planned != fleet.requests
+            as_job.append(_play_job(sample(planned, len(stretch)), fleet.engines, blind[-1].tokens))
+        on_progress(0.3 / len(fleets))
     return Gain(
         requests=sum(len(run.waits) for run in blind),
         speed=max(speeds),
@@ -84,6 +96,21 @@ def measure_gain(
         least_loaded=_add_up(blind),
         sticky=_add_up(sticky),
         image_first=None if reordered == sticky else _add_up(reordered),
+        batch=_add_up(as_job) if is_job else None,
+        is_reordered=is_reordered,
+    )
+
+
+def _play_job(planned: Sequence[Recorded], names: Sequence[str], tokens: int) -> _Run:
+    """A sample of a long job is not the other rows' requests, so it is scaled to their `tokens`."""
+    run = _play(build_traffic(planned, {}, OPEN_PER_ENGINE * len(names), 1), "sticky", names, 1)
+    scale = tokens / run.tokens
+    return replace(
+        run,
+        work=[seconds * scale for seconds in run.work],
+        hits=round(run.hits * scale),
+        tokens=tokens,
+        re_encoding_seconds=run.re_encoding_seconds * scale,
     )
 
 

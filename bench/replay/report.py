@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..plotting import colour_of, new_figure, save
 from ..reporting import print_table, write_json
+from .findings import Verdict
 from .gain import Gain
 from .settings import ReplaySettings
 from .simulation import POLICIES, POOLED, HitRates
@@ -27,8 +28,7 @@ class Result:
     bad_lines: int
     unserved: int
     hit_rates: HitRates
-    would_help: bool
-    verdict: str
+    verdict: Verdict
     assumptions: list[str]
     gain: Gain | None = None
     no_model: int = 0
@@ -71,7 +71,7 @@ def _print(result: Result) -> None:
                 for size, row in result.hit_rates.items()
             ],
         )
-    print(result.verdict)
+    print(result.verdict.text)
     if result.assumptions:
         print("\nAssumed:", *result.assumptions, sep="\n- ")
 
@@ -81,6 +81,7 @@ def _print_gain(gain: Gain) -> None:
         "least-loaded": gain.least_loaded,
         "Limpet": gain.sticky,
         "Limpet, image first": gain.image_first,
+        "limpet batch": gain.batch,
     }
     print_table(
         "\nSimulated on a model of a GPU engine:",
@@ -90,7 +91,8 @@ def _print_gain(gain: Gain) -> None:
                 name,
                 f"{outcome.gpu_seconds:,.1f}",
                 f"{outcome.cached_share:.1%}",
-                f"{outcome.p90_wait_seconds:.2f} s",
+                # A job keeps a queue on purpose, and nobody waits for one of its lines.
+                "-" if outcome is gain.batch else f"{outcome.p90_wait_seconds:.2f} s",
                 f"{outcome.imbalance:.2f}",
             ]
             for name, outcome in outcomes.items()
@@ -101,6 +103,8 @@ def _print_gain(gain: Gain) -> None:
 
 def _document(result: Result) -> dict[str, object]:
     document = asdict(result)
+    verdict = document.pop("verdict")
+    document |= {"verdict": verdict.pop("text"), **verdict}
     if result.gain:
         document["gain"]["gpu_seconds_saved"] = result.gain.gpu_seconds_saved
     rows = [{"cache_images": size} | row for size, row in result.hit_rates.items()]

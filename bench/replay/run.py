@@ -41,10 +41,10 @@ def run(files: Sequence[str], settings: ReplaySettings) -> None:
             rates = simulate(fleets, routers, sizes, advance)
     router_count = len(set(routers.values())) or 1
     if gain:
-        would_help, verdict = judge_gain(traffic, fleets, gain)
+        verdict = judge_gain(traffic, fleets, gain)
         assumptions = list(list_gain_assumptions(fleets, router_count, gain))
     else:
-        would_help, verdict = judge(traffic, fleets, rates)
+        verdict = judge(traffic, fleets, rates)
         assumptions = list(list_assumptions(fleets, router_count)) if rates else []
     uncomputed = Counter(request.uncomputed for request in requests)
     result = Result(
@@ -52,7 +52,6 @@ def run(files: Sequence[str], settings: ReplaySettings) -> None:
         recording.bad_lines,
         recording.unserved,
         rates,
-        would_help,
         verdict,
         assumptions,
         gain,
