@@ -125,7 +125,8 @@ def _with_keys(hints: RoutingHints, files: list[tuple[str, int]]) -> RoutingHint
         return hints
     keys: dict[int | None, int] = {digest_media(url): key for url, key in files}
     blocks = (each._replace(media=keys.get(each.media, each.media)) for each in hints.blocks)
-    return replace(hints, blocks=tuple(blocks))
+    media = dict.fromkeys(keys.get(key, key) for key in hints.media)
+    return replace(hints, blocks=tuple(blocks), media=tuple(media))
 
 
 def _copy_payloads(provider: dict[str, Any], body: dict[str, Any]) -> None:

@@ -7,14 +7,12 @@ a prompt begins with. Each request joins the group of one of its pieces. Nothing
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
-from itertools import islice
 
 from limpet.router.media.hints import RoutingHints
 from limpet.router.placement.affinity import LONG_TEXT
 
 # What an engine is taken to hold. Its encoder cache holds about one step's tokens.
 IMAGES_HELD, _TOKENS_HELD = 8, 200_000
-_MOST_IMAGES = 8  # of one request
 # The blocks of a text that count as pieces. They thin out, so that a long prompt costs little.
 _TEXT_BLOCKS = frozenset((0, 1, 2, 3, 5, 7, 10, 14, 19, 25, 32))
 ALONE = 0  # the group of the requests that share nothing
@@ -34,9 +32,9 @@ class Order:
         return len(self._ends) - 1
 
     def add(self, hints: RoutingHints) -> None:
-        images = {block.media: block.tokens for block in hints.blocks if block.media is not None}
-        for key, tokens in islice(images.items(), _MOST_IMAGES):
-            self._add_piece(key, tokens, is_image=True)
+        sizes = {block.media: block.tokens for block in hints.blocks}
+        for key in hints.media:
+            self._add_piece(key, sizes.get(key, 0), is_image=True)
         tokens = 0
         for place, block in enumerate(hints.blocks):
             if block.media is not None:  # what follows can be shared only along with it

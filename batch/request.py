@@ -37,7 +37,7 @@ def parse_request(text: bytes, number: int) -> Request:
         custom_id = str(number)
     elif type(custom_id) not in (str, int) or custom_id == "":
         raise BadLine("its custom_id must be text or a whole number, and not empty")
-    if str(line.pop("method", None) or "POST").upper() != "POST":
+    if str(line.pop("method", None) or "POST").strip().upper() != "POST":
         raise BadLine("its method must be POST")
     url, body = line.pop("url", None), line.get("body", line)
     if not isinstance(body, dict):
@@ -53,6 +53,8 @@ def parse_request(text: bytes, number: int) -> Request:
 def _parse_object(text: bytes) -> dict[str, Any]:
     if text.startswith(b"["):
         raise BadLine("it begins a JSON array. Give one request a line, as `jq -c '.[]'` writes")
+    if b"}\r{" in text:
+        raise BadLine("its lines end in a lone CR. Save the file with LF or CRLF")
     try:
         line = msgspec.json.decode(text)
     except UnicodeDecodeError:

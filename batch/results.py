@@ -49,7 +49,11 @@ class _Summary(msgspec.Struct):
     error: Any
 
 
-_read_summary = msgspec.json.Decoder(_Summary).decode
+def _summarise(line: bytes) -> _Summary | None:
+    try:
+        return msgspec.json.decode(line, type=_Summary)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
 
 
 class Results:
@@ -144,16 +148,15 @@ class Results:
         with open(file.fileno(), "rb", closefd=False) as lines:
             offset = lines.seek(0)
             for line_number, line in enumerate(lines, 1):
-                is_whole = line.endswith(b"\n")
+                summary, is_whole = _summarise(line), line.endswith(b"\n")
+                written = line.rstrip(b"\0")  # as a file may end after a power cut
+                if not (summary or is_whole) and _OPENING.startswith(written[: len(_OPENING)]):
+                    file.truncate(offset)
+                    return
                 try:
                     if line.strip():
-                        yield *self._identify(_read_summary(line)), line.rstrip() + b"\n"
-                except (ValueError, msgspec.DecodeError) as error:
-                    written = line.rstrip(b"\0")  # as a file may end after a power cut
-                    if not is_whole and _OPENING.startswith(written[: len(_OPENING)]):
-                        file.truncate(offset)
-                        return
-                    cause = "is no result" if isinstance(error, msgspec.DecodeError) else error
+                        yield *self._identify(summary), line.rstrip() + b"\n"
+                except ValueError as cause:
                     problem = f"{name} is not this job's output: its line {line_number} {cause}"
                     raise BatchError(f"{problem}. Name another, or remove it") from None
                 offset += len(line)
@@ -161,7 +164,9 @@ class Results:
                     _append(file, b"\n")
                     return
 
-    def _identify(self, summary: _Summary) -> tuple[int, State]:
+    def _identify(self, summary: _Summary | None) -> tuple[int, State]:
+        if summary is None:
+            raise ValueError("is no result")
         if (number := self._job.find(summary.custom_id)) is None:
             raise ValueError("has a custom_id that the input lacks")
         if summary.id.startswith(f"{_ID}{self._job.digests[number]:016x}"):

@@ -16,6 +16,12 @@ ENGINE_TESTS = Path(__file__).with_name("engine")
 SLOW_FILES = {
     *("bench/test_chaos", "bench/test_engine", "bench/test_fleet", "bench/test_overhead"),
     *("bench/test_placement", "bench/test_sharing", "cli/test_up", "router/test_process"),
+    *(
+        "batch/test_command",
+        "batch/test_fleet_use",
+        "router/test_limits",
+        "router/test_sick_engines",
+    ),
     *("engine/test_batching", "engine/test_equals_generate", "engine/test_flood"),
     *("engine/test_memory", "engine/test_prompt_text", "engine/test_shutdown", "engine/test_video"),
 }

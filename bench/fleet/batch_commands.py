@@ -16,7 +16,7 @@ from ..contenders import BenchError
 from .traffic import Traffic
 from .vllm_dp import Launch
 
-_ONLY_FOR_SERVE = ("--disable-access-log-for-endpoints", "--enable-prompt-tokens-details")
+_ONLY_FOR_SERVE = "--disable-access-log-for-endpoints"
 _LONGEST_LOG_LINE = 2**24
 
 

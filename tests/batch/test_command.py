@@ -144,7 +144,7 @@ async def test_an_output_that_is_not_this_jobs_is_left_alone(rig, folder):
     results = folder.output.read_bytes()
     for lines, output, cause in [
         ([line("a", chat(text="Another"))], results, "differs from the input's"),
-        ([line("b")], results, "a custom_id that the input lacks"),
+        ([line("b")], results.rstrip(), "a custom_id that the input lacks"),
         ([line("a")], b"My notes", "is no result"),
     ]:
         folder.write(lines)

@@ -112,8 +112,10 @@ def test_a_file_is_one_image_by_any_path_or_inline(read, tmp_path):
     (tmp_path / "job").mkdir()
     for name in ("a.png", "copy.png"):
         (tmp_path / "job" / name).write_bytes(image(1))
-    with read(jsonl([by_path("a.png"), by_path("./copy.png"), chat(image(1))])) as job:
-        assert job.order.distinct_images() == 1
+    with read(
+        jsonl([by_path("a.png"), by_path("./copy.png"), chat(*map(image, range(200)))])
+    ) as job:
+        assert job.order.distinct_images() == 200
 
 
 def test_an_input_that_changes_stops_the_job(read, tmp_path):

@@ -14,6 +14,27 @@ from aiohttp import web
 PROMPT_TOKENS, IMAGE_TOKENS = 100, 80
 
 
+def read(body):
+    *images, question = body["messages"][0]["content"]
+    urls = "".join(image["image_url"]["url"] for image in images)
+    return sha256(urls.encode()).hexdigest(), question["text"]
+
+
+def whole_answer(text):
+    return {"choices": [{"message": {"content": text}}], "usage": {"prompt_tokens": PROMPT_TOKENS}}
+
+
+def run_batch():
+    given, written = (sys.argv[sys.argv.index(flag) + 1] for flag in ("-i", "-o"))
+    print(f"Reading batch from {given}...", flush=True)
+    with open(given) as requests, open(written, "w") as results:
+        for line in map(json.loads, requests):
+            page, question = read(line["body"])
+            line |= {"response": {"body": whole_answer(page[:8] + question)}, "error": None}
+            print(json.dumps(line), file=results)
+    print(f"Writing outputs to local file {written}")
+
+
 class Server:
     def __init__(self, ranks, log):
         self.log, self.turns = log, cycle(range(ranks))
@@ -22,17 +43,18 @@ class Server:
 
     async def chat(self, request):
         body = await request.json()
-        image, question = body["messages"][0]["content"]
-        page = sha256(image["image_url"]["url"].encode()).hexdigest()
+        page, question = read(body)
         asked = request.headers.get("X-data-parallel-rank")
         rank = int(asked or next(self.turns))
         self.answered[rank] += 1
         self.cached[rank] += IMAGE_TOKENS * (page in self.images[rank])
         self.images[rank].add(page)
-        print(json.dumps([asked, page, question["text"]]), file=self.log, flush=True)
+        print(json.dumps([asked, page, question]), file=self.log, flush=True)
 
-        is_odd = len(self.images) > 1 and "week 3:" in question["text"]
-        text = "odd" if is_odd else page[:8] + question["text"]
+        is_odd = len(self.images) > 1 and "week 3:" in question
+        text = "odd" if is_odd else page[:8] + question
+        if not body.get("stream"):
+            return web.json_response(whole_answer(text))
         usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": body["max_tokens"]}
         events = [{"choices": [{"delta": {"content": text}}]}, {"choices": [], "usage": usage}]
         stream = "".join(f"data: {data}\n\n" for data in [*map(json.dumps, events), "[DONE]"])
@@ -81,4 +103,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run_batch() if sys.argv[1] == "run-batch" else main()

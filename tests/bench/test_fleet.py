@@ -131,3 +131,13 @@ def test_the_question_cases_are_two_orders_of_36_pages_with_4_questions(monkeypa
     assert in_a_row.first_pass == shuffled.first_pass == []
     assert (settings.for_case("shuffled").clients, settings.for_case("long").clients) == (6, 4)
     assert FleetBenchSettings(clients=4).for_case("shuffled").clients == 4
+
+
+def test_a_job_runs_through_both_batch_commands_with_the_same_answers(bench_on_vllm):
+    contenders = "--contender sticky --contender batch --contender vllm-run-batch"
+    result, (in_order, *jobs) = bench_on_vllm(f"--case by-question --pages 4 {contenders}")
+    assert result.returncode == 0, result.stderr
+    figures = [(job["contender"], job["requests"], job["differing_answers"]) for job in jobs]
+    assert figures == [("batch", 16, 0), ("vllm-run-batch", 16, 0)]
+    ratio = jobs[0]["requests_per_second"] / in_order["requests_per_second"]
+    assert jobs[0]["ratio_to_sticky"] == ratio

@@ -77,8 +77,9 @@ def test_real_engines_get_real_pages_and_none_twice(bench, tmp_path):
     source = Path(__file__).with_name("stand_in_vllm.py").read_text()
     program.write_text(f"#!{sys.executable}\n{source}")
     program.chmod(0o755)
-    table, runs = bench(
+    table, (*runs, apart) = bench(
         "--clients=2 --seconds=0.6 --question-interval=0.25",
+        *("--case=flood", "--case=header", "--case=apart"),
         "--up=--backend vllm eye -dp 1",
         PATH=f"{tmp_path}:/usr/bin:/bin",
         RECORDS=str(tmp_path),
@@ -88,7 +89,9 @@ def test_real_engines_get_real_pages_and_none_twice(bench, tmp_path):
     figures = [(each["case"], len(each["first_tokens"]), each["failures"]) for each in runs]
     assert figures == [("flood", 3, 0), ("header", 3, 0)]
     (log,) = tmp_path.glob("*.log")
-    pages = [json.loads(line)[1] for line in log.read_text().splitlines()[1:]]
+    pages = [json.loads(line)[1] for line in log.read_text().splitlines()[1:-42]]  # less `apart`
+    waits = apart["first_tokens"]
+    assert list(waits["page"]) == list(waits["text"]) == ["new", "another's", "its own"]
     assert len(set(pages)) == len(pages) >= 2 * (2 + 3)
 
 
