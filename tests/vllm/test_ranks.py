@@ -17,7 +17,9 @@ def test_each_image_is_served_by_the_rank_that_the_router_names(server):
         router.wait_until_ready()
 
         def finished():
-            return [metric(server, "vllm:request_success_total", engine=rank) for rank in "01"]
+            """Answers of 4 tokens, which leaves out any probe that a slow rank was sent."""
+            name = "vllm:request_params_max_tokens_bucket"
+            return [metric(server, name, engine=rank, le="5.0") for rank in "01"]
 
         def rank_of(seed):
             expected = finished()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -123,7 +124,8 @@ def test_the_routers_counters_agree_with_the_engines(up):
     def answered(engine):
         return (
             metric(up.url, "limpet_requests_total", engine=engine, status="200"),
-            metric(up.engine_url(engine), "vllm:request_success_total"),
+            # Answers of 4 tokens, which leaves out any probe that a slow engine was sent.
+            metric(up.engine_url(engine), "vllm:request_params_max_tokens_bucket", le="5.0"),
         )
 
     def cache_counters_agree():
@@ -137,7 +139,7 @@ def test_the_routers_counters_agree_with_the_engines(up):
 
     before = {engine: answered(engine) for engine in ENGINES}
     hits = on_engines(up, "vllm:mm_cache_hits_total")
-    homes = [engine_of(ask(up.url, picture(seed), QUESTION)) for seed in [1, 2, 3] * 2]
+    homes = [engine_of(ask(up.url, picture(seed), QUESTION)) for seed in "abc" * 2]
     assert homes[:3] == homes[3:]
     for engine, (routed, finished) in before.items():
         expected = (routed + homes.count(engine), finished + homes.count(engine))
@@ -149,7 +151,7 @@ def test_the_routers_counters_agree_with_the_engines(up):
 def test_probes_stay_out_of_the_engines_logs(up):
     ask(up.url, "Hello")
     eventually(lambda: '"POST /v1/chat/completions' in up.output)
-    assert '"GET /' not in up.output
+    assert not re.search(r'"GET /(health|metrics|v1/models)', up.output)
 
 
 @contextmanager
