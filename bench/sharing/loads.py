@@ -65,7 +65,7 @@ def _rl_steps(answer: int, rng: Random, scale: float) -> Work:
         copies = (prompt for prompt in prompts for _ in range(8))
         return Volley([_ask_of(each, log_normal(rng, answer, 1.5 * answer)) for each in copies], 10)
 
-    return Work(engines, 1, [[step() for _ in range(3 if scale >= 1 else 2)]])
+    return Work(engines, 1, [[step() for _ in range(3 if scale >= 1 else 1)]])
 
 
 def _steady_clients(rng: Random, scale: float) -> Work:

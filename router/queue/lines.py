@@ -15,7 +15,7 @@ from typing import Generic, Protocol, TypeVar
 from ..placement.pinned import Pinned
 from ..placement.policy import Candidate
 from ..placement.priority import RANKS, Priority
-from .limit import Limit
+from .limit import LOOSE, Limit
 from .ticket import Ticket
 from .turns import Flow, Level
 
@@ -195,13 +195,14 @@ class Lines(Generic[E]):
         self, ticket: Ticket[E], engines: Sequence[E], priority: Priority, has_rivals: bool
     ) -> bool:
         """Gives it a slot if there is one. If it had better wait for one engine, sets `awaited`."""
+        usable: Sequence[E]
         if not ticket.runs_model:
             usable = [engine for engine in engines if engine.is_reachable]
         elif self.is_paused:
             return False
         else:
             usable = self._with_room(engines, priority, has_rivals)
-        if not all(engine.healthy for engine in usable) and any(e.healthy for e in engines):
+        if not self._serving.issuperset(usable) and any(engine.healthy for engine in engines):
             usable = [engine for engine in usable if engine.healthy]  # and none that is on trial
         if not usable or (len(usable) < len(engines) and self._park(ticket, engines, usable)):
             return False
@@ -210,8 +211,11 @@ class Lines(Generic[E]):
             self._count_turn(ticket)
         return has_slot
 
-    def _with_room(self, engines: Sequence[E], priority: Priority, has_rivals: bool) -> list[E]:
+    def _with_room(self, engines: Sequence[E], priority: Priority, has_rivals: bool) -> Sequence[E]:
         """Limits move at different times, and the first to open must not take a whole backlog."""
+        least = LOOSE.requests
+        if not has_rivals and all(e.in_flight < least <= e.capacity for e in engines):
+            return engines  # as nearly always, and this is far quicker in a large fleet
         limits = {each: self.limit_for(each, priority, has_rivals) for each in engines}
         usable = [engine for engine, limit in limits.items() if engine.in_flight < limit]
         if has_rivals:  # an engine in doubt gets no more than the best of those that are not

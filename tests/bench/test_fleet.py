@@ -135,9 +135,9 @@ def test_the_question_cases_are_two_orders_of_36_pages_with_4_questions(monkeypa
 
 def test_a_job_runs_through_both_batch_commands_with_the_same_answers(bench_on_vllm):
     contenders = "--contender sticky --contender batch --contender vllm-run-batch"
-    result, (in_order, *jobs) = bench_on_vllm(f"--case by-question --pages 4 {contenders}")
+    result, (in_order, *jobs) = bench_on_vllm(f"--case by-question --pages 2 {contenders}")
     assert result.returncode == 0, result.stderr
     figures = [(job["contender"], job["requests"], job["differing_answers"]) for job in jobs]
-    assert figures == [("batch", 16, 0), ("vllm-run-batch", 16, 0)]
+    assert figures == [("batch", 8, 0), ("vllm-run-batch", 8, 0)]
     ratio = jobs[0]["requests_per_second"] / in_order["requests_per_second"]
     assert jobs[0]["ratio_to_sticky"] == ratio

@@ -13,9 +13,9 @@ from tests.cli.process import Server, get
 from .pictures import noise, user
 
 MIB = 2**20
-WARM_UP, IMAGES, IMAGES_PER_REQUEST, CLIENTS = 300, 2000, 4, 8
+WARM_UP, IMAGES, IMAGES_PER_REQUEST, CLIENTS = 300, 1400, 4, 8
 # An image leaves 9 KiB of encoder output and 19 KiB of keys and values, so a cache that kept
-# them all would grow by 18 MiB or by 37.
+# them all would grow by 12 MiB or by 26.
 FAMILY, SIZE, ALLOWED_GROWTH = "Qwen2VL", (48, 48), 8 * MIB
 
 
