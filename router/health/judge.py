@@ -57,6 +57,7 @@ class Judge:
         self, engine: Engine, status: int, symptom: Symptom | None, now: float
     ) -> None:
         record = self.records[engine]
+        record.probe_ended = now
         if symptom is Symptom.SILENCE:
             return
         if status == 200 and not symptom:
@@ -141,10 +142,15 @@ class Judge:
         after = _RECALL_AFTER if self.may_be_writing(engine) else _EJECT_AFTER
         if now - record.probed >= self._patience(record, after - _PROBE_AFTER):
             return Symptom.SILENCE
-        if self._stalls(record, now):
-            return Symptom.STALLS
         if record.failed_probe:
             return record.failed_probe
+        # A healthy engine may pause streams too, when it preempts them or holds back a tool call.
+        if self._stalls(record, now, _EJECT_AFTER):
+            is_long = self._stalls(record, now, _RECALL_AFTER)
+            if is_long and now - record.finished >= _RECALL_AFTER * self.unit:
+                return Symptom.STALLS
+            if now - record.probe_ended >= _EJECT_AFTER * self.unit:
+                self.probe(engine)
         failures = record.failures
         # Requests that all failed together, as when a link drops, are one event and not a habit.
         if len(failures) < _FAILURES or failures[-1].sent < failures[0].ended:
@@ -157,8 +163,8 @@ class Judge:
             return None
         return failures[-1].symptom
 
-    def _stalls(self, record: Record, now: float) -> bool:
-        due = now - self._patience(record, _EJECT_AFTER)
+    def _stalls(self, record: Record, now: float, units: float) -> bool:
+        due = now - self._patience(record, units)
         begun = [progress.since for progress in record.attempts.values() if progress.output]
         stalled = sum(record.cleared < since <= due for since in begun)
         # If none has advanced since, that is silence, which one long prompt can explain.
@@ -172,7 +178,7 @@ class Judge:
 
     def _is_well(self, engine: Engine, now: float) -> bool:
         record = self.records[engine]
-        is_in_doubt = now - record.probed >= self.unit or self._stalls(record, now)
+        is_in_doubt = now - record.probed >= self.unit or self._stalls(record, now, _EJECT_AFTER)
         return len(record.failures) <= 1 and not (is_in_doubt or record.failed_probe)
 
     def _is_frozen(self, engine: Engine, now: float) -> bool:

@@ -68,10 +68,12 @@ class Record:
         self.attempts: dict[Attempt, Progress] = {}  # the oldest first
         self.outcomes: deque[Failure | None] = deque(maxlen=_OUTCOMES)  # None is a success
         self.cleared = -inf  # nothing that was sent before then is held against it
-        self.served = -inf  # when it last finished a request, or advanced a stream
+        self.finished = -inf  # when it last finished a request
+        self.served = -inf  # the same, or it advanced a stream
         self.worked = -inf  # the same, or its counters rose, or it answered a probe
         self.silent_since = inf  # it has had work to do since then, and shown none
         self.probed = inf  # when the first probe went out that it has yet to answer
+        self.probe_ended = -inf
         self.failed_probe: Symptom | None = None  # until it next serves a request
         self.longest_stall = 0.0  # for which it kept a probe waiting, and then went on working
         self.gauges: Gauges | None = None
@@ -92,7 +94,7 @@ class Record:
     def on_success(self, attempt: Attempt, now: float) -> None:
         del self.attempts[attempt]
         self.outcomes.append(None)
-        self.served, self.failed_probe = now, None
+        self.finished, self.served, self.failed_probe = now, now, None
         self.on_work(now)
 
     def on_refusal(self, attempt: Attempt, status: int, now: float) -> None:

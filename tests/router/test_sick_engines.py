@@ -241,6 +241,23 @@ async def test_an_engine_that_fails_its_one_popular_image_and_a_probe_is_ejected
     assert all(each.is_whole for each in results if each.sent > 15)
 
 
+@pytest.mark.parametrize(("pause", "ejected"), [(40, 0), (10_000, 1)])
+@on_virtual_clock
+async def test_streams_that_pause_eject_an_engine_only_if_they_never_go_on(rig, pause, ejected):
+    async def go_on(response):
+        await asyncio.sleep(pause)
+        await response.write(DONE)
+
+    slow = (await rig.start(2)).engines[0]
+    pausing = after_tokens(20, go_on)(slow)
+    slow.work = lambda request, fields: (pausing if "seconds" in fields else slow.generate)(
+        request, fields
+    )
+    rig.callback(asyncio.create_task(rig.arrivals(2, 110, seconds=0.1, stream=True)).cancel)
+    await asyncio.sleep(110)
+    assert min(1, rig.seen[0].ejections) == ejected
+
+
 @on_virtual_clock
 async def test_a_client_that_reads_slowly_is_not_a_stalled_stream(rig):
     async def flood(request, fields):
