@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PACKAGES := batch bench check cli engine replay reporting router simulator
 # tests/conftest.py puts the files in order.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
@@ -11,7 +12,7 @@ run: .venv/installed
 # The tests start hundreds of `limpet` processes. Under PYTHONDONTWRITEBYTECODE, which many
 # containers set, each would compile the source again.
 test: lint
-	$(BIN)/python -m compileall -q batch bench cli engine router
+	$(BIN)/python -m compileall -q $(PACKAGES)
 	$(PYTEST) $(ARGS)
 
 test-router: .venv/router-installed
@@ -22,13 +23,16 @@ test-vllm: .venv/installed
 	$(BIN)/pytest tests/vllm $(ARGS)
 
 # deptry runs twice because only the tests may import a development dependency (DEP004).
-lint: .venv/installed
+lint: .venv/installed $(PACKAGES:%=.typing/limpet/%)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	cd .typing && ../$(BIN)/lint-imports --no-logo --no-cache ../pyproject.toml
-	$(BIN)/deptry batch bench cli engine router
+	$(BIN)/deptry $(PACKAGES)
 	$(BIN)/deptry tests --exclude .venv --ignore DEP002,DEP004
+
+.typing/limpet/%:
+	@mkdir -p $(@D) && ln -s ../../$* $@
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

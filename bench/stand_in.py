@@ -6,52 +6,14 @@ import json
 import re
 import time
 from abc import ABC, abstractmethod
-from collections import OrderedDict
-from collections.abc import Hashable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Self
 
 from aiohttp import web
 
+from limpet.simulator.image_engine import Costs, ImageCache
+
 _BASE64 = re.compile(rb'base64,([^"]*)')
-
-
-class ImageCache:
-    """Remembers the images used last, and counts its hits."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.hits = self.queries = 0
-        self._images: OrderedDict[Hashable, None] = OrderedDict()
-
-    def count_misses(self, images: Iterable[Hashable]) -> int:
-        """Looks up one request's images, and caches those that missed."""
-        images = list(images)
-        misses = sum(image not in self._images for image in set(images))
-        for image in images:
-            self._images[image] = None
-            self._images.move_to_end(image)
-        while len(self._images) > self.capacity:
-            self._images.popitem(last=False)
-        self.queries += len(images)
-        self.hits += len(images) - misses
-        return misses
-
-
-@dataclass(frozen=True)
-class Costs:
-    """The seconds that a stand-in's work takes. Prefills take turns, while decodes overlap."""
-
-    prefill: float = 0.020
-    per_miss: float = 0.120
-    per_token: float = 0.001
-
-    def faster(self, times: float) -> "Costs":
-        return Costs(self.prefill / times, self.per_miss / times, self.per_token / times)
-
-    def of_prefill(self, misses: int) -> float:
-        return self.prefill + misses * self.per_miss
 
 
 class StandInServer(ABC):

@@ -19,6 +19,7 @@ from limpet.bench.placement.settings import PlacementSettings
 from limpet.bench.sharing.run import run as run_sharing
 from limpet.bench.sharing.settings import SharingSettings
 from limpet.engine.errors import StartupError
+from limpet.reporting.plots import PlotError
 
 from .engine import require_engine_extra
 from .options import Given, Settings, options_of
@@ -97,5 +98,5 @@ def _require_pillow() -> None:
 def _run(benchmark: Callable[[Settings], None], settings: Settings) -> None:
     try:
         benchmark(settings)
-    except (BenchError, OSError) as error:
+    except (BenchError, PlotError, OSError) as error:
         raise click.ClickException(str(error)) from None

@@ -11,13 +11,13 @@ from rich.padding import Padding
 from rich.text import Text
 from yarl import URL
 
-from limpet.bench.check import report
-from limpet.bench.check.findings import UNCHECKED_STATUS, Finding, Level, exit_status, some_of
-from limpet.bench.check.run import measure
-from limpet.bench.check.settings import CheckSettings
-from limpet.bench.check.skips import Skip, list_skips
-from limpet.bench.check.subjects import RouterView
-from limpet.bench.check.verdicts import judge
+from limpet.check import report
+from limpet.check.findings import UNCHECKED_STATUS, Finding, Level, exit_status, some_of
+from limpet.check.run import measure
+from limpet.check.settings import CheckSettings
+from limpet.check.skips import Skip, list_skips
+from limpet.check.subjects import RouterView
+from limpet.check.verdicts import judge
 from limpet.router.config.errors import SettingsError
 
 from .options import Given, options_of

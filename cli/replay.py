@@ -4,9 +4,10 @@ from typing import Any
 
 import click
 
-from limpet.bench.contenders import BenchError
-from limpet.bench.replay.run import run
-from limpet.bench.replay.settings import ReplaySettings
+from limpet.replay.errors import ReplayError
+from limpet.replay.run import run
+from limpet.replay.settings import ReplaySettings
+from limpet.reporting.plots import PlotError
 
 from .options import Given, options_of
 
@@ -30,5 +31,5 @@ def replay(files: tuple[str, ...], **flags: Any) -> None:
     settings = Given(flags).parse(ReplaySettings)
     try:
         run(files, settings)
-    except (BenchError, OSError) as error:
+    except (ReplayError, PlotError, OSError) as error:
         raise click.ClickException(str(error)) from None

@@ -11,8 +11,9 @@ from typing import Any
 
 import uvloop
 
+from limpet.reporting.tables import print_table, progress_bar, write_json
+
 from ..contenders import BenchError
-from ..reporting import print_table, progress_bar, write_json
 from .faults import BURST
 from .mix import Mix
 from .rest import MIB

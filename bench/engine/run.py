@@ -10,8 +10,9 @@ from pathlib import Path
 
 import uvloop
 
+from limpet.reporting.tables import print_table, progress_bar, write_json
+
 from ..contenders import BenchError
-from ..reporting import print_table, progress_bar, write_json
 from .measures import ANSWER_TOKENS, CLIENTS, MISSES, Figures, Trial, medians
 from .servers import LIMPET, PEER, is_peer_installed, long_context_options, serving
 from .settings import EngineBenchSettings

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from limpet.reporting.plots import colour_of, new_figure, require_plotting, save
+from limpet.reporting.tables import print_table, write_json
+
 from ..contenders import BenchError
-from ..plotting import colour_of, new_figure, require_plotting, save
-from ..reporting import print_table, write_json
 from .results import Result, differing_answers, gain
 from .settings import BATCH, VLLM_DP, FleetBenchSettings
 from .traffic import LONG_ANSWER, SHORT_ANSWER

@@ -11,13 +11,13 @@ from typing import get_args
 import aiohttp
 import uvloop
 
+from limpet.reporting.statistics import percentile
+from limpet.reporting.tables import progress_bar
 from limpet.router.operations.cache_counters import hit_rate
 
 from ..chat_client import ChatClient, chat_client
 from ..contenders import BenchError, is_installed, running
 from ..pages import page_url
-from ..reporting import progress_bar
-from ..statistics import percentile
 from .batch_commands import Outcome, run_limpet_batch, run_vllm_batch
 from .engines import Engines, data_parallel_server, engines_for, key_header
 from .report import check_can_report, report, report_latest

@@ -10,12 +10,12 @@ from random import Random
 import aiohttp
 
 from limpet.router.placement.gauges import Gauges
+from limpet.simulator.gpu_engine import KV_TOKENS
+from limpet.simulator.routers import LimpetRouter, Placement
 
 from ..contenders import BenchError, RunningRouter
 from ..placement.prompts import Piece, request_of
 from ..placement.workloads import SYSTEM
-from ..simulation.gpu_engine import KV_TOKENS
-from ..simulation.routers import LimpetRouter, Placement
 from .bodies import chat_body
 
 CONNECTIONS, STREAMS = 16, 200

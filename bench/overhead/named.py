@@ -10,8 +10,9 @@ from tempfile import TemporaryDirectory
 
 from blake3 import blake3
 
+from limpet.reporting.tables import print_table, progress_bar
+
 from ..contenders import running
-from ..reporting import print_table, progress_bar
 from . import measures
 from .bodies import chat_body
 

@@ -13,8 +13,9 @@ from typing import Literal, get_args
 import uvloop
 from pydantic import BaseModel, Field
 
+from limpet.reporting.tables import print_table, progress_bar, write_json
+
 from ..contenders import BenchError, RunningRouter, is_installed, running
-from ..reporting import print_table, progress_bar, write_json
 from . import measures, named, scaling
 from .bodies import SPELLINGS, chat_body
 from .idle_engine import EVENTS_PER_SECOND, idle_engine

@@ -9,17 +9,17 @@ from random import Random
 
 import uvloop
 
+from limpet.reporting.tables import progress_bar
 from limpet.router.media.hints import RoutingHints, read_hints
 from limpet.router.placement.policies import POLICY_NAMES
+from limpet.simulator.clock import SimulatedClock
+from limpet.simulator.gpu_engine import KV_TOKENS, GpuEngine
+from limpet.simulator.queueing_router import QueueingRouter
+from limpet.simulator.rivals import RULES, RivalRouter, least_loaded
+from limpet.simulator.routers import RouterModel
+from limpet.simulator.traffic import Arrival, Burst, Part, Request, Traffic
+from limpet.simulator.world import Timing, World
 
-from ..reporting import progress_bar
-from ..simulation.clock import SimulatedClock
-from ..simulation.gpu_engine import KV_TOKENS, GpuEngine
-from ..simulation.queueing_router import QueueingRouter
-from ..simulation.rivals import RULES, RivalRouter, least_loaded
-from ..simulation.routers import RouterModel
-from ..simulation.traffic import Arrival, Burst, Part, Request, Traffic
-from ..simulation.world import Timing, World
 from .gpu_live import Overhead, affordable_speed, play_workload_live
 from .prompts import Piece, body_of, parts_of
 from .score import Score

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from ..reporting import cell, print_table, write_json
+from limpet.reporting.tables import cell, print_table, write_json
+
 from .comparison import Result
 from .settings import PlacementSettings
 

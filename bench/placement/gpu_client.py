@@ -7,9 +7,9 @@ from typing import Self
 import aiohttp
 
 from limpet.router.media.hints import RoutingHints
+from limpet.simulator.traffic import Request
 
 from ..contenders import BenchError
-from ..simulation.traffic import Request
 from .gpu_stand_in import ID_HEADER, Visit
 from .prompts import parts_of
 from .scaled_clock import ScaledClock

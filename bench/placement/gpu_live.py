@@ -8,13 +8,13 @@ from statistics import fmean
 
 import aiohttp
 
+from limpet.reporting.statistics import percentile
 from limpet.router.config.settings import RouterSettings
 from limpet.router.placement.policies import POLICY_NAMES
+from limpet.simulator.gpu_engine import GpuEngine
+from limpet.simulator.world import SCRAPE_INTERVAL, Timing
 
 from ..contenders import BenchError, running_several
-from ..simulation.gpu_engine import GpuEngine
-from ..simulation.world import SCRAPE_INTERVAL, Timing
-from ..statistics import percentile
 from .gpu_client import GpuClient, visits_of
 from .gpu_stand_in import GpuStandIn, Visit
 from .prompts import body_of

@@ -12,9 +12,9 @@ from aiohttp import web
 
 from limpet.router.http.headers import PROBE_ID
 from limpet.router.media.hints import RoutingHints
+from limpet.simulator.engine import EngineModel, Job
+from limpet.simulator.traffic import Part, Request
 
-from ..simulation.engine import EngineModel, Job
-from ..simulation.traffic import Part, Request
 from ..stand_in import StandInServer
 from .scaled_clock import ScaledClock
 

@@ -8,8 +8,10 @@ from random import Random
 
 import aiohttp
 
+from limpet.simulator.image_engine import Costs, ImageCache
+
 from ..contenders import BenchError, running
-from ..stand_in import Costs, ImageCache, StandIn
+from ..stand_in import StandIn
 from .outcome import Outcome
 from .settings import PlacementSettings
 from .workload import Step

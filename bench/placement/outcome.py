@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from ..stand_in import ImageCache
-from ..statistics import percentile
+from limpet.reporting.statistics import percentile
+from limpet.simulator.image_engine import ImageCache
 
 
 @dataclass(frozen=True)

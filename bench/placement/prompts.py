@@ -12,8 +12,7 @@ from typing import Literal, NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from limpet.router.media.hints import read_hints
-
-from ..simulation.traffic import Part, Request
+from limpet.simulator.traffic import Part, Request
 
 _PATCH = 28
 _VIDEO_BYTES_PER_TOKEN = (15, 45)  # a codec's luck, so that a video's length says only so much

@@ -6,10 +6,10 @@ from itertools import product
 
 import uvloop
 
+from limpet.reporting.tables import print_table, progress_bar, write_json
 from limpet.router.placement.policies import POLICY_NAMES
 
 from ..contenders import BenchError, is_installed
-from ..reporting import print_table, progress_bar, write_json
 from .comparison import RIVALS, compare
 from .comparison_report import report
 from .live import play_live

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from math import inf
 
-from ..simulation.clock import SimulatedClock
+from limpet.simulator.clock import SimulatedClock
 
 _TICK = 0.001  # uvloop rounds a shorter wait to none, and would spin
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from limpet.reporting.statistics import percentile
+from limpet.simulator.gpu_engine import GpuEngine
+from limpet.simulator.world import Timing
+
 from ..contenders import BenchError
-from ..simulation.gpu_engine import GpuEngine
-from ..simulation.world import Timing
-from ..statistics import percentile
 
 
 @dataclass(frozen=True)

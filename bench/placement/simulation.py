@@ -3,14 +3,13 @@
 from xxhash import xxh3_64_intdigest
 
 from limpet.router.placement.policies import PolicyName
+from limpet.simulator.clock import Clock, SimulatedClock
+from limpet.simulator.engine import Job
+from limpet.simulator.image_engine import ImageCache, ImageEngine
+from limpet.simulator.queueing_router import QueueingRouter
+from limpet.simulator.traffic import Burst, Part, Request, Traffic
+from limpet.simulator.world import World
 
-from ..simulation.clock import Clock, SimulatedClock
-from ..simulation.engine import Job
-from ..simulation.image_engine import ImageEngine
-from ..simulation.queueing_router import QueueingRouter
-from ..simulation.traffic import Burst, Part, Request, Traffic
-from ..simulation.world import World
-from ..stand_in import ImageCache
 from .outcome import Outcome
 from .settings import PlacementSettings
 from .workload import Step

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from limpet.router.media.hints import RoutingHints
 from limpet.router.placement.gauges import Gauges
+from limpet.simulator.clock import Clock
+from limpet.simulator.engine import EngineModel, Job
+from limpet.simulator.gpu_engine import GpuEngine
+from limpet.simulator.image_engine import ImageEngine
+from limpet.simulator.seat_engine import SECONDS_PER_TOKEN, SeatEngine
+from limpet.simulator.traffic import Request
 
 from ..placement.prompts import Piece, body_of, parts_of
 from ..placement.settings import PlacementSettings
 from ..placement.simulation import burst_of
 from ..placement.workload import draw_sessions
 from ..placement.workloads import SYSTEM, log_normal, mixed, new_image, new_text
-from ..simulation.clock import Clock
-from ..simulation.engine import EngineModel, Job
-from ..simulation.gpu_engine import GpuEngine
-from ..simulation.image_engine import ImageEngine
-from ..simulation.seat_engine import SECONDS_PER_TOKEN, SeatEngine
-from ..simulation.traffic import Request
 
 _SEATS, _SECONDS = 128, 5
 

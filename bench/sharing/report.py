@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ..reporting import cell, print_table, write_json
-from ..statistics import percentile
+from limpet.reporting.statistics import percentile
+from limpet.reporting.tables import cell, print_table, write_json
+
 from .loads import LOADS
 from .results import ApartRun, EqualClientsRun, QuestionsRun, Run, ThroughputRun
 from .settings import SharingSettings

@@ -10,10 +10,10 @@ from itertools import product
 import aiohttp
 import uvloop
 
+from limpet.reporting.tables import progress_bar
 from limpet.router.server.process import tune_process
 
 from ..contenders import BenchError
-from ..reporting import progress_bar
 from .loads import LOADS
 from .report import report
 from .results import Run

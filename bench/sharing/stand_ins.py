@@ -8,12 +8,13 @@ from random import Random
 
 import aiohttp
 
+from limpet.simulator.gpu_engine import KV_TOKENS, GpuEngine
+
 from ..contenders import BenchError
 from ..placement.gpu_client import GpuClient, visits_of
 from ..placement.gpu_stand_in import GpuStandIn, Visit
 from ..placement.prompts import body_of
 from ..placement.workloads import Ask, chats, ocr
-from ..simulation.gpu_engine import KV_TOKENS, GpuEngine
 from .results import EqualClientsRun, QuestionsRun
 from .settings import SharingSettings
 from .setups import Setup

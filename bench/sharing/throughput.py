@@ -8,12 +8,12 @@ from typing import Any
 
 from limpet.router.config.settings import RouterSettings
 from limpet.router.server import Router
+from limpet.simulator.engine import EngineModel
+from limpet.simulator.virtual_time import run_on_virtual_clock
 
 from ..placement.gpu_client import GpuClient
 from ..placement.gpu_stand_in import GpuStandIn, Visit
 from ..placement.scaled_clock import ScaledClock
-from ..simulation.engine import EngineModel
-from ..simulation.virtual_time import run_on_virtual_clock
 from .loads import LOADS, Load, Volley, Work
 from .results import ThroughputRun
 

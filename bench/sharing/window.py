@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from limpet.reporting.statistics import percentile
+
 from ..placement.gpu_stand_in import Visit
-from ..statistics import percentile
 from .results import Share
 
 # An idle engine, too, takes a step or two to a first token, and a socket takes a moment.

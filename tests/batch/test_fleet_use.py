@@ -10,7 +10,7 @@ from limpet.batch.media_files import MediaFiles
 from limpet.batch.results import Results
 from limpet.batch.run import run_job
 from limpet.batch.source import open_source
-from limpet.bench.stand_in import ImageCache
+from limpet.simulator.image_engine import ImageCache
 from tests.batch.jobs import jsonl
 from tests.bodies import chat, png
 from tests.router.timed import TimedEngine, on_virtual_clock

@@ -15,9 +15,9 @@ from limpet.bench.placement.scaled_clock import ScaledClock
 from limpet.bench.placement.score import Score
 from limpet.bench.placement.settings import PlacementSettings
 from limpet.bench.placement.traces import read_trace
-from limpet.bench.simulation.gpu_engine import GpuEngine
-from limpet.bench.simulation.world import Timing
 from limpet.router.fleet.exposition import Exposition
+from limpet.simulator.gpu_engine import GpuEngine
+from limpet.simulator.world import Timing
 from tests.cli.process import run
 
 LINES = '{"t": 0, "blocks": [1, 2]}\n{"t": 1.5, "images": ["é"], "out_tokens": 7}\n'

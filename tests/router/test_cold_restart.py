@@ -3,7 +3,8 @@
 import asyncio
 import random
 
-from limpet.bench.stand_in import Costs, StandIn, fingerprint
+from limpet.bench.stand_in import StandIn, fingerprint
+from limpet.simulator.image_engine import Costs
 from tests.bodies import b64, chat, image
 from tests.ports import free_port
 from tests.waiting import until

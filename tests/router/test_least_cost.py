@@ -5,11 +5,11 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
-from limpet.bench.simulation.routers import EngineView
 from limpet.router.media.hints import read_hints
 from limpet.router.placement.gauges import Gauges
 from limpet.router.placement.policies import make_policy
 from limpet.router.placement.rendezvous import first_ranked, rank
+from limpet.simulator.routers import EngineView
 from tests.bodies import chat, encode, image_part, png, user
 from tests.router.rig import placed
 from tests.waiting import until

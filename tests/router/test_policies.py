@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from limpet.bench.placement.settings import PlacementSettings
 from limpet.bench.placement.shapes import SHAPES
 from limpet.bench.placement.workload import draw_sessions
-from limpet.bench.simulation.routers import EngineView
 from limpet.router.media.hints import read_hints
 from limpet.router.placement.policies import make_policy
 from limpet.router.placement.rendezvous import rank
+from limpet.simulator.routers import EngineView
 from tests.bodies import chat, encode, image, image_part, user
 
 ANSWER = {"role": "assistant", "content": "OK"}
@@ -176,7 +176,7 @@ def test_the_other_policies_ignore_the_image(policy):
 def test_memory_is_bounded_after_many_images():
     code = """if True:
         import random, resource
-        from limpet.bench.simulation.routers import EngineView
+        from limpet.simulator.routers import EngineView
         from limpet.router.placement.policies import make_policy
         from limpet.router.media.hints import RoutingHints
         from limpet.router.forwarding.response_owners import ResponseOwners

@@ -1,0 +1,1 @@
+"""How replay, the check and the benchmarks show their progress and their results."""
