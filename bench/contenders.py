@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -56,14 +57,42 @@ class RunningRouter:
     headers: Mapping[str, str]  # with its key, if it asks for one
 
     def cpu_seconds(self) -> float:
-        """User and system time, over every thread of every process in its session."""
-        ticks = 0
-        for file in Path("/proc").glob("[0-9]*/stat"):
+        return sum(self.cpu_by_process().values())
+
+    def cpu_by_process(self) -> dict[int, float]:
+        """User and system time, over every thread, for each process in its session."""
+        seconds = {}
+        for folder in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                fields = file.read_text().rpartition(")")[2].split()
-                session, user, system = int(fields[3]), int(fields[11]), int(fields[12])
-                ticks += user + system if session == self.pid else 0
-        return ticks / os.sysconf("SC_CLK_TCK")
+                if os.getsid(pid := int(folder.name)) == self.pid:
+                    threads = (file.read_text() for file in folder.glob("task/*/schedstat"))
+                    seconds[pid] = sum(int(each.split()[0]) for each in threads) / 1e9
+        return seconds
+
+
+def set_a_core_aside() -> int:
+    """Returns one for the router to be measured on, and keeps this process off it."""
+    if sys.platform != "linux" or len(cores := os.sched_getaffinity(0)) < 2:
+        raise BenchError("this benchmark needs Linux and two cores")
+    routers_core = cores.pop()
+    os.sched_setaffinity(0, cores)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # for a large fleet's sockets
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    return routers_core
+
+
+def limpet_route(contender: str, port: int, engines: Sequence[str]) -> list[str]:
+    """For a policy of this Limpet, or the path of another's command."""
+    # Named, so that homes do not change with the ports from one run to the next.
+    named = [f"--engine={url},name=engine-{number}" for number, url in enumerate(engines)]
+    if contender not in POLICY_NAMES:
+        return [contender, "route", f"--port={port}", *named]
+    limpet = [sys.executable, "-m", "limpet.cli", "route", "--workers=1"]  # a later flag wins
+    return [*limpet, f"--port={port}", f"--policy={contender}", *named]
+
+
+def _is_limpet(contender: str) -> bool:
+    return contender in POLICY_NAMES or os.sep in contender
 
 
 def is_installed(contender: str) -> bool:
@@ -73,11 +102,8 @@ def is_installed(contender: str) -> bool:
 def _command(
     contender: str, port: int, metrics_port: int, engines: Sequence[str], folder: Path
 ) -> list[str]:
-    if contender in POLICY_NAMES:
-        # Named, so that homes do not change with the ports from one run to the next.
-        named = [f"--engine={url},name=engine-{number}" for number, url in enumerate(engines)]
-        limpet = [sys.executable, "-m", "limpet.cli", "route"]
-        return [*limpet, f"--port={port}", f"--policy={contender}", *named]
+    if _is_limpet(contender):
+        return limpet_route(contender, port, engines)
     if contender == "nginx":
         servers = " ".join(f"server {url.removeprefix('http://')};" for url in engines)
         (folder / "nginx.conf").write_text(_NGINX.substitute(port=port, servers=servers))
@@ -111,7 +137,7 @@ async def running(
         url = f"http://127.0.0.1:{port}"
         command = [*_command(contender, port, metrics_port, engines, Path(folder)), *flags]
         command += ["--policy", "round_robin"] if round_robin else []
-        ready = "/ready" if contender in POLICY_NAMES else "/v1/models"
+        ready = "/ready" if _is_limpet(contender) else "/v1/models"
         cores = () if core is None else [core]
         async with server_process(contender, command, url + ready, cores=cores) as pid:
             if contender != "nginx":  # which has no health checks, and uses every engine at once
@@ -151,7 +177,7 @@ async def _until_engines_are_up(
 
 
 async def _engines_up(contender: str, session: aiohttp.ClientSession) -> int:
-    is_limpet = contender in POLICY_NAMES
+    is_limpet = _is_limpet(contender)
     path = "/status.json" if is_limpet else "/workers"
     async with session.get(path, raise_for_status=True) as reply:
         status = await reply.json()
@@ -164,7 +190,7 @@ async def _engines_up(contender: str, session: aiohttp.ClientSession) -> int:
 async def server_process(
     name: str,
     command: Sequence[str],
-    ready_url: str,
+    ready_url: str | None,
     *,
     cores: Collection[int] = (),
     variables: Mapping[str, str] | None = None,
@@ -185,7 +211,7 @@ async def server_process(
             start_new_session=True,
         )
         try:
-            if not await _comes_up(ready_url, process, start_timeout):
+            if ready_url and not await _comes_up(ready_url, process, start_timeout):
                 log.seek(0)
                 raise BenchError(f"{name} did not start: {_end_of(log.read())}")
             yield process.pid

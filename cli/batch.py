@@ -16,7 +16,7 @@ from limpet.batch.media_files import MediaFiles
 from limpet.batch.results import Results, State
 from limpet.batch.run import run_job
 from limpet.batch.source import Source, open_source
-from limpet.router.server.process import tune_process
+from limpet.router.workers.process import tune_process
 
 from .batch_report import Meter, describe_plan, describe_run
 from .options import Given, options_of

@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from limpet.bench.capacity.run import CapacitySettings
+from limpet.bench.capacity.run import run as run_capacity
 from limpet.bench.chaos.run import run as run_chaos
 from limpet.bench.chaos.settings import ChaosSettings
 from limpet.bench.contenders import BenchError
@@ -19,6 +21,7 @@ from limpet.bench.placement.settings import PlacementSettings
 from limpet.bench.sharing.run import run as run_sharing
 from limpet.bench.sharing.settings import SharingSettings
 from limpet.engine.errors import StartupError
+from limpet.replay.errors import ReplayError
 from limpet.reporting.plots import PlotError
 
 from .engine import require_engine_extra
@@ -42,6 +45,13 @@ def placement(**flags: Any) -> None:
 def overhead(**flags: Any) -> None:
     """Compare the router's CPU time with nginx's, vllm-router's and smg's."""
     _run(run_overhead, Given(flags).parse(OverheadSettings))
+
+
+@bench.command()
+@options_of(CapacitySettings)
+def capacity(**flags: Any) -> None:
+    """Measure how many tokens a second one router can carry, with workers and without."""
+    _run(run_capacity, Given(flags).parse(CapacitySettings))
 
 
 @bench.command()
@@ -98,5 +108,5 @@ def _require_pillow() -> None:
 def _run(benchmark: Callable[[Settings], None], settings: Settings) -> None:
     try:
         benchmark(settings)
-    except (BenchError, PlotError, OSError) as error:
+    except (BenchError, PlotError, ReplayError, OSError) as error:
         raise click.ClickException(str(error)) from None

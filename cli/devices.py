@@ -9,6 +9,8 @@ from pathlib import Path
 
 import click
 
+from .cores import usable_cores
+
 CPU_ENGINES = 2
 _TOPOLOGY = Path("/sys/devices/system/cpu")
 
@@ -26,6 +28,11 @@ class Share:
             return {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus), **self.variables}
         threads = {"OMP_NUM_THREADS": str(len(self.cores))} if self.cores else {}
         return {**threads, **self.variables}
+
+    @property
+    def cores_needed(self) -> int:
+        """On GPUs, one for each card, one for the engine's own loop and one for its API server."""
+        return len(self.gpus) + 2 if self.gpus else len(self.cores or usable_cores())
 
     def __str__(self) -> str:
         if self.gpus:
@@ -63,7 +70,7 @@ def share_out(device: str, engines: int | None) -> list[Share]:
         return [Share(gpus=(gpus[n % len(gpus)],)) for n in range(engines or len(gpus))]
     if device not in ("auto", "cpu"):
         return [Share()] * (engines or 1)
-    count, cores = engines or CPU_ENGINES, _usable_cores()
+    count, cores = engines or CPU_ENGINES, usable_cores()
     return [Share(cores=tuple(cores[n % len(cores) :: count])) for n in range(count)]
 
 
@@ -87,16 +94,10 @@ def deal_gpus(gpus: list[str], source: str, engines: int | None, each: int) -> l
 def physical_cores() -> list[Core]:
     """In order of NUMA node. Where the system tells nothing, each CPU is a core on node 0."""
     cpus_of: dict[tuple[int, str], list[int]] = {}
-    for cpu in _usable_cores():
+    for cpu in usable_cores():
         folder = _TOPOLOGY / f"cpu{cpu}"
         node = next((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), 0)
         siblings = folder / "topology/thread_siblings_list"
         core = siblings.read_text() if siblings.exists() else str(cpu)
         cpus_of.setdefault((node, core), []).append(cpu)
     return sorted(Core(node, tuple(cpus)) for (node, _), cpus in cpus_of.items())
-
-
-def _usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))

@@ -8,6 +8,7 @@ import uvloop
 
 from limpet.router.config.settings import FLAGLESS, RouterSettings
 
+from .cores import default_workers
 from .logs import never_block_on_stderr, set_log_level
 from .options import Given, options_of
 from .serving import running_router, stop_signal
@@ -25,7 +26,8 @@ def route(**flags: Any) -> None:
     set_log_level(given)
     if not (settings.engine or settings.config or settings.admin_key):
         raise click.UsageError("--engine: name at least one engine, or give a --config file")
-    uvloop.run(_serve(settings))
+    workers = settings.workers or default_workers()
+    uvloop.run(_serve(settings.model_copy(update={"workers": workers})))
 
 
 async def _serve(settings: RouterSettings) -> None:

@@ -11,7 +11,7 @@ import click
 from limpet.router.config.errors import SettingsError
 from limpet.router.config.settings import RouterSettings
 from limpet.router.server import Router
-from limpet.router.server.process import tune_process
+from limpet.router.workers.process import tune_process
 
 log = logging.getLogger(__name__)
 

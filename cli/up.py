@@ -29,6 +29,7 @@ from limpet.router.server import Router
 from .arguments import CommandLine, MixedCommand
 from .builtin_backend import SET_BY_UP, builtin_engines
 from .child import Child
+from .cores import default_workers
 from .logs import never_block_on_stderr, queued, set_log_level
 from .options import Given, options_of
 from .serving import running_router, stop_signal
@@ -93,9 +94,11 @@ def up(line: CommandLine, /, **flags: Any) -> None:
     addresses = [
         EngineAddress.model_validate({"url": child.url, "name": child.name}) for child in children
     ]
+    engines_cores = sum(child.share.cores_needed for child in children)
     settings = settings.model_copy(
         update={
             "engine": addresses,
+            "workers": settings.workers or default_workers(engines_cores),
             "engine_api_key": SecretStr(key) if key else None,
             "config_ignores": frozenset(flags.keys() - _ROUTER_OPTIONS),  # `engines` is a count
         }

@@ -10,7 +10,7 @@ from limpet.router.placement.policies import PolicyName
 from limpet.simulator.clock import SimulatedClock
 from limpet.simulator.engine import Job
 from limpet.simulator.gpu_engine import GpuEngine
-from limpet.simulator.queueing_router import QueueingRouter
+from limpet.simulator.limpet_router import LimpetRouter
 from limpet.simulator.traffic import Part, Request, Traffic
 from limpet.simulator.world import World
 
@@ -137,7 +137,7 @@ def _play(traffic: Traffic, policy: PolicyName, names: Sequence[str], speed: flo
     clock = SimulatedClock()
     engines = [GpuEngine(clock, speed) for _ in names]
     last_router = max((arrival.router or 0 for arrival in traffic.arrivals), default=0)
-    routers = [QueueingRouter(policy, names, clock) for _ in range(last_router + 1)]
+    routers = [LimpetRouter(policy, names) for _ in range(last_router + 1)]
     timings = World(clock, engines, routers).play(traffic)
 
     requests = [arrival.request for arrival in traffic.arrivals]

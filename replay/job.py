@@ -1,8 +1,9 @@
 """The requests in the order that `limpet batch` would send them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from limpet.batch.order import Order
+from limpet.batch.order import ALONE, Order
 
 from .records import Request
 
@@ -11,10 +12,17 @@ _RUN = 1000  # requests: long enough that few groups are cut
 
 
 def plan(requests: Sequence[Request]) -> list[Request]:
+    """A group gets a session, by which the command keeps it on one engine."""
     order = Order()
     for request in requests:
         order.add(request.hints)
-    return [requests[number] for number in order.planned()]
+    return [_in_group(requests[number], order.groups[number]) for number in order.planned()]
+
+
+def _in_group(request: Request, group: int) -> Request:
+    if group == ALONE:
+        return request
+    return replace(request, hints=replace(request.hints, session=group))
 
 
 def sample(planned: Sequence[Request], size: int) -> list[Request]:

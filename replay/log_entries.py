@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from limpet.router.forwarding.exchange import CLIENT_LEFT
 from limpet.router.http.routes import NO_MODEL_PATHS
 from limpet.router.media.blocks import Block
 from limpet.router.media.hints import RoutingHints
 from limpet.router.media.sizes import Kind
+from limpet.router.messages import CLIENT_LEFT
 from limpet.router.operations.access_log import FORMAT
 from limpet.router.placement.policy import Reason
 

@@ -12,7 +12,7 @@ from limpet.router.placement.policies import PolicyName
 from limpet.simulator.clock import SimulatedClock
 from limpet.simulator.engine import Job
 from limpet.simulator.image_engine import ImageCache
-from limpet.simulator.routers import LimpetRouter
+from limpet.simulator.limpet_router import LimpetRouter
 from limpet.simulator.traffic import Arrival, Part, Request, Traffic
 from limpet.simulator.world import World
 

@@ -1,1 +1,1 @@
-"""A fleet on a simulated clock, behind the serving policy. Benchmarks and replay share it."""
+"""A fleet on a simulated clock, behind the real scheduler. Benchmarks and replay share it."""

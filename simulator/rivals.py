@@ -65,7 +65,7 @@ class RivalRouter(RouterModel):
         self._kv_tokens = kv_tokens
         self._rng = rng
 
-    def place(self, request: Request) -> Placement:
+    def submit(self, request: Request, send: Callable[[Placement], None]) -> None:
         ledgers, total = self._ledgers, request.prompt_tokens
         uncached = [ledger.uncached(request.parts, total) for ledger in ledgers]
         order = self._rng.sample(range(len(ledgers)), len(ledgers))
@@ -81,7 +81,7 @@ class RivalRouter(RouterModel):
         def on_end() -> None:
             ledger.open_requests -= 1
 
-        return Placement(engine, on_first_token, on_end)
+        send(Placement(engine, on_first_token, on_end))
 
     def on_gauges(self, engine: int, gauges: Gauges | None) -> None:
         """These rules go by the router's own counts."""

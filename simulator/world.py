@@ -8,6 +8,7 @@ from random import Random
 
 from .clock import SimulatedClock
 from .engine import EngineModel, Job
+from .event_loop import event_loop_on
 from .routers import Placement, RouterModel
 from .traffic import Burst, Request, Traffic
 
@@ -40,7 +41,8 @@ class World:
         self._rng = Random(seed)
         self._timings: list[Timing] = []
         self._unfinished = 0
-        self._watched: set[tuple[RouterModel, int]] = set()
+        self._read_at: dict[tuple[RouterModel, int], float] = {}
+        self._due: dict[tuple[RouterModel, int], float] = {}  # the next reading
 
     def play(self, traffic: Traffic) -> list[Timing]:
         """Returns the requests' times, in the order that they were sent."""
@@ -51,10 +53,12 @@ class World:
         sessions = iter(traffic.sessions)
         for _ in range(traffic.clients):
             self._clock.call_at(0, partial(self._go_on, (b for each in sessions for b in each)))
-        for each in self._routers:
-            for engine in range(len(self._engines)):
-                self._scrape(each, engine, self._rng.uniform(0, SCRAPE_INTERVAL))
-        self._clock.run()
+        with event_loop_on(self._clock):
+            for each in self._routers:
+                each.ask_for_reading = partial(self._scrape_within, each)
+                for engine in range(len(self._engines)):
+                    self._scrape(each, engine, self._rng.uniform(0, SCRAPE_INTERVAL))
+            self._clock.run()
         return self._timings
 
     def _go_on(self, bursts: Iterator[Burst]) -> None:
@@ -73,14 +77,10 @@ class World:
     def _send(self, request: Request, then: Callable[[], None], router: int | None = None) -> None:
         model = self._rng.choice(self._routers) if router is None else self._routers[router]
         self._timings.append(timing := Timing(-1, self._clock.now))
-        model.submit(request, partial(self._forward, model, request, timing, then))
-        if timing.engine < 0:  # it waits
-            for engine in range(len(self._engines)):
-                self._watch(model, engine)
+        model.submit(request, partial(self._forward, request, timing, then))
 
     def _forward(
         self,
-        router: RouterModel,
         request: Request,
         timing: Timing,
         then: Callable[[], None],
@@ -99,24 +99,18 @@ class World:
         timing.engine = placement.engine
         self._engines[placement.engine].submit(Job(request, on_first_token, on_end))
 
-    def _scrape(self, router: RouterModel, engine: int, delay: float) -> None:
+    def _scrape(self, router: RouterModel, engine: int, interval: float) -> None:
+        self._read_at[router, engine], self._due[router, engine] = self._clock.now, inf
         router.on_gauges(engine, gauges := self._engines[engine].gauges())
-        if self._unfinished and gauges:
-            self._watch(router, engine)
-            again = partial(self._scrape, router, engine, SCRAPE_INTERVAL)
-            self._clock.call_at(self._clock.now + delay, again)
+        if gauges:
+            self._scrape_within(router, engine, interval)
 
-    def _watch(self, router: RouterModel, engine: int) -> None:
-        """Scrapes an engine again soon, for as long as the router wants that."""
-
+    def _scrape_within(self, router: RouterModel, engine: int, interval: float) -> None:
         def scrape() -> None:
-            self._watched.remove((router, engine))
-            if self._unfinished:
-                router.on_gauges(engine, self._engines[engine].gauges())
-                self._watch(router, engine)
+            if self._unfinished and self._due[router, engine] == due:
+                self._scrape(router, engine, SCRAPE_INTERVAL)
 
-        if (router, engine) not in self._watched and (
-            delay := router.reading_interval(engine)
-        ) < inf:
-            self._watched.add((router, engine))
-            self._clock.call_at(self._clock.now + delay, scrape)
+        due = max(self._clock.now, self._read_at[router, engine] + interval)
+        if due < self._due[router, engine]:
+            self._due[router, engine] = due
+            self._clock.call_at(due, scrape)

@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakSet
 
 from .arrivals import Arrivals
 from .connection import Connection, Ending, Reply
@@ -24,6 +25,8 @@ class Target:
     is_stopping: bool = False
     sent: int = 0
     taken_up: int = 0  # a reply began, or an engine got it
+    losses: int = 0  # of workers
+    connections: WeakSet[Connection] = field(default_factory=WeakSet)
 
 
 class Client:
@@ -62,7 +65,7 @@ class Client:
         self._target.taken_up += reply.has_begun or arrivals > 0
         tally.moved += arrivals > 1
         try:
-            outcome = judge(question, reply)
+            outcome = judge(question, reply, bool(self._connection and self._connection.is_doomed))
         except Violation as violation:
             outcome = VIOLATION
             state = ", which was stopping" if self._target.is_stopping else ""
@@ -90,6 +93,7 @@ class Client:
                 return Reply(Ending.TIMED_OUT)
             except ConnectionError:
                 return Reply(Ending.CLOSED)
+            self._target.connections.add(self._connection)
         self._target.sent += 1
         return await self._connection.exchange(question, patience)
 

@@ -46,7 +46,8 @@ class Connection(asyncio.Protocol):
     """Carries one request at a time, and calls `on_stray` with bytes that none was waiting for."""
 
     def __init__(self, on_stray: Callable[[], None]) -> None:
-        self.requests = 0
+        self.requests = self.port = 0
+        self.is_doomed = False  # the worker that has it was killed
         self._on_stray = on_stray
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
@@ -89,6 +90,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self.port = transport.get_extra_info("sockname")[1]
 
     def data_received(self, data: bytes) -> None:
         try:

@@ -1,6 +1,7 @@
 """The faults of the mix. Each does its harm, lets that last a while, and undoes it."""
 
 import asyncio
+import os
 import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -13,7 +14,7 @@ import aiohttp
 from .cluster import Cluster, engines_of
 from .connection import HEAD
 from .engine import Condition
-from .processes import EngineProcess, RouterProcess
+from .processes import EngineProcess, RouterProcess, peer_ports_of
 from .questions import Habit, Questions
 from .verdicts import Violation
 
@@ -23,6 +24,7 @@ _SECONDS = (0.3, 2.0)  # the shortest and the longest fault
 _BALANCER_LAG = 0.2  # for which new connections still go to a router that is stopping
 _LONGEST_DRAIN, _LONGEST_RELOAD, _LONGEST_PAUSE = 30, 10, 0.3
 _CLAIMS, _CLAIMED_BYTES = 12, 250 * 10**6
+_COMES_TO_A_STOP = 0.1
 _LONG_ANSWER = {"tokens": 2000, "padding": 4000}  # more than the kernel's buffers hold
 
 Fault = Callable[[], Awaitable[None]]
@@ -45,7 +47,12 @@ class Faults:
         }
 
     def of_routers(self) -> dict[str, Fault]:
+        of_workers = {
+            "a worker is killed": self._kill_worker,
+            f"a worker {FROZEN}": self._freeze_worker,
+        }
         return {
+            **(of_workers if self.cluster.routers[0].workers else {}),
             "the config file drops an engine": self._edit_config,
             "the admin API adds and removes an engine": self._add_and_remove,
             "the admin API drains an engine": self._drain_engine,
@@ -161,6 +168,30 @@ class Faults:
         if status := await asyncio.wait_for(old.process.wait(), _LONGEST_DRAIN):
             raise Violation(f"{old.name} exited with {status}")
 
+    async def _freeze_worker(self) -> None:
+        os.kill(worker := self.random.choice(self._any_router().workers), signal.SIGSTOP)
+        try:
+            await self._last()
+        finally:
+            os.kill(worker, signal.SIGCONT)
+
+    async def _kill_worker(self) -> None:
+        """It is stopped first, to learn which connections are its own. No other may break."""
+        router = self._any_router()
+        worker, count = self.random.choice(router.workers), len(router.workers)
+        os.kill(worker, signal.SIGSTOP)
+        try:
+            await asyncio.sleep(_COMES_TO_A_STOP)
+            ports = peer_ports_of(worker)
+            for connection in router.target.connections:
+                connection.is_doomed |= connection.port in ports
+            router.target.losses += 1
+        finally:
+            os.kill(worker, signal.SIGKILL)
+        async with asyncio.timeout(_LONGEST_DRAIN):
+            while worker in router.workers or await _serving_workers(router) < count:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+
     async def _claim_room(self) -> None:
         target = self._any_router().target
         with ExitStack() as sockets:
@@ -182,3 +213,7 @@ class Faults:
         question = self.questions.scripted(is_streamed=True, **_LONG_ANSWER)
         question.habit = Habit.READS_SLOWLY
         await self.cluster.client(self._any_place()).ask_once(question)
+
+
+async def _serving_workers(router: RouterProcess) -> int:
+    return (await router.call("GET", "/metrics")).count('process_open_fds{process="worker-')

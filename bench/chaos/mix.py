@@ -47,6 +47,7 @@ class Mix:
         self.questions = Questions(settings.seed)
         self._settings = settings
         command = ["prlimit", f"--nofile={OPEN_FILES}", *route, *_FLAGS]
+        command.append(f"--workers={settings.workers}")
         self.cluster = Cluster(self.tally, engines=_ENGINES, routers=_ROUTERS, command=command)
 
     async def run(self) -> None:
@@ -132,9 +133,10 @@ class Mix:
     async def probe(self, router: RouterProcess) -> None:
         """On a new connection, as Kubernetes does."""
         asked = self.tally.seconds
+        losses = router.target.losses
         try:
             await router.call("GET", "/health")
         except (aiohttp.ClientError, TimeoutError) as error:
-            if not router.target.is_stopping:
+            if not router.target.is_stopping and router.target.losses == losses:
                 self.tally.violate(f"{router.name} failed its /health: {str(error) or 'no answer'}")
         self.watched.slowest_health = max(self.watched.slowest_health, self.tally.seconds - asked)

@@ -23,6 +23,22 @@ ADMIN_KEY = "admin"
 _PATIENCE = aiohttp.ClientTimeout(total=10)
 
 
+def children_of(pid: int) -> list[int]:
+    with suppress(OSError):
+        return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+    return []
+
+
+def peer_ports_of(pid: int) -> set[int]:
+    """The port at the other end of each TCP connection that a process has."""
+    files = set()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(OSError):
+            files.add(os.readlink(link))
+    rows = (line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:])
+    return {int(row[2].partition(":")[2], 16) for row in rows if f"socket:[{row[9]}]" in files}
+
+
 class Child:
     """A process on a port that stays reserved while it is dead, so that no stranger gets it."""
 
@@ -126,16 +142,21 @@ class RouterProcess(Child):
         finally:
             loop.add_reader(self._reading_end, self._read_log)
 
+    @property
+    def workers(self) -> list[int]:
+        return children_of(self.process.pid)
+
     def memory(self) -> int:
-        """Resident bytes, or 0 once it has exited."""
-        with suppress(OSError):
-            status = Path(f"/proc/{self.process.pid}/status").read_text()
-            if found := re.search(r"VmRSS:\s*(\d+) kB", status):
-                return 1024 * int(found[1])
-        return 0
+        """Resident bytes of all its processes, or 0 once it has exited."""
+        total = 0
+        for pid in (self.process.pid, *self.workers):
+            with suppress(OSError):
+                found = re.search(r"VmRSS:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+                total += 1024 * int(found[1]) if found else 0
+        return total
 
     def open_files(self) -> int:
-        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+        return sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in (self.process.pid, *self.workers))
 
     async def call(self, method: str, path: str, document: object = None) -> str:
         """Raises ClientError unless it succeeds, or TimeoutError."""

@@ -51,7 +51,9 @@ async def _amiss(router: RouterProcess, engines: Collection[str]) -> list[str]:
         amiss.append(f"its engines are {', '.join(known)}")
     if (files := router.open_files()) > router.files_at_start + _FILES_PER_ENGINE * len(engines):
         amiss.append(f"it has {files} open files, and began with {router.files_at_start}")
-    if (memory := router.memory()) > router.memory_at_start + _MEMORY_KEPT:
+    if (memory := router.memory()) > router.memory_at_start + _MEMORY_KEPT * max(
+        1, len(router.workers)
+    ):
         amiss.append(
             f"it holds {memory // MIB} MiB, and began with {router.memory_at_start // MIB}"
         )

@@ -14,6 +14,9 @@ class ChaosSettings(BaseModel):
         default=50_000, ge=1, description="Send this many, or more until each fault has struck."
     )
     clients: int = Field(default=128, ge=2, le=2000, description="Requests open at once.")
+    workers: int = Field(
+        default=2, ge=1, description="Each router's --workers. With several, they are killed too."
+    )
     max_seconds: float = Field(default=1800, gt=0, description="Stop sending after this long.")
     sick_engines: bool = Field(
         default=False, description="In place of the mix, measure each sickness of an engine alone."

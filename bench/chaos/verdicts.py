@@ -14,7 +14,7 @@ class Violation(Exception):
     """A router broke a promise."""
 
 
-def judge(question: Question, reply: Reply) -> str:
+def judge(question: Question, reply: Reply, is_doomed: bool = False) -> str:
     """Returns the kind of outcome, or raises Violation."""
     number, body = question.script.number, b"".join(reply.parts)
     if reply.ending is Ending.NOT_HTTP:
@@ -32,6 +32,8 @@ def judge(question: Question, reply: Reply) -> str:
         if question.patience < PATIENT:
             return GAVE_UP
         raise Violation(f"it was not answered in time; {len(body)} bytes had come")
+    if is_doomed:
+        return "its worker was killed"
     if not reply.has_begun:
         raise Violation("its connection closed with no reply")
     raise Violation(f"its reply stopped after {len(body)} bytes, with no error")

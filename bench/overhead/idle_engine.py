@@ -12,16 +12,15 @@ from aiohttp import web
 EVENTS_PER_STREAM, EVENTS_PER_SECOND = 1000, 40
 _SHORT_BODY = 1024
 
-_MODELS = {"object": "list", "data": [{"id": "idle", "object": "model"}]}
+MODELS = {"object": "list", "data": [{"id": "idle", "object": "model"}]}
 _CHOICE = {"index": 0, "message": {"role": "assistant", "content": "OK"}, "finish_reason": "stop"}
-_ANSWER = json.dumps({"object": "chat.completion", "choices": [_CHOICE]}).encode()
+ANSWER = json.dumps({"object": "chat.completion", "choices": [_CHOICE]}).encode()
 _CHUNK = {"object": "chat.completion.chunk", "choices": [{"index": 0, "delta": {"content": "a"}}]}
-_EVENT = f"data: {json.dumps(_CHUNK)}\n\n".encode()
+EVENT = f"data: {json.dumps(_CHUNK)}\n\n".encode()
 
 # An idle vLLM's gauges, among as many lines of histograms as a router must search through there.
 _AT_ZERO = (
-    *("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"),
-    *("prompt_tokens_total", "prompt_tokens_cached_total"),
+    *("kv_cache_usage_perc", "prompt_tokens_total", "prompt_tokens_cached_total"),
     *("prefix_cache_queries_total", "prefix_cache_hits_total"),
 )
 _LABELS = 'engine="0",model_name="idle"'
@@ -30,6 +29,12 @@ _METRICS = "".join(
     + ['vllm:cache_config_info{engine="0",kv_cache_size_tokens="720000"} 1.0\n']
     + [f'vllm:request_latency_seconds_bucket{{{_LABELS},le="{n}"}} 0.0\n' for n in range(1000)]
 ).encode()
+
+
+def metrics_of(running: int = 0, waiting: int = 0, tokens: int = 0) -> bytes:
+    load = ("num_requests_running", running), ("num_requests_waiting", waiting)
+    values = *load, ("generation_tokens_total", tokens)
+    return "".join(f"vllm:{name}{{{_LABELS}}} {n}.0\n" for name, n in values).encode() + _METRICS
 
 
 @asynccontextmanager
@@ -48,15 +53,15 @@ async def idle_engine(*, has_metrics: bool = False) -> AsyncIterator[str]:
 async def _answer(has_metrics: bool, request: web.BaseRequest) -> web.StreamResponse:
     if request.method != "POST":
         if has_metrics and request.path == "/metrics":
-            return web.Response(body=_METRICS, content_type="text/plain")
+            return web.Response(body=metrics_of(), content_type="text/plain")
         is_known = request.path in ("/health", "/v1/models")
-        return web.json_response(_MODELS, status=200 if is_known else 404)
+        return web.json_response(MODELS, status=200 if is_known else 404)
     is_short = (request.content_length or 0) < _SHORT_BODY
     if is_short and json.loads(await request.read()).get("stream"):
         return await _stream(request)
     while not request.content.at_eof():
         await request.content.readchunk()
-    return web.Response(body=_ANSWER, content_type="application/json")
+    return web.Response(body=ANSWER, content_type="application/json")
 
 
 async def _stream(request: web.BaseRequest) -> web.StreamResponse:
@@ -65,7 +70,7 @@ async def _stream(request: web.BaseRequest) -> web.StreamResponse:
         await response.prepare(request)
         began = time.monotonic()
         for sent in range(1, EVENTS_PER_STREAM):
-            await response.write(_EVENT)
+            await response.write(EVENT)
             await asyncio.sleep(began + sent / EVENTS_PER_SECOND - time.monotonic())
         await response.write_eof(b"data: [DONE]\n\n")
     return response

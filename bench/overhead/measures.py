@@ -9,9 +9,13 @@ from random import Random
 
 import aiohttp
 
+from limpet.router.fleet.engine import Engine
+from limpet.router.fleet.fleet import Fleet
 from limpet.router.placement.gauges import Gauges
+from limpet.router.placement.policy import Plan
+from limpet.router.placement.sticky import Sticky
 from limpet.simulator.gpu_engine import KV_TOKENS
-from limpet.simulator.routers import LimpetRouter, Placement
+from limpet.simulator.limpet_router import bring_up
 
 from ..contenders import BenchError, RunningRouter
 from ..placement.prompts import Piece, request_of
@@ -62,9 +66,6 @@ async def cpu_per_request(
         await load(seconds / 4)
         before = router.cpu_seconds()
         requests = await load(seconds)
-        # The kernel counts CPU time in ticks of 10 ms, and a short run may not have used one.
-        while router.cpu_seconds() == before:
-            requests += await load(seconds)
         return (router.cpu_seconds() - before) / requests
 
 
@@ -115,22 +116,26 @@ async def longest_stall(router: RunningRouter, body: bytes) -> float:
 
 def cpu_per_choice(engines: int, choices: int = 2000) -> float:
     """To place a system prompt, an image and a question, with 4 requests open on each engine."""
-    router, rng = LimpetRouter("sticky", [f"engine-{n}" for n in range(engines)]), Random(0)
-    for engine in range(engines):
-        router.on_gauges(engine, Gauges(running=0, waiting=0, kv_tokens=KV_TOKENS))
+    policy, fleet, rng = Sticky(), Fleet(max_in_flight=None), Random(0)
+    bring_up(fleet, [f"engine-{number}" for number in range(engines)])
+    for engine in fleet.engines:
+        policy.on_gauges(engine, Gauges(running=0, waiting=0, kv_tokens=KV_TOKENS))
     prompts = (
         [SYSTEM, Piece(f"page {page}", 1000, "image"), Piece(f"question {number}", 30)]
         for number, page in enumerate(rng.choices(range(choices // 4), k=choices))
     )
     requests = [request_of(pieces, 1, is_streamed=True) for pieces in prompts]
-    placements: deque[Placement] = deque()
+    placed: deque[tuple[Plan, Engine]] = deque()
     seconds = 0.0
     for request in requests:
         before = time.perf_counter()
-        placements.append(router.place(request))
+        choice = (plan := policy(request.hints, engines)).choose(fleet.engines, fleet.engines)
         seconds += time.perf_counter() - before
-        if len(placements) > 4 * engines:
-            oldest = placements.popleft()
-            oldest.on_first_token()
-            oldest.on_end()
+        assert choice, "only a pinned request waits while an engine is usable"
+        choice.engine.in_flight += 1
+        placed.append((plan, choice.engine))
+        if len(placed) > 4 * engines:
+            plan, engine = placed.popleft()
+            plan.on_answer()
+            engine.in_flight -= 1
     return seconds / choices

@@ -1,8 +1,5 @@
 """Measures each installed router in turn, alone on one core, and reports."""
 
-import os
-import resource
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
@@ -11,11 +8,11 @@ from statistics import median
 from typing import Literal, get_args
 
 import uvloop
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, FilePath
 
 from limpet.reporting.tables import print_table, progress_bar, write_json
 
-from ..contenders import BenchError, RunningRouter, is_installed, running
+from ..contenders import RunningRouter, is_installed, running, set_a_core_aside
 from . import measures, named, scaling
 from .bodies import SPELLINGS, chat_body
 from .idle_engine import EVENTS_PER_SECOND, idle_engine
@@ -48,19 +45,16 @@ class OverheadSettings(BaseModel):
         "client against an unnamed one), fleet (256 engines against 8), "
         "large (bodies of up to 80 MB) or growth (long queues and events).",
     )
+    beside: FilePath | None = Field(
+        default=None, description="Another `limpet` command, such as an earlier one, as a peer."
+    )
     seconds: float = Field(default=2, gt=0, description="How long each measurement lasts.")
     rounds: int = Field(default=3, ge=1, description="Each figure is the median of this many.")
     json_file: Path | None = Field(default=None, description="Write the results here too.")
 
 
 def run(settings: OverheadSettings) -> None:
-    if sys.platform != "linux" or len(cores := os.sched_getaffinity(0)) < 2:
-        raise BenchError("this benchmark needs Linux and two cores")
-    routers_core = cores.pop()
-    os.sched_setaffinity(0, cores)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # for the large fleet's sockets
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    uvloop.run(_run(settings, routers_core))
+    uvloop.run(_run(settings, set_a_core_aside()))
 
 
 async def _run(settings: OverheadSettings, core: int) -> None:
@@ -181,6 +175,7 @@ async def _growth(rounds: int) -> dict[str, float]:
 async def _compare(start: Start, settings: OverheadSettings) -> dict[str, dict[str, float]]:
     """Routers take turns within a round, so that a drift in the machine's speed hits all alike."""
     names = ["sticky", *filter(is_installed, _PEERS)]
+    names += [str(settings.beside.absolute())] if settings.beside else []
     cases = [case for case in _LOADS if case in settings.case]
     bodies = {
         case: [chat_body(seed, megabytes) for seed in range(measures.CONNECTIONS)]

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from limpet.router.config.address import EngineAddress
 from limpet.router.config.settings import RouterSettings
 from limpet.router.fleet.catalog import Catalog
-from limpet.router.fleet.engine import Engine, Listing
+from limpet.router.fleet.engine import Engine
 from limpet.router.fleet.fleet import Fleet
+from limpet.router.fleet.listing import Listing
 from limpet.router.fleet.location import locate
 from limpet.router.http.sse import EventSplitter
 from limpet.router.placement.simple import LeastLoaded
@@ -38,7 +39,7 @@ async def cpu_per_fleet_change(engines: int, waiting: int) -> float:
     with _without_logs():
         fleet.become(locations)
         for engine in fleet.engines:
-            fleet.mark_listed(engine, Listing({"model": {}}))
+            fleet.mark_listed(engine, Listing({"model": False}))
         requests = [asyncio.create_task(hold_a_slot()) for _ in range(engines + waiting)]
         await asyncio.sleep(0)
         cost = _cpu_of(lambda: fleet.become(locations[::2]))

@@ -14,7 +14,7 @@ from limpet.router.media.hints import RoutingHints, read_hints
 from limpet.router.placement.policies import POLICY_NAMES
 from limpet.simulator.clock import SimulatedClock
 from limpet.simulator.gpu_engine import KV_TOKENS, GpuEngine
-from limpet.simulator.queueing_router import QueueingRouter
+from limpet.simulator.limpet_router import LimpetRouter
 from limpet.simulator.rivals import RULES, RivalRouter, least_loaded
 from limpet.simulator.routers import RouterModel
 from limpet.simulator.traffic import Arrival, Burst, Part, Request, Traffic
@@ -144,7 +144,7 @@ class _Contest:
             if contender in RIVALS:
                 return RivalRouter(RIVALS[contender], len(names), KV_TOKENS, ties)
             assert contender in POLICY_NAMES, "a peer runs only live"
-            return QueueingRouter(contender, names, clock)
+            return LimpetRouter(contender, names)
 
         world = World(clock, engines, [router() for _ in range(routers)], settings.seed)
         return world.play(traffic), engines

@@ -62,7 +62,7 @@ async def play_workload_live(
     clock, visits = ScaledClock(speed), dict[str, Visit]()
     models = [GpuEngine(clock, settings.engine_speed) for _ in range(settings.engines)]
     stand_ins = [GpuStandIn(clock, each, visits) for each in models]
-    flags = keeping_pace(speed) if contender in POLICY_NAMES else []
+    flags = [*keeping_pace(speed), f"--workers={settings.workers}"] * (contender in POLICY_NAMES)
     async with AsyncExitStack() as stack:
         engines = [(await stack.enter_async_context(each)).url for each in stand_ins]
         urls = await stack.enter_async_context(running_several(routers, contender, engines, flags))

@@ -8,6 +8,7 @@ from random import Random
 
 import aiohttp
 
+from limpet.router.placement.policies import POLICY_NAMES
 from limpet.simulator.image_engine import Costs, ImageCache
 
 from ..contenders import BenchError, running
@@ -23,6 +24,7 @@ async def play_live(
     costs, rng = Costs().faster(settings.speed * settings.engine_speed), Random(settings.seed)
     engines = [StandIn(settings.cache_images, costs) for _ in range(settings.engines)]
     pooled = ImageCache(settings.cache_images * settings.engines)
+    flags = [f"--workers={settings.workers}"] if contender in POLICY_NAMES else []
     first_tokens: list[float] = []
 
     def now() -> float:
@@ -47,7 +49,7 @@ async def play_live(
     async with AsyncExitStack() as stack:
         addresses = [(await stack.enter_async_context(engine)).url for engine in engines]
         urls = [
-            (await stack.enter_async_context(running(contender, addresses))).url
+            (await stack.enter_async_context(running(contender, addresses, flags=flags))).url
             for _ in range(routers)
         ]
         http = await stack.enter_async_context(

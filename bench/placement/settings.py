@@ -65,6 +65,7 @@ class PlacementSettings(BaseModel):
     text_first: bool = Field(default=False, description="Put each text before its images.")
     seed: int = Field(default=0, description="Seeds the traffic.")
     live: bool = Field(default=False, description="Use real router processes and sockets.")
+    workers: int = Field(default=1, ge=1, description="With --live, each router's --workers.")
     speed: float = Field(
         default=4,
         gt=0,

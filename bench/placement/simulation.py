@@ -6,7 +6,7 @@ from limpet.router.placement.policies import PolicyName
 from limpet.simulator.clock import Clock, SimulatedClock
 from limpet.simulator.engine import Job
 from limpet.simulator.image_engine import ImageCache, ImageEngine
-from limpet.simulator.queueing_router import QueueingRouter
+from limpet.simulator.limpet_router import LimpetRouter
 from limpet.simulator.traffic import Burst, Part, Request, Traffic
 from limpet.simulator.world import World
 
@@ -33,7 +33,7 @@ def simulate(
     clock, pooled = SimulatedClock(), ImageCache(settings.cache_images * settings.engines)
     names = [f"engine-{number}" for number in range(settings.engines)]
     engines = [_PooledEngine(clock, settings, pooled) for _ in names]
-    models = [QueueingRouter(policy, names, clock) for _ in range(routers)]
+    models = [LimpetRouter(policy, names) for _ in range(routers)]
     bursts = [list(map(burst_of, session)) for session in sessions]
     traffic = Traffic(sessions=bursts, clients=settings.clients)
     timings = World(clock, engines, models, settings.seed).play(traffic)

@@ -7,8 +7,9 @@ from random import Random
 
 from pydantic import BaseModel, Field, ValidationError
 
+from limpet.replay.lines import read_entries
+
 from ..contenders import BenchError
-from ..replay.lines import read_entries
 from .prompts import Piece
 from .workloads import SYSTEM, Ask, Workload, new_text
 

@@ -18,7 +18,7 @@ async def play_apart(engine: str, model: str) -> ApartRun:
     """On one engine, so that a miss is not merely that of another home."""
     waits = defaultdict[str, defaultdict[str, list[float]]](lambda: defaultdict(list))
     async with (
-        EQUAL_CLIENTS.routers(1, [engine]) as [url],
+        EQUAL_CLIENTS.routers(1, 1, [engine]) as [url],
         chat_client(url, EQUAL_CLIENTS.batch_headers, model=model) as owner,
         chat_client(url, EQUAL_CLIENTS.other_headers, model=model) as other,
     ):

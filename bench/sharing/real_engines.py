@@ -31,7 +31,7 @@ async def play_on_real_engines(settings: SharingSettings) -> AsyncIterator[Run]:
                 yield await play_apart(engines.urls[0], model)
                 continue
             setup = WITH_QUESTIONS[case]
-            async with setup.routers(routers, engines.urls) as urls:
+            async with setup.routers(routers, settings.workers, engines.urls) as urls:
                 run = await _Traffic(urls, model, settings).play(setup)
             yield run
 

@@ -11,7 +11,7 @@ import aiohttp
 import uvloop
 
 from limpet.reporting.tables import progress_bar
-from limpet.router.server.process import tune_process
+from limpet.router.workers.process import tune_process
 
 from ..contenders import BenchError
 from .loads import LOADS

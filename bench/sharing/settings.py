@@ -30,6 +30,9 @@ class SharingSettings(BaseModel):
     routers: list[Annotated[int, Field(ge=1)]] = Field(
         default=[1], description="How many routers share the traffic. Repeatable."
     )
+    workers: int = Field(
+        default=1, ge=1, description="Each router's --workers, in every case but throughput."
+    )
     clients: int = Field(
         default=2000,
         ge=1,

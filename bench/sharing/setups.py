@@ -23,9 +23,9 @@ class Setup:
 
     @asynccontextmanager
     async def routers(
-        self, count: int, engines: Sequence[str], speed: float = 1
+        self, count: int, workers: int, engines: Sequence[str], speed: float = 1
     ) -> AsyncIterator[list[str]]:
-        flags = [*self.flags, *keeping_pace(speed)]
+        flags = [*self.flags, *keeping_pace(speed), f"--workers={workers}"]
         with TemporaryDirectory() as folder:
             if self.config:
                 file = Path(folder, "limpet.yaml")

@@ -133,7 +133,9 @@ async def _traffic(
     stand_ins = [GpuStandIn(clock, GpuEngine(clock, 1, kv_tokens), visits) for _ in range(ENGINES)]
     async with AsyncExitStack() as stack:
         engines = [(await stack.enter_async_context(each)).url for each in stand_ins]
-        urls = await stack.enter_async_context(setup.routers(routers, engines, settings.speed))
+        urls = await stack.enter_async_context(
+            setup.routers(routers, settings.workers, engines, settings.speed)
+        )
         client = await stack.enter_async_context(GpuClient(urls, clock, visits, settings.seed))
         traffic = _Traffic(client, clock, settings)
         stack.push_async_callback(traffic.stop)

@@ -54,8 +54,10 @@ spec:
             - name: LIMPET_ADMIN_KEY
               valueFrom:
                 secretKeyRef: {name: limpet-keys, key: admin-key, optional: true}
+            # With no CPU limit it would count the node's cores. Raise this with the requests below.
+            - {name: LIMPET_WORKERS, value: "1"}
           ports: [{name: http, containerPort: 8000}]
-          # One core is all that it can use. Memory is 1.25 times the budget, plus 100 MB.
+          # Memory is 1.25 times the budget, plus 100 MB.
           resources:
             requests: {cpu: "1", memory: 3Gi}
             limits: {memory: 3Gi}

@@ -1,1 +1,1 @@
-"""Who calls: sockets, keys, request bodies and the budget that bounds them."""
+"""Who calls: keys, and what their holders are entitled to."""

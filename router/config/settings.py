@@ -60,6 +60,12 @@ class RouterSettings(BaseModel):
     )
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on.")
+    workers: int | None = Field(
+        default=None,
+        ge=1,
+        le=256,
+        description="Processes that move the bytes. By default one for each spare core, up to 4.",
+    )
     policy: PolicyName = Field(
         default="sticky", description="sticky, or to compare with it: round-robin, least-loaded."
     )

@@ -1,12 +1,15 @@
 """Which engines serve which model. An engine that is down keeps the models that it last listed."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import islice
 from typing import Any, Generic, Protocol, TypeVar
 
 from ..http.errors import Refusal
 from .engine import Engine, State
 from .fleet import Fleet
+from .listing import Listing
 
 _NAMES_SHOWN, _NAMES_KEPT = 50, 4096
 
@@ -35,12 +38,10 @@ class ModelIndex(Generic[E]):
         former: Iterable[str] = (),
     ) -> None:
         wildcards = [engine for engine in engines if not models_of(engine)]  # may serve any model
-        self._by_model: dict[str, list[E]] = {}
-        for engine in engines:
-            for model in models_of(engine) or ():
-                if model not in self._by_model:
-                    self._by_model[model] = wildcards.copy()
-                self._by_model[model].append(engine)
+        self.listed = _group_by_model(engines, models_of)
+        joined = {id(each): each for each in self.listed.values()}
+        joined = {key: wildcards + each for key, each in joined.items()}
+        self._by_model = {model: joined[id(each)] for model, each in self.listed.items()}
         self.models = set(self._by_model)
         self.is_mixed = any(len(serving) < len(engines) for serving in self._by_model.values())
         self.is_all_listed = not wildcards
@@ -65,6 +66,21 @@ class ModelIndex(Generic[E]):
         return f"The models are: {known}."
 
 
+def _group_by_model(
+    engines: Sequence[E], models_of: Callable[[E], Collection[str] | None]
+) -> dict[str, list[E]]:
+    """Models with the same engines share one list, so that adapters add little to the work."""
+    alike: defaultdict[int, list[E]] = defaultdict(list)  # by the identity of their models
+    for engine, models in (listed := [(engine, models_of(engine)) for engine in engines]):
+        alike[id(models)].append(engine)
+    groups: defaultdict[str, list[int]] = defaultdict(list)
+    for key, models in {id(models): models for _, models in listed}.items():
+        for model in models or ():
+            groups[model].append(key)
+    members = cache(lambda *keys: [engine for key in keys for engine in alike[key]])
+    return {model: members(*keys) for model, keys in groups.items()}
+
+
 def _other_names(model: str, longest: int) -> Iterator[str]:
     """Ollama lists `eye` as `eye:latest`. SGLang takes `base:adapter`, and may list only `base`."""
     yield f"{model}:latest"
@@ -87,6 +103,11 @@ class Catalog:
     def is_mixed(self) -> bool:
         """Whether a request can reach an engine that lacks its model."""
         return self._index.is_mixed
+
+    @property
+    def listed(self) -> Mapping[str, Sequence[Engine]]:
+        """Each model, and the engines that list it. Many models may share one sequence."""
+        return self._index.listed
 
     def serves(self, model: str | None, *, may_be_alias: bool) -> bool:
         """Whether a new request for it has any engine to wait for."""
@@ -121,7 +142,8 @@ class Catalog:
     def pool_of(self, model: str | None) -> str | None:
         """The same name for all models whose requests compete for any engine."""
         if not self._pools:
-            for name in sorted(self._index.models):
+            names = {id(self._index.get(name)): name for name in sorted(self._index.models)}
+            for name in names.values():
                 engines = self._index.get(name) or ()
                 joined = {self._pools[engine] for engine in engines if engine in self._pools}
                 linked = [e for e, pool in self._pools.items() if pool in joined] if joined else []
@@ -136,22 +158,23 @@ class Catalog:
         return self._aliases.get(model) == self._index.models
 
     def _rebuild(self) -> None:
-        for model in dict.fromkeys(m for engine in self._fleet.engines for m in _lasting(engine)):
+        listings = dict.fromkeys(engine.listing for engine in self._fleet.engines if engine.listing)
+        for model in dict.fromkeys(model for each in listings for model in _lasting(each)):
             self._ever_listed.pop(model, None)
             self._ever_listed[model] = None
         _trim(self._ever_listed)
         self._pools: dict[Engine, str] = {}  # made when first needed
         self._index = ModelIndex(
             self._fleet.engines,
-            lambda engine: engine.listing.cards if engine.listing else None,
+            lambda engine: engine.listing.models if engine.listing else None,
             self._ever_listed,
         )
 
 
-def _lasting(engine: Engine) -> Iterable[str]:
+def _lasting(listing: Listing) -> Iterable[str]:
     """Leaves out vLLM's adapters. It refuses one that it lacks, or has a resolver load it."""
-    cards = engine.listing.cards if engine.listing else {}
-    return (name for name in cards if not (engine.kind == "vllm" and cards[name].get("parent")))
+    is_vllm = listing.kind == "vllm"
+    return (name for name, is_adapter in listing.models.items() if not (is_vllm and is_adapter))
 
 
 def _trim(names: dict[str, Any]) -> None:

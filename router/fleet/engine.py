@@ -1,12 +1,11 @@
 """What a router knows of one engine."""
 
 import time
-from dataclasses import dataclass, field
 from enum import StrEnum
 from math import inf
-from typing import Any
 
 from .dialects import Kind
+from .listing import Listing
 from .location import Location
 
 _FIRST_PACE = 50.0
@@ -24,15 +23,6 @@ class State(StrEnum):
     EJECTED = "ejected"  # it passes its health check, but not requests
     ON_TRIAL = "on-trial"  # after an ejection: one request at a time, until one succeeds
     LEAVING = "leaving"  # no longer a member, but it still has requests
-
-
-@dataclass(frozen=True, slots=True)
-class Listing:
-    """An engine's models, by name. One that names none may serve any."""
-
-    cards: dict[str, Any] = field(default_factory=dict)
-    needs_clients_key: bool = False
-    kind: Kind | None = None
 
 
 class Engine:

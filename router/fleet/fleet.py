@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from math import inf
 
-from .engine import Engine, Listing, State
+from .engine import Engine, State
+from .listing import Listing
 from .location import Location
 
 log = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ class Fleet:
             self._move(engine, engine.state, "it does not list its models")
         elif engine.state in (State.STARTING, State.DOWN, State.LISTING):
             self.bring_up(engine)
-        elif before is None or before.cards.keys() != listing.cards.keys():
+        elif before is None or (before is not listing and before.models != listing.models):
             self._notify()
 
     def mark_down(self, engine: Engine, cause: str) -> None:

@@ -1,22 +1,23 @@
 """Keeps the fleet's idea of each server's health and models fresh."""
 
 import asyncio
-import json
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from math import inf
 
 from ..config.settings import RouterSettings
 from ..upstream.call import fetch
 from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import Pool
-from .dialects import OWNERS
-from .engine import Engine, Listing
+from .engine import Engine
 from .fleet import PROBE_TIMED_OUT, Fleet
+from .listing import Listing, Listings
 from .supervisor import Supervisor, supervise
 
 _PATIENCE = 20  # a busy engine may be slow to answer
+_STAGGER = 0.002  # between servers, or a large fleet's replies would all come at once
 _RELIST_AFTER, _RELIST_WITHIN = 0.25, 2
 _WANTS_A_KEY, _NO_SUCH_ROUTE = (401, 403), (404, 405, 501)
 
@@ -34,14 +35,16 @@ class Prober:
         pool: Pool,
         settings: RouterSettings,
         keeps_clients_keys: Callable[[], bool],
-        last_work: Callable[[Engine], float],
+        last_sign_of_life: Callable[[Engine], float],
     ) -> None:
         self._fleet = fleet
         self._pool = pool
         self._path = settings.health_path
         self._interval = settings.health_interval
         self._keeps_clients_keys = keeps_clients_keys
-        self._last_work = last_work
+        self._last_sign_of_life = last_sign_of_life
+        self._listings, self._next_start = Listings(), 0.0
+        self._changes: list[Callable[[], None]] = []
         self._relisting: asyncio.Task[None] | None = None
         self._watchers = Supervisor(self._watch)
         fleet.observers.append(lambda: self._watchers.run_for(map(tuple, fleet.servers.values())))
@@ -64,16 +67,17 @@ class Prober:
         await asyncio.gather(*questions, return_exceptions=True)
 
     async def _watch(self, ranks: Sequence[Engine]) -> None:
+        now = time.monotonic()
+        self._next_start = (start := max(now, self._next_start)) + _STAGGER
+        await asyncio.sleep(start - now)
         while True:
             if cause := await self._probe(ranks):
-                with self._fleet.one_change():
-                    for engine in ranks:
-                        self._fleet.mark_down(engine, cause)
+                await self._change(ranks, partial(self._fleet.mark_down, cause=cause))
             await asyncio.sleep(self._interval)
 
     async def _probe(self, ranks: Sequence[Engine]) -> str | None:
         """Returns why the server is down, if it is."""
-        asked, received = time.monotonic(), self._pool.bytes_received(ranks[0].endpoint)
+        asked = time.monotonic()
         try:
             status = await self._ask_health(ranks, asked)
             if status == 200:
@@ -81,8 +85,7 @@ class Prober:
             elif status in (*_WANTS_A_KEY, *_NO_SUCH_ROUTE):  # then /v1/models stands in for it
                 status = await self._list(ranks, _PATIENCE)
         except TimeoutError:
-            has_replied = self._pool.bytes_received(ranks[0].endpoint) > received
-            is_only_busy = has_replied or any(self._last_work(each) > asked for each in ranks)
+            is_only_busy = any(self._last_sign_of_life(each) > asked for each in ranks)
             return None if is_only_busy else PROBE_TIMED_OUT
         except (Unreachable, Died, _WrongKeyError) as error:
             return str(error)
@@ -99,20 +102,18 @@ class Prober:
         return status
 
     async def _list_healthy(self, ranks: Sequence[Engine]) -> None:
-        with self._fleet.one_change():
-            for engine in ranks:
-                self._fleet.mark_alive(engine)
+        await self._change(ranks, self._fleet.mark_alive)
         status = None
         with suppress(TimeoutError, Died):
             status = await self._list(ranks, _PATIENCE)
         if status != 200:
-            self._record(ranks, Listing() if status in _NO_SUCH_ROUTE else ranks[0].listing)
+            await self._record(ranks, Listing() if status in _NO_SUCH_ROUTE else ranks[0].listing)
 
     async def _list(self, ranks: Sequence[Engine], patience: float) -> int:
         """Returns 200 if it learned what the server serves, or else the server's status."""
         status, body = await fetch(self._pool, ranks[0], "/v1/models", patience)
         if status == 200:
-            self._record(ranks, read_listing(body))
+            await self._record(ranks, self._listings.read(body))
         elif status not in _WANTS_A_KEY:
             return status
         elif "Authorization" in ranks[0].headers:
@@ -120,20 +121,21 @@ class Prober:
         elif self._keeps_clients_keys():
             raise _WrongKeyError("it wants a key; set --engine-api-key")
         else:
-            self._record(ranks, Listing(needs_clients_key=True))
+            await self._record(ranks, Listing(needs_clients_key=True))
         return 200
 
-    def _record(self, ranks: Sequence[Engine], listing: Listing | None) -> None:
+    async def _record(self, ranks: Sequence[Engine], listing: Listing | None) -> None:
+        await self._change(ranks, partial(self._fleet.mark_listed, listing=listing))
+
+    async def _change(self, ranks: Sequence[Engine], change: Callable[[Engine], None]) -> None:
+        """Each change of the fleet walks all of it, so those of one turn of the loop go as one."""
+        if not self._changes:
+            asyncio.get_running_loop().call_soon(self._apply_changes)
+        self._changes += (partial(change, engine) for engine in ranks)
+        await asyncio.sleep(0)
+
+    def _apply_changes(self) -> None:
+        changes, self._changes = self._changes, []
         with self._fleet.one_change():
-            for engine in ranks:
-                self._fleet.mark_listed(engine, listing)
-
-
-def read_listing(body: bytes) -> Listing:
-    try:
-        cards = json.loads(body)["data"]
-        by_name = {card["id"]: card for card in cards if isinstance(card["id"], str)}
-        owner = next((str(card.get("owned_by")) for card in by_name.values()), "")
-        return Listing(by_name, kind=OWNERS.get(owner))
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return Listing()
+            for change in changes:
+                change()

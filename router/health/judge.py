@@ -10,8 +10,10 @@ from statistics import median_low
 
 from ..fleet.engine import Engine, State
 from ..fleet.fleet import PROBE_TIMED_OUT, Fleet
+from ..fleet.listing import Listing
 from ..placement.gauges import Gauges
-from .record import Attempt, Failure, Record, Symptom
+from ..upstream.errors import Symptom
+from .record import Attempt, Failure, Record
 
 _FAILURES = 5  # of its last ten requests
 _STALLED_STREAMS = 3  # and at least half of its streams
@@ -33,15 +35,15 @@ class Judge:
         self.probe: Callable[[Engine], object] = lambda _: None
         self.records: defaultdict[Engine, Record] = defaultdict(Record)
         self.unit = max(_SHORTEST_UNIT, fleet.time_unit)
-        self._fleet, self._ask_for_reading = fleet, ask_for_reading
-        self._groups: dict[frozenset[str], list[Engine]] = {}  # by their models, for one sweep
+        self.fleet, self._ask_for_reading = fleet, ask_for_reading
+        self._groups: dict[Listing | None, list[Engine]] = {}  # for one sweep
 
     def on_gauges(self, engine: Engine, gauges: Gauges | None, now: float) -> None:
         self.records[engine].on_gauges(now, gauges)
         is_asleep = bool(gauges and gauges.is_asleep)
         if is_asleep or engine.state is State.ASLEEP:  # so that it gets work as soon as it wakes
             self._ask_for_reading(engine, self.unit / 2)
-        self._fleet.set_asleep(engine, is_asleep)
+        self.fleet.set_asleep(engine, is_asleep)
 
     def on_departure(self, engine: Engine, attempt: Attempt, key: Hashable, now: float) -> None:
         """A client that leaves may have had enough, or may have tired of a silence."""
@@ -81,7 +83,7 @@ class Judge:
         record.ejected_for = min(pause, _LONGEST_EJECTION * self.unit)
         record.ejected_until = now + record.ejected_for
         record.clear(now)
-        self._fleet.eject(engine, symptom)
+        self.fleet.eject(engine, symptom)
 
     def may_be_writing(self, engine: Engine) -> bool:
         """Whether a long answer that is not streamed could explain its silence."""
@@ -91,15 +93,15 @@ class Judge:
     def sweep(self, now: float, *, is_held_up: bool) -> None:
         """`is_held_up` means that the router itself keeps requests from the engines."""
         self._groups.clear()
-        for engine in self.records.keys() - {*self._fleet.engines, *self._fleet.leaving}:
+        for engine in self.records.keys() - {*self.fleet.engines, *self.fleet.leaving}:
             del self.records[engine]
         for record in self.records.values():
             for attempt, progress in record.attempts.items():
                 record.watch(attempt, progress, now)
             if is_held_up:
                 record.on_reply(now)
-        with self._fleet.one_change():
-            for engine in self._fleet.engines:
+        with self.fleet.one_change():
+            for engine in self.fleet.engines:
                 self._examine(engine, now)
         for engine, record in self.records.items():
             if record.attempts and engine.state is not State.LEAVING:
@@ -115,8 +117,8 @@ class Judge:
             self._settle_doubt(engine, silence, now)
         if state is State.UP:
             if self._is_frozen(engine, now):
-                for rank in self._fleet.servers[engine.location.name]:
-                    self._fleet.mark_down(rank, PROBE_TIMED_OUT)
+                for rank in self.fleet.servers[engine.location.name]:
+                    self.fleet.mark_down(rank, PROBE_TIMED_OUT)
             elif (symptom := self._diagnose(engine, now)) and self._is_outlier(engine, now):
                 self.eject(engine, symptom, now)
         elif engine.trouble == Symptom.SILENCE and record.worked > record.cleared:
@@ -125,7 +127,7 @@ class Judge:
             self._readmit(engine, now)  # by a client's request, which no other engine could take
         elif state is State.EJECTED and (now >= record.ejected_until or not self._peers(engine)):
             record.clear(now)
-            self._fleet.put_on_trial(engine)  # a doubtful engine is better than none
+            self.fleet.put_on_trial(engine)  # a doubtful engine is better than none
 
     def _settle_doubt(self, engine: Engine, silence: float, now: float) -> None:
         self._ask_for_reading(engine, _READ_AFTER * self.unit)
@@ -184,7 +186,7 @@ class Judge:
     def _is_frozen(self, engine: Engine, now: float) -> bool:
         """Whether it answers neither its health check nor its requests, while a peer does."""
         least = max(_FROZEN_AFTER * self.unit, 1)
-        ranks = [self.records[rank] for rank in self._fleet.servers[engine.location.name]]
+        ranks = [self.records[rank] for rank in self.fleet.servers[engine.location.name]]
         silence = now - max(self.records[engine].silent_since, *(rank.worked for rank in ranks))
         if min(silence, now - engine.probed_at) < least:
             return False
@@ -213,7 +215,7 @@ class Judge:
 
     def _readmit(self, engine: Engine, now: float) -> None:
         self.records[engine].clear(now)
-        self._fleet.bring_up(engine)
+        self.fleet.bring_up(engine)
 
     def _patience(self, record: Record, units: float) -> float:
         """Longer for an engine that has been as slow before, such as one on a CPU."""
@@ -224,12 +226,13 @@ class Judge:
 
     def _group(self, engine: Engine) -> list[Engine]:
         """The engines that share a model with it, or that name none, as it does."""
-        models = _models(engine)
-        if models not in self._groups:
-            listed = ((each, _models(each)) for each in self._fleet.engines)
-            self._groups[models] = [e for e, its in listed if its == models or its & models]
-        return self._groups[models]
+        if (listing := engine.listing) not in self._groups:
+            models, engines = _models(listing), self.fleet.engines
+            others = {each: _models(each) for each in {each.listing for each in engines}}
+            akin = {each for each, its in others.items() if its == models or its & models}
+            self._groups[listing] = [each for each in engines if each.listing in akin]
+        return self._groups[listing]
 
 
-def _models(engine: Engine) -> frozenset[str]:
-    return frozenset(engine.listing.cards if engine.listing else ())
+def _models(listing: Listing | None) -> frozenset[str]:
+    return frozenset(listing.models if listing else ())

@@ -3,24 +3,14 @@
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
-from enum import StrEnum
 from math import inf
 from typing import NamedTuple, Protocol
 
 from ..placement.gauges import Gauges
+from ..upstream.errors import Symptom
 
 _OUTCOMES = 10
 _HALF_LIFE = 1800  # seconds, of the memory of a stall
-
-
-class Symptom(StrEnum):
-    """How an engine fails. The value is shown as its trouble."""
-
-    ERRORS = "it fails requests that other engines serve"
-    CUTS = "it cuts its replies short"
-    STALLS = "its streams stop part-way"
-    TIMEOUTS = "its requests time out"
-    SILENCE = "it has stopped working on requests"
 
 
 class Failure(NamedTuple):
@@ -73,7 +63,8 @@ class Record:
         self.worked = -inf  # the same, or its counters rose, or it answered a probe
         self.silent_since = inf  # it has had work to do since then, and shown none
         self.probed = inf  # when the first probe went out that it has yet to answer
-        self.probe_ended = -inf
+        self.heard = -inf  # when a reply of any kind last began
+        self.probe_ended = self.trial_ended = -inf
         self.failed_probe: Symptom | None = None  # until it next serves a request
         self.longest_stall = 0.0  # for which it kept a probe waiting, and then went on working
         self.gauges: Gauges | None = None
@@ -82,6 +73,10 @@ class Record:
     @property
     def failures(self) -> list[Failure]:
         return list(filter(None, self.outcomes))
+
+    @property
+    def last_sign_of_life(self) -> float:
+        return max(self.worked, self.heard)
 
     @property
     def has_counter(self) -> bool:

@@ -1,6 +1,6 @@
 """The names of the headers that the router reads or sets."""
 
-from multidict import istr
+from multidict import CIMultiDict, istr
 
 ENGINE = istr("x-limpet-engine")
 PRIORITY = istr("x-limpet-priority")
@@ -18,3 +18,11 @@ HOP_BY_HOP = frozenset(
     | {"proxy-connection", "proxy-authenticate", "proxy-authorization"}
 )
 PROBE_ID = "limpet-probe"  # the request id of the router's own short request
+
+
+def for_question(headers: CIMultiDict[str]) -> CIMultiDict[str]:
+    """For a GET that the router makes on a client's behalf, and whose reply it parses itself."""
+    about_bodies = ("content-", "accept-encoding")
+    return CIMultiDict(
+        each for each in headers.items() if not each[0].lower().startswith(about_bodies)
+    )

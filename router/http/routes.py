@@ -39,6 +39,7 @@ READ_ONLY_PATHS = frozenset(
     {"/version", "/tokenizer_info", "/props", "/models", "/model_info", "/get_model_info"}
 )
 
+ONE_MODEL = "/v1/models/"
 RESPONSE_ID = re.compile(r"[\w-]{1,200}", re.ASCII)
 STORED_RESPONSE = re.compile(rf"/v1/responses/({RESPONSE_ID.pattern})(/cancel|/input_items)?", re.A)
 

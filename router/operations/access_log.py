@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..config.errors import SettingsError
-from ..forwarding.attempt import Attempt
-from ..forwarding.exchange import Exchange
-from ..forwarding.observer import Observer
 from ..media.blocks import Block
 from ..media.hints import RoutingHints
+from ..scheduler.request import Attempt, Observer, Request
 from .log_writer import LogWriter, unbuffered
 
 log = logging.getLogger(__name__)
@@ -51,18 +49,18 @@ class AccessLog(Observer):
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self._writer.close)
 
-    def on_finish(self, exchange: Exchange) -> None:
-        self._writer.put(_encode(_entry(exchange)).encode() + b"\n")
+    def on_finish(self, request: Request) -> None:
+        self._writer.put(_encode(_entry(request)).encode() + b"\n")
 
     def _open(self) -> io.RawIOBase:
         return unbuffered(sys.stdout) if str(self._path) == "-" else io.FileIO(self._path, "a")
 
 
-def _entry(exchange: Exchange) -> dict[str, Any]:
+def _entry(request: Request) -> dict[str, Any]:
     hints, age, first_byte = (
-        exchange.hints or RoutingHints(),
-        exchange.age,
-        exchange.first_byte_after,
+        request.hints or RoutingHints(),
+        request.age,
+        request.first_byte_after,
     )
     is_placed_by_text = hints.is_follow_up or not hints.media
     keys = {
@@ -74,34 +72,34 @@ def _entry(exchange: Exchange) -> dict[str, Any]:
     return {
         "limpet_log": FORMAT,
         "time": round(time.time() - age, 3),
-        "id": exchange.id[:_LONGEST_TEXT],
-        "client": exchange.client.name,
-        "priority": exchange.priority,
-        "route": exchange.route,
+        "id": request.id[:_LONGEST_TEXT],
+        "client": request.client.name,
+        "priority": request.priority,
+        "route": request.route,
         "model": hints.model and hints.model[:_LONGEST_TEXT],
         "media": list(map(_hex, hints.media)),
-        "engine": exchange.engine or None,
-        "reason": exchange.reason or None,
-        "status": exchange.status,
-        "queued_seconds": round(exchange.queued_for, 4),
+        "engine": request.engine or None,
+        "reason": request.reason or None,
+        "status": request.status,
+        "queued_seconds": round(request.queued_for, 4),
         "first_byte_seconds": first_byte and round(first_byte, 4),
         "seconds": round(age, 4),
-        "attempts": [_attempt(each, exchange.arrived) for each in exchange.attempts],
+        "attempts": [_attempt(each, request.arrived) for each in request.attempts],
         "keys": {name: _hex(key) for name, key in keys.items() if key is not None},
         "opening_media": sorted(map(_hex, hints.opening_media)) if hints.is_follow_up else None,
         "blocks": list(map(_block, hints.blocks)),
         "opening_blocks": [hints.opening_blocks.start, hints.opening_blocks.stop],
         "stream": hints.is_streamed,
-        "prompt_tokens": exchange.usage and exchange.usage.prompt,
-        "cached_tokens": exchange.usage and exchange.usage.cached,
-        "output_tokens": exchange.usage and exchange.usage.output,
+        "prompt_tokens": request.usage and request.usage.prompt,
+        "cached_tokens": request.usage and request.usage.cached,
+        "output_tokens": request.usage and request.usage.output,
     }
 
 
 def _attempt(attempt: Attempt, arrived: float) -> dict[str, Any]:
     gauges = attempt.gauges
     return {
-        "engine": attempt.engine,
+        "engine": attempt.engine.name,
         "reason": attempt.reason,
         "sent_seconds": round(attempt.sent - arrived, 4),
         "retry_cause": attempt.retry_cause,

@@ -6,16 +6,15 @@ import logging
 from typing import Any
 from urllib.parse import unquote
 
-from aiohttp import web
 from pydantic import ValidationError
 
-from ..clients.body_reader import read_small
 from ..config.address import EngineAddress
 from ..config.file import shown
 from ..fleet.engine import Engine
 from ..fleet.fleet import Fleet
 from ..fleet.membership import Membership
 from ..http.errors import Refusal
+from ..messages import Question
 from ..placement.policy import Policy
 from ..queue.dispatcher import Dispatcher
 from ..upstream.pool import Pool
@@ -23,6 +22,8 @@ from .cache_reset import reset_caches
 from .status import describe
 
 log = logging.getLogger(__name__)
+
+Answer = tuple[dict[str, Any], int]  # a document, and its status
 
 
 class Admin:
@@ -42,12 +43,11 @@ class Admin:
         self._dispatcher = dispatcher
         self._policy = policy
 
-    async def answer(self, request: web.BaseRequest) -> web.Response:
-        call = request.method, *map(unquote, request.rel_url.raw_path.split("/")[2:])
-        body = await read_small(request)
+    async def answer(self, question: Question) -> Answer:
+        call, body = (question.method, *map(unquote, question.path.split("/")[2:])), question.body
         # Ignored, `pause?model=x` would pause the whole fleet.
-        if request.query_string:
-            name = shown(next(iter(request.query), ""))
+        if question.parameters:
+            name = shown(question.parameters[0])
             raise Refusal(400, "unknown_parameter", f"The admin API has no parameter {name}.")
         if call != ("POST", "engines") and body.strip() not in (b"", b"{}"):
             raise Refusal(400, "unknown_parameter", "This call of the admin API takes no body.")
@@ -72,12 +72,12 @@ class Admin:
             case "POST", "resume":
                 log.info("The admin API resumes the fleet")
                 self._dispatcher.resume()
-                return web.json_response({"paused": False})
+                return {"paused": False}, 200
         raise Refusal(404, "unknown_path", "The admin API has no such method and path.")
 
-    def _list(self, status: int = 200) -> web.Response:
+    def _list(self, status: int = 200) -> Answer:
         engines = [*self._fleet.engines, *self._fleet.leaving]
-        return web.json_response({"engines": list(map(_describe_fully, engines))}, status=status)
+        return {"engines": list(map(_describe_fully, engines))}, status
 
     def _add(self, body: bytes) -> None:
         try:
@@ -105,7 +105,7 @@ class Admin:
             return engines
         raise Refusal(404, "unknown_engine", f"There is no engine {name[:200]!r}.")
 
-    async def _reset_caches(self) -> web.Response:
+    async def _reset_caches(self) -> Answer:
         servers = [ranks[0] for ranks in self._fleet.servers.values()]
         reports = await asyncio.gather(*(reset_caches(self._pool, each) for each in servers))
         for server, report in zip(servers, reports, strict=True):
@@ -114,14 +114,14 @@ class Admin:
                     self._policy.forget(engine.name)
         is_done = all(report["success"] for report in reports)
         document = {"success": is_done, "engines": reports}
-        return web.json_response(document, status=200 if is_done else 502)
+        return document, 200 if is_done else 502
 
 
-async def _pause(dispatcher: Dispatcher) -> web.Response:
+async def _pause(dispatcher: Dispatcher) -> Answer:
     log.info("The admin API pauses the fleet")
     if not await dispatcher.pause():
         raise Refusal(409, "resumed", "The fleet was resumed before it was idle.")
-    return web.json_response({"paused": True, "queued_requests": dispatcher.waiting})
+    return {"paused": True, "queued_requests": dispatcher.waiting}, 200
 
 
 def _describe_fully(engine: Engine) -> dict[str, Any]:

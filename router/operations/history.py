@@ -5,7 +5,7 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any
 
-from ..forwarding.exchange import Exchange
+from ..scheduler.request import Request
 from .cache_counters import cached_share
 from .outcomes import Outcome
 
@@ -33,13 +33,13 @@ class History:
         self._began = time.monotonic()  # the latest minute
         self._totals, self._totals_before = cache_totals, cache_totals.copy()
 
-    def add(self, exchange: Exchange, outcome: Outcome, now: float, *, has_given_up: bool) -> None:
+    def add(self, request: Request, outcome: Outcome, now: float, *, has_given_up: bool) -> None:
         minute = self._minutes[-1]
         minute.requests += 1
         minute.failed += outcome == "failed"
         minute.given_up += has_given_up
         if outcome != "refused":  # which is at once, and would hide the waits of the rest
-            wait = exchange.first_byte_after or now - exchange.arrived
+            wait = request.first_byte_after or now - request.arrived
             minute.waits += 1
             minute.waited += wait
             minute.longest_wait = max(minute.longest_wait, wait)

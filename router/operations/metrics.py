@@ -1,20 +1,19 @@
 """What Prometheus sees. No request can add a value to a label."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..clients.budget import Budget
+from ..clients.viewer import Viewer
 from ..fleet.engine import Engine, State
-from ..fleet.fleet import Fleet
-from ..forwarding.attempt import RetryCause
-from ..forwarding.exchange import Exchange
-from ..forwarding.observer import Observer
 from ..placement.priority import Priority
-from ..queue.dispatcher import Dispatcher
+from ..scheduler.request import Observer, Request, RetryCause
+from ..scheduler.scheduler import Scheduler
 from .cache_counters import CACHES, cached_share, hit_rate
 from .cache_stats import FleetCacheStats
 from .log_writer import dropped_lines
@@ -24,25 +23,25 @@ from .services import Services
 from .sharing_metrics import ClientMetrics, model_metrics, trouble_metric
 from .sliding_counter import SlidingCounter
 from .usage_ledger import UsageLedger
-from .viewer import Viewer
 
 
 class Metrics(Observer, Collector):
-    """Counts what forwarding reports, and reads the gauges from their owners at each scrape."""
+    """Counts what the scheduler reports, and reads the gauges from their owners at each scrape."""
 
     def __init__(
         self,
-        fleet: Fleet,
-        dispatcher: Dispatcher,
-        budget: Budget,
+        scheduler: Scheduler,
         caches: FleetCacheStats,
         services: Services,
         config_fault: Callable[[], str | None],
     ) -> None:
-        self._fleet, self._dispatcher, self._budget = fleet, dispatcher, budget
+        self.workers: Callable[[], dict[str, int]] | None = None  # each one's process id
+        self._scheduler = scheduler
+        fleet = self._fleet = scheduler.fleet
+        self._dispatcher, self._budget = scheduler.dispatcher, scheduler.budget
         self._caches, self._services, self._config_fault = caches, services, config_fault
         self.recent_decisions = SlidingCounter()
-        self.usage = UsageLedger(fleet)
+        self.usage = UsageLedger(fleet, scheduler.catalog)
         self._registry = CollectorRegistry()
         self._named: set[str] = set()
         self._decisions = Counters("decisions", "Choices of an engine.", "engine", "reason")
@@ -59,25 +58,24 @@ class Metrics(Observer, Collector):
         self._wait = Histograms("priority_wait", "Time spent waiting for an engine.", "priority")
         self._wait.series.update({priority: Histogram() for priority in Priority})
         self._counters = self._decisions, self._retries, self._requests
-        ProcessCollector(registry=self._registry)
         self._registry.register(self)
         fleet.observers.append(self._zero_new_series)
 
-    def on_attempt(self, exchange: Exchange) -> None:
-        self._decisions.series[exchange.engine, exchange.reason] += 1
-        self.recent_decisions.add(exchange.reason)
+    def on_attempt(self, request: Request) -> None:
+        self._decisions.series[request.engine, request.reason] += 1
+        self.recent_decisions.add(request.reason)
 
-    def on_retry(self, exchange: Exchange, cause: RetryCause) -> None:
-        self._retries.series[exchange.engine, cause] += 1
+    def on_retry(self, request: Request, cause: RetryCause) -> None:
+        self._retries.series[request.engine, cause] += 1
 
-    def on_finish(self, exchange: Exchange) -> None:
-        engine = exchange.engine
-        self._requests.series[engine, exchange.route, exchange.status] += 1
-        self._duration.series[engine].observe(exchange.age)
-        self._wait.series[exchange.priority].observe(exchange.queued_for)
-        self.usage.record(exchange)
-        if exchange.first_byte_after is not None:
-            self._first_byte.series[engine].observe(exchange.first_byte_after)
+    def on_finish(self, request: Request) -> None:
+        engine = request.engine
+        self._requests.series[engine, request.route, request.status] += 1
+        self._duration.series[engine].observe(request.age)
+        self._wait.series[request.priority].observe(request.queued_for)
+        self.usage.record(request)
+        if request.first_byte_after is not None:
+            self._first_byte.series[engine].observe(request.first_byte_after)
 
     def render(self, viewer: Viewer) -> bytes:
         any_wait = Histograms("queue_wait", "Time spent waiting for an engine.")
@@ -101,13 +99,14 @@ class Metrics(Observer, Collector):
         yield self._by_engine(gauge, "in_flight_limit", "The most it gets now.", limit_of)
         yield self._by_engine(counter, "ejections", "Times ejected.", lambda e: e.ejections)
         yield gauge("limpet_queued_requests", "Waiting for an engine.", self._dispatcher.waiting)
-        yield gauge("limpet_buffered_bytes", "Reserved for request bodies.", budget.held)
+        yield gauge("limpet_buffered_bytes", "Reserved for request bodies.", budget.in_use)
         yield gauge("limpet_buffer_waiting_requests", "Waiting to be read.", budget.waiting)
         yield gauge("limpet_paused", "1 while requests are held.", self._dispatcher.is_paused)
         meaning = "1 while a broken config or key file leaves the earlier keys in force."
         yield gauge("limpet_config_broken", meaning, bool(self._config_fault()))
         yield _dropped_lines()
-        yield from model_metrics(model_loads(self._fleet, self._dispatcher, self._caches))
+        yield from _process_metrics(self.workers() if self.workers else None)
+        yield from model_metrics(model_loads(self._scheduler, self._caches))
         yield trouble_metric(self._services.findings())
         yield from _prompt_metrics(self._caches)
         yield from _cache_metrics(self._caches)
@@ -142,6 +141,19 @@ class Metrics(Observer, Collector):
         for engine in self._fleet.engines:
             family.add_metric([engine.name], value(engine))
         return family
+
+
+def _process_metrics(workers: dict[str, int] | None) -> Iterable[Metric]:
+    """With workers, each process has its own series, since any one of them can fill its core."""
+    if workers is None:
+        return ProcessCollector(registry=None).collect()
+    families: dict[str, Metric] = {}
+    for process, pid in {"scheduler": os.getpid(), **workers}.items():
+        for each in ProcessCollector(pid=partial(str, pid), registry=None).collect():
+            empty, [sample] = Metric(each.name, each.documentation, each.type), each.samples
+            family = families.setdefault(each.name, empty)
+            family.add_sample(sample.name, {"process": process}, sample.value)
+    return families.values()
 
 
 def _dropped_lines() -> Metric:

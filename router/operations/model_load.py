@@ -1,13 +1,12 @@
 """How full each model's engines are, and how many requests wait for them: what to scale on."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from statistics import fmean
 
 from ..fleet.engine import Engine
-from ..fleet.fleet import Fleet
 from ..placement.priority import Priority
-from ..queue.dispatcher import Dispatcher
+from ..scheduler.scheduler import Scheduler
 from .cache_stats import FleetCacheStats
 
 OTHER_MODEL = "(other)"  # stands for every name that no engine lists, and for none
@@ -22,35 +21,27 @@ class ModelLoad:
     saturation: float  # from 0 to 1
 
 
-def engines_by_model(fleet: Fleet) -> dict[str, list[Engine]]:
-    """An engine that is down keeps the models that it last listed."""
-    engines = defaultdict(list)
-    for engine in fleet.engines:
-        for model in engine.listing.cards if engine.listing else ():
-            engines[model].append(engine)
-    return dict(engines)
-
-
-def model_loads(
-    fleet: Fleet, dispatcher: Dispatcher, caches: FleetCacheStats
-) -> dict[str, ModelLoad]:
+def model_loads(scheduler: Scheduler, caches: FleetCacheStats) -> dict[str, ModelLoad]:
     """Has every listed model, even an idle one, and `OTHER_MODEL` for engines that list none."""
-    engines = engines_by_model(fleet)
+    fleet, dispatcher = scheduler.fleet, scheduler.dispatcher
+    engines = dict(scheduler.catalog.listed)
     # With one model, a request waits for its engines whatever name it gives.
     unlisted = next(iter(engines)) if len(engines) == 1 else OTHER_MODEL
     waiting = Counter(
         (ticket.model if ticket.model in engines else unlisted, ticket.priority)
         for ticket in dispatcher.tickets
     )
-    engines[OTHER_MODEL] = [e for e in fleet.engines if e.listing and not e.listing.cards]
+    engines[OTHER_MODEL] = [e for e in fleet.engines if e.listing and not e.listing.models]
     saturations = {
         engine: 1.0 if dispatcher.is_full(engine) else _fullness(engine, caches)
         for engine in fleet.engines
         if engine.healthy
     }
+    groups = {id(each): each for each in engines.values()}  # adapters share theirs
+    ups = {key: [saturations[e] for e in each if e.healthy] for key, each in groups.items()}
 
     def load(model: str) -> ModelLoad:
-        up = [saturations[engine] for engine in engines[model] if engine.healthy]
+        up = ups[id(engines[model])]
         queue = {priority: waiting[model, priority] for priority in Priority}
         return ModelLoad(len(up), queue, fmean(up) if up else float(any(queue.values())))
 

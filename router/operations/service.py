@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-from ..forwarding.exchange import Exchange
+from ..scheduler.request import Request
 from .sliding_counter import WINDOW, SlidingCounter
 from .verdict import Finding, Verdict, counted, span
 
@@ -25,9 +25,9 @@ class _Senders:
         self.latest: str | None = None
         self.time = self.others_time = -inf
 
-    def add(self, exchange: Exchange, now: float) -> None:
-        client = exchange.client
-        sender = client.name if client.scope else exchange.request.remote
+    def add(self, request: Request, now: float) -> None:
+        client = request.client
+        sender = client.name if client.scope else request.peer
         if sender != self.latest:
             self.latest, self.others_time = sender, self.time
         self.time = now
@@ -50,7 +50,7 @@ class Service:
     """One model's requests, in bounded memory. Callers tell it the time."""
 
     def __init__(self, now: float, unit: float) -> None:
-        self.open: dict[int, Exchange] = {}  # sent to an engine at least once, the oldest first
+        self.open: dict[int, Request] = {}  # sent to an engine at least once, the oldest first
         self.routes: set[str] = set()  # on which it has served a request
         self.longest_answer = 0.0
         self._looked = now
@@ -70,30 +70,30 @@ class Service:
     def last_served(self) -> float:
         return self._served.time
 
-    def on_served(self, exchange: Exchange, now: float) -> None:
+    def on_served(self, request: Request, now: float) -> None:
         self._ends.add(_SERVED)
-        self._served.add(exchange, now)
-        self.routes.add(exchange.route)
+        self._served.add(request, now)
+        self.routes.add(request.route)
         self._answered, self._failures, self._refusals = now, None, None
-        if exchange.attempts:
-            self.longest_answer = max(self.longest_answer, now - exchange.attempts[-1].sent)
+        if request.attempts:
+            self.longest_answer = max(self.longest_answer, now - request.attempts[-1].sent)
         if run := self._departures:
             self._served_meanwhile += 1
             is_over = now - run.ended > _GIVING_UP_FOR * self._unit
             if is_over or self._served_meanwhile >= run.requests:
                 self.forget_departures()
 
-    def on_failed(self, exchange: Exchange, now: float) -> None:
-        self._ends.add(str(status := exchange.status))
-        self._failed.add(exchange, now)
+    def on_failed(self, request: Request, now: float) -> None:
+        self._ends.add(str(status := request.status))
+        self._failed.add(request, now)
         self._failures = _extend(self._failures, now, status)
         self._answered = now  # an error is an answer, and has a finding of its own
-        if status not in _MAY_BE_EARNED or status != exchange.engine_status:
+        if status not in _MAY_BE_EARNED or status != request.engine_status:
             self._surely_failed = now
 
-    def on_refused(self, exchange: Exchange, now: float) -> None:
-        self._refused.add(exchange, now)
-        self._refusals = _extend(self._refusals, now, exchange.status)
+    def on_refused(self, request: Request, now: float) -> None:
+        self._refused.add(request, now)
+        self._refusals = _extend(self._refusals, now, request.status)
 
     def on_given_up(self, now: float) -> None:
         self._departures = _extend(self._departures, now, 0)
@@ -136,7 +136,7 @@ class Service:
         run, least = self._departures, _GIVING_UP_FOR * self._unit
         if not (run and _stands(run, now)) or run.ended - run.began < least:
             return None
-        if any(exchange.arrived < run.began for exchange in self.open.values()):
+        if any(request.arrived < run.began for request in self.open.values()):
             return None  # a more patient client is still there, and tells whether it has stalled
         cause = (
             f"Clients gave up waiting on {counted(run.requests, 'request')}{subject} "

@@ -1,19 +1,16 @@
 """Judges each model by what its clients get: an answer, an error, or nothing."""
 
 import time
+from collections.abc import Mapping, Sequence
 from math import inf
 
-from ..fleet.catalog import Catalog
 from ..fleet.engine import Engine, State
 from ..fleet.exposition import Reading
-from ..fleet.fleet import Fleet
-from ..forwarding.attempt import RetryCause
-from ..forwarding.exchange import CLIENT_LEFT, Exchange
-from ..forwarding.observer import Observer
-from ..health.judge import Judge
-from ..queue.dispatcher import Dispatcher
+from ..messages import CLIENT_LEFT
+from ..scheduler.request import Observer, Request, RetryCause
+from ..scheduler.scheduler import Scheduler
 from .history import History
-from .model_load import OTHER_MODEL, engines_by_model
+from .model_load import OTHER_MODEL
 from .outcomes import Outcome, Outcomes
 from .service import Service
 from .verdict import Finding
@@ -30,51 +27,49 @@ _USUAL_ROUTE = "/v1/chat/completions"
 class Services(Observer):
     """Owns a `Service` for each model that engines list, and one for all other names."""
 
-    def __init__(
-        self, fleet: Fleet, catalog: Catalog, dispatcher: Dispatcher, judge: Judge, history: History
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, history: History) -> None:
         self.outcomes, self.history = Outcomes(), history
-        self._fleet, self._catalog = fleet, catalog
-        self._dispatcher, self._judge = dispatcher, judge
-        self._engines: dict[str, list[Engine]] = {}
+        self._fleet, self._catalog = scheduler.fleet, scheduler.catalog
+        self._dispatcher, self._judge = scheduler.dispatcher, scheduler.judge
+        self._engines: Mapping[str, Sequence[Engine]] = {}
         self._services: dict[str, Service] = {}
-        self._sent: dict[int, Service] = {}  # by the id of each open exchange
+        self._sent: dict[int, Service] = {}  # by the id of each open request
         self._read_at: dict[Engine, float] = {}
         self._on_fleet_change()
-        fleet.observers.append(self._on_fleet_change)
+        self._fleet.observers.append(self._on_fleet_change)
 
-    def on_attempt(self, exchange: Exchange) -> None:
-        if (key := id(exchange)) not in self._sent and exchange.runs_model:
-            service = self._sent[key] = self._service_of(_model(exchange))
-            service.open[key] = exchange
+    def on_attempt(self, request: Request) -> None:
+        if (key := id(request)) not in self._sent and request.runs_model:
+            service = self._sent[key] = self._service_of(_model(request))
+            service.open[key] = request
 
-    def on_retry(self, exchange: Exchange, cause: RetryCause) -> None:
-        self.outcomes.add("retried", exchange.engine)
-        if cause == "busy" and (service := self._sent.get(id(exchange))):
-            status = 429 if exchange.engine_status == 429 else 503
+    def on_retry(self, request: Request, cause: RetryCause) -> None:
+        self.outcomes.add("retried", request.engine)
+        if cause == "busy" and (service := self._sent.get(id(request))):
+            status = 429 if request.engine_status == 429 else 503
             service.on_turned_away(status, time.monotonic())
 
-    def on_finish(self, exchange: Exchange) -> None:
+    def on_finish(self, request: Request) -> None:
         now = time.monotonic()
-        if service := self._sent.pop(id(exchange), None):
-            del service.open[id(exchange)]
+        if service := self._sent.pop(id(request), None):
+            del service.open[id(request)]
         else:
-            service = self._service_of(_model(exchange))
-        outcome = self._outcome(exchange, service)
-        self.outcomes.add(outcome, exchange.engine)
-        has_given_up = outcome == "abandoned" and self._has_given_up(exchange, now)
-        self.history.add(exchange, outcome, now, has_given_up=has_given_up)
+            service = self._service_of(_model(request))
+        outcome = self._outcome(request, service)
+        self.outcomes.add(outcome, request.engine)
+        has_given_up = outcome == "abandoned" and self._has_given_up(request, now)
+        self.history.add(request, outcome, now, has_given_up=has_given_up)
         if outcome == "failed":
-            is_gone = exchange.status == 404 and not exchange.attempts
-            (self._services[OTHER_MODEL] if is_gone else service).on_failed(exchange, now)
-        elif not (exchange.hints and exchange.runs_model):
+            is_gone = request.status == 404 and not request.attempts
+            (self._services[OTHER_MODEL] if is_gone else service).on_failed(request, now)
+        elif not (request.hints and request.runs_model):
             pass  # a stranger with no key proves nothing, and even a hung engine can tokenize
-        elif outcome == "served" or (outcome == "abandoned" and self._was_flowing(exchange, now)):
-            service.on_served(exchange, now)
+        elif outcome == "served" or (outcome == "abandoned" and self._was_flowing(request, now)):
+            service.on_served(request, now)
         elif has_given_up:
             service.on_given_up(now)
-        elif outcome == "refused" and exchange.status != 429:  # a quota is meant to refuse
-            service.on_refused(exchange, now)
+        elif outcome == "refused" and request.status != 429:  # a quota is meant to refuse
+            service.on_refused(request, now)
 
     def on_reading(self, engine: Engine, reading: Reading) -> None:
         if reading.gauges:
@@ -88,12 +83,15 @@ class Services(Observer):
             oldest[ticket.model] = min(ticket.issued, oldest.get(ticket.model, inf))
         queued = {self._service_of(model) for model in oldest}
         longest_wait = now - min(oldest.values(), default=now)
+        held: dict[int, bool] = {}  # by the id of the engines, which adapters share
         for model, service in self._services.items():
             engines = self._engines.get(model) or self._fleet.engines
             sent = [each for each in service.open.values() if not each.is_in_background]
             unanswered = (each.arrived for each in sent if each.first_byte_after is None)
             longest_wait = max(longest_wait, now - min(unanswered, default=now))
-            if is_held := self._is_held(engines):
+            if id(engines) not in held:
+                held[id(engines)] = self._is_held(engines)
+            if is_held := held[id(engines)]:
                 service.forget_departures()
             if is_held or not (sent or service in queued):
                 service.on_look(now, answered=now, worked=now)
@@ -122,46 +120,46 @@ class Services(Observer):
         services = self._services
         return services.get(model or "") or services.get(f"{model}:latest") or self._for_other_names
 
-    def _outcome(self, exchange: Exchange, service: Service) -> Outcome:
-        if (status := exchange.status) < 400:
+    def _outcome(self, request: Request, service: Service) -> Outcome:
+        if (status := request.status) < 400:
             return "served"
         if status == CLIENT_LEFT:
             return "abandoned"
-        return "failed" if status >= 500 or self._is_sound(exchange, service) else "refused"
+        return "failed" if status >= 500 or self._is_sound(request, service) else "refused"
 
-    def _is_sound(self, exchange: Exchange, service: Service) -> bool:
+    def _is_sound(self, request: Request, service: Service) -> bool:
         """Whether a request got a 4xx that nothing in it can explain."""
-        hints, status = exchange.hints, exchange.status
-        if not (hints and exchange.runs_model and exchange.request.method == "POST"):
+        hints, status = request.hints, request.status
+        if not (hints and request.is_telling):
             return False
         if status in (401, 403):  # the engine never saw the client's key, only the router's
-            return exchange.has_our_key and status == exchange.engine_status
+            return request.has_our_key and status == request.engine_status
         if status not in (404, 405) or hints.previous_response:
             return False
-        if not exchange.attempts:  # the router's own 404, for a model that the fleet once had
+        if not request.attempts:  # the router's own 404, for a model that the fleet once had
             catalog, model = self._catalog, hints.model
             return not (catalog.is_unknown(model) or catalog.engines_for(model))
         if self._engines and hints.model not in self._engines:
             return False
         # A model may lack a route: one for embeddings cannot chat.
-        return exchange.route in (service.routes or (_USUAL_ROUTE,))
+        return request.route in (service.routes or (_USUAL_ROUTE,))
 
-    def _has_given_up(self, exchange: Exchange, now: float) -> bool:
+    def _has_given_up(self, request: Request, now: float) -> bool:
         """Whether a client that left was waiting for the fleet, and not for its own quota."""
-        if not exchange.hints or (exchange.client.tokens_per_minute and not exchange.attempts):
+        if not request.hints or (request.client.tokens_per_minute and not request.attempts):
             return False
-        has_waited = now - exchange.arrived >= _WORTH_WAITING * self._judge.unit
-        return has_waited and not self._was_flowing(exchange, now)
+        has_waited = now - request.arrived >= _WORTH_WAITING * self._judge.unit
+        return has_waited and not self._was_flowing(request, now)
 
-    def _was_flowing(self, exchange: Exchange, now: float) -> bool:
+    def _was_flowing(self, request: Request, now: float) -> bool:
         """Whether its reply had begun, on an engine that was still writing."""
-        if exchange.first_byte_after is None:
+        if request.first_byte_after is None:
             return False
         lately = now - 2 * _WORTH_WAITING * self._judge.unit
         records = self._judge.records.items()
-        return any(e.name == exchange.engine and record.served > lately for e, record in records)
+        return any(e.name == request.engine and record.served > lately for e, record in records)
 
-    def _is_held(self, engines: list[Engine]) -> bool:
+    def _is_held(self, engines: Sequence[Engine]) -> bool:
         """Whether requests wait because somebody wants them to, or for a first start."""
         states = {engine.state for engine in engines if not engine.is_drained}
         is_asleep = State.ASLEEP in states and State.UP not in states
@@ -190,7 +188,7 @@ class Services(Observer):
         return min(now, record.probed + service.longest_answer)
 
     def _on_fleet_change(self) -> None:
-        self._engines = engines_by_model(self._fleet)
+        self._engines = self._catalog.listed
         self._read_at = {e: self._read_at[e] for e in self._fleet.engines if e in self._read_at}
         now, before = time.monotonic(), self._services
         self._services = {
@@ -201,5 +199,5 @@ class Services(Observer):
         self._for_other_names = self._services[only]
 
 
-def _model(exchange: Exchange) -> str | None:
-    return exchange.hints.model if exchange.hints else None
+def _model(request: Request) -> str | None:
+    return request.hints.model if request.hints else None

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ..clients.viewer import Viewer
 from .model_load import ModelLoad
 from .usage_ledger import Totals, UsageLedger
 from .verdict import Finding, Verdict, gravest
-from .viewer import Viewer
 
 _MEANINGS = {  # of each field of `Totals`
     "requests": "Finished requests.",

@@ -7,23 +7,21 @@ from dataclasses import asdict, dataclass, field
 from math import inf
 from typing import Any
 
-from ..clients.budget import Budget
+from ..clients.viewer import Viewer
 from ..fleet.engine import Engine, State
-from ..fleet.fleet import Fleet
 from ..placement.policy import Reason
 from ..placement.priority import RANKS, Priority
-from ..queue.dispatcher import Dispatcher
+from ..scheduler.scheduler import Scheduler
 from ..scoping.bodies import Uncached
 from ..scoping.scope import UNSCOPED
 from .cache_counters import CACHES, cached_share, hit_rate
 from .cache_stats import FleetCacheStats
-from .model_load import OTHER_MODEL, engines_by_model, model_loads
+from .model_load import OTHER_MODEL, model_loads
 from .outcomes import Tally
 from .services import Services
 from .sliding_counter import WINDOW, SlidingCounter
 from .usage_ledger import UsageLedger
 from .verdict import Finding, describe_outage, is_missed, judge, judge_model, seconds_out
-from .viewer import Viewer
 
 _MEANINGS = {
     Reason.HOME: "went to its image's home engine",
@@ -62,9 +60,7 @@ class Status:
     """Builds `/status.json` from the parts that own the figures."""
 
     policy: str
-    fleet: Fleet
-    dispatcher: Dispatcher
-    budget: Budget
+    scheduler: Scheduler
     caches: FleetCacheStats
     decisions: SlidingCounter
     usage: UsageLedger
@@ -77,13 +73,13 @@ class Status:
     def document(self, viewer: Viewer) -> dict[str, Any]:
         outcomes, findings = self.services.outcomes, self.services.findings()
         recent, tallies = self.caches.fleet_recent.totals(), outcomes.by_engine()
-        engines = [*self.fleet.engines, *self.fleet.leaving]
+        engines = [*self.scheduler.fleet.engines, *self.scheduler.fleet.leaving]
         if (config_fault := self.config_fault()) and not viewer.sees_all:
             config_fault = "the log has the cause"  # which may name another client
         scope = viewer.client and viewer.client.scope
-        paused_since, now = self.dispatcher.paused_since, time.monotonic()
+        paused_since, now = self.scheduler.dispatcher.paused_since, time.monotonic()
         verdict, causes = judge(
-            self.fleet.engines,
+            self.scheduler.fleet.engines,
             findings,
             self.services.in_use(),
             started=self.started,
@@ -97,14 +93,14 @@ class Status:
             "verdict": verdict,
             "causes": causes,
             "policy": self.policy,
-            "paused": self.dispatcher.is_paused,
+            "paused": self.scheduler.dispatcher.is_paused,
             "paused_since": None if paused_since is None else int(time.time() - now + paused_since),
             "window_seconds": WINDOW,
             "requests": outcomes.of_fleet().document(),
-            "queued_requests": self.dispatcher.waiting,
+            "queued_requests": self.scheduler.dispatcher.waiting,
             "waiting": self._waiting(viewer, now),
             "history": self.services.history.document(),
-            "buffered_bytes": self.budget.held,
+            "buffered_bytes": self.scheduler.budget.in_use,
             "prompt_tokens": _prompt_tokens(recent),
             "caches": self._caches(recent),
             "hit_rate": _hit_rates(recent),
@@ -128,7 +124,7 @@ class Status:
 
     def _waiting(self, viewer: Viewer, now: float) -> list[dict[str, Any]]:
         issued: defaultdict[tuple[Priority, str], list[float]] = defaultdict(list)
-        for ticket in self.dispatcher.tickets:
+        for ticket in self.scheduler.dispatcher.tickets:
             issued[ticket.priority, ticket.client].append(ticket.issued)
         return [
             {
@@ -142,7 +138,7 @@ class Status:
         ]
 
     def _models(self, findings: dict[str, list[Finding]]) -> list[dict[str, Any]]:
-        engines = engines_by_model(self.fleet)
+        engines = self.scheduler.catalog.listed
         return [
             {
                 "name": model,
@@ -150,7 +146,7 @@ class Status:
                 "causes": [cause for _, cause in findings[model]],
             }
             | asdict(load)
-            for model, load in model_loads(self.fleet, self.dispatcher, self.caches).items()
+            for model, load in model_loads(self.scheduler, self.caches).items()
             if model != OTHER_MODEL
             or load.engines_up
             or any(load.waiting.values())
@@ -176,7 +172,9 @@ class Status:
             "outage_seconds": int(seconds_out(engine)) if is_out else None,
             "requests": tally.document(),
             "capacity": None if engine.capacity == inf else engine.capacity,
-            "limit": None if (limit := self.dispatcher.limit_of(engine)) == inf else int(limit),
+            "limit": None
+            if (limit := self.scheduler.dispatcher.limit_of(engine)) == inf
+            else int(limit),
             "kind": stats.latest.kind if stats else None,
             "prompt_tokens": _prompt_tokens(recent) if stats and stats.counts_tokens else None,
             "mm_cache": stats.latest.mm_cache if stats else None,
@@ -192,7 +190,7 @@ def describe(engine: Engine) -> dict[str, Any]:
         "drained": engine.is_drained,
         "weight": engine.weight,
         "in_flight": engine.in_flight,
-        "models": list(engine.listing.cards) if engine.listing else [],
+        "models": list(engine.listing.models) if engine.listing else [],
     }
 
 

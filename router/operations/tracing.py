@@ -3,16 +3,13 @@
 import time
 from http import HTTPMethod
 
-from aiohttp import web
+from multidict import CIMultiDict
 from opentelemetry import propagate
 from opentelemetry.propagators.textmap import Getter
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
-from ..forwarding.attempt import RetryCause
-from ..forwarding.exchange import Exchange
-from ..forwarding.observer import Observer
+from ..scheduler.request import Observer, Request, RetryCause
 
-_SPAN = web.RequestKey("span", Span)
 _LONGEST_TEXT = 200
 _OPERATIONS = {
     "/v1/chat/completions": "chat",
@@ -30,87 +27,87 @@ class Tracing(Observer):
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
+        self._spans: dict[Request, Span] = {}
 
-    def on_attempt(self, exchange: Exchange) -> None:
-        span = self._span_of(exchange)
-        span.add_event("limpet.attempt", _placement(exchange))
-        exchange.added_headers = exchange.added_headers or {}
-        propagate.inject(exchange.added_headers, set_span_in_context(span))
+    def on_attempt(self, request: Request) -> None:
+        span = self._span_of(request)
+        span.add_event("limpet.attempt", _placement(request))
+        request.added_headers = request.added_headers or {}
+        propagate.inject(request.added_headers, set_span_in_context(span))
 
-    def on_retry(self, exchange: Exchange, cause: RetryCause) -> None:
-        attributes = {"limpet.engine": exchange.engine, "limpet.retry.cause": cause}
-        self._span_of(exchange).add_event("limpet.retry", attributes)
+    def on_retry(self, request: Request, cause: RetryCause) -> None:
+        attributes = {"limpet.engine": request.engine, "limpet.retry.cause": cause}
+        self._span_of(request).add_event("limpet.retry", attributes)
 
-    def on_finish(self, exchange: Exchange) -> None:
-        span = self._span_of(exchange)
+    def on_finish(self, request: Request) -> None:
+        span = self._span_of(request)
         if span.is_recording():
-            span.set_attributes(_request(exchange))
-            span.set_attributes(_placement(exchange))
-            span.set_attributes(_outcome(exchange))
-            if exchange.status >= 500:  # by the conventions, a 4xx is not the server's error
-                span.set_attribute("error.type", str(exchange.status))
+            span.set_attributes(_request(request))
+            span.set_attributes(_placement(request))
+            span.set_attributes(_outcome(request))
+            if request.status >= 500:  # by the conventions, a 4xx is not the server's error
+                span.set_attribute("error.type", str(request.status))
                 span.set_status(StatusCode.ERROR)
-        span.end()
+        self._spans.pop(request).end()
 
-    def _span_of(self, exchange: Exchange) -> Span:
+    def _span_of(self, request: Request) -> Span:
         """Starts the span when it is first needed, dated back to the request's arrival."""
-        request = exchange.request
-        if _SPAN not in request:
+        if request not in self._spans:
             is_standard = request.method in HTTPMethod.__members__
-            request[_SPAN] = self._tracer.start_span(
-                f"{request.method if is_standard else 'HTTP'} {exchange.route}",
-                propagate.extract(request, getter=_HeaderGetter()),
+            self._spans[request] = self._tracer.start_span(
+                f"{request.method if is_standard else 'HTTP'} {request.route}",
+                propagate.extract(request.headers, getter=_HeaderGetter()),
                 SpanKind.SERVER,
                 attributes={
                     "http.request.method": request.method if is_standard else "_OTHER",
-                    "http.route": exchange.route,
-                    "url.path": exchange.route,  # a stored response's id would unlock its content
+                    "http.route": request.route,
+                    "url.path": request.route,  # a stored response's id would unlock its content
                     "url.scheme": request.scheme,
                 },
-                start_time=time.time_ns() - int(exchange.age * 1e9),
+                start_time=time.time_ns() - int(request.age * 1e9),
             )
-        return request[_SPAN]
+        return self._spans[request]
 
 
-class _HeaderGetter(Getter[web.BaseRequest]):
+class _HeaderGetter(Getter[CIMultiDict[str]]):
     """Gives propagators every line of a repeated header, which `tracestate` may be."""
 
-    def get(self, carrier: web.BaseRequest, key: str) -> list[str] | None:
-        return carrier.headers.getall(key, None)
+    def get(self, carrier: CIMultiDict[str], key: str) -> list[str] | None:
+        return carrier.getall(key, None)
 
-    def keys(self, carrier: web.BaseRequest) -> list[str]:
-        return list(carrier.headers)
+    def keys(self, carrier: CIMultiDict[str]) -> list[str]:
+        return list(carrier)
 
 
-def _request(exchange: Exchange) -> _Attributes:
+def _request(request: Request) -> _Attributes:
     attributes: _Attributes = {
-        "limpet.request.id": _bounded(exchange.id),
-        "limpet.client": exchange.client.name,
-        "limpet.priority": exchange.priority.value,
+        "limpet.request.id": _bounded(request.id),
+        "limpet.client": request.client.name,
+        "limpet.priority": request.priority.value,
     }
-    if operation := _OPERATIONS.get(exchange.route):
+    if operation := _OPERATIONS.get(request.route):
         attributes["gen_ai.operation.name"] = operation
-    if hints := exchange.hints:
+    if hints := request.hints:
         attributes["gen_ai.request.stream"] = hints.is_streamed
         if hints.model:
             attributes["gen_ai.request.model"] = _bounded(hints.model)
     return attributes
 
 
-def _placement(exchange: Exchange) -> _Attributes:
-    if not exchange.engine:
+def _placement(request: Request) -> _Attributes:
+    if not request.engine:
         return {}
-    return {"limpet.engine": exchange.engine, "limpet.reason": str(exchange.reason)}
+    return {"limpet.engine": request.engine, "limpet.reason": str(request.reason)}
 
 
-def _outcome(exchange: Exchange) -> _Attributes:
+def _outcome(request: Request) -> _Attributes:
     attributes: _Attributes = {
-        "http.response.status_code": exchange.status,
-        "limpet.queued_seconds": exchange.queued_for,
+        "http.response.status_code": request.status,
+        "limpet.queued_seconds": request.queued_for,
     }
-    if exchange.first_byte_after is not None:
-        attributes["limpet.first_byte_seconds"] = exchange.first_byte_after
-    if usage := exchange.usage:
+    if request.first_byte_after is not None:
+        attributes["limpet.first_byte_seconds"] = request.first_byte_after
+    if usage := request.usage:
         attributes["gen_ai.usage.input_tokens"] = usage.prompt
         attributes["gen_ai.usage.cache_read.input_tokens"] = usage.cached
         attributes["gen_ai.usage.output_tokens"] = usage.output

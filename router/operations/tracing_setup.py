@@ -10,7 +10,7 @@ from importlib.metadata import entry_points
 from threading import Thread
 from typing import TYPE_CHECKING, Any
 
-from ..forwarding.observer import Observer
+from ..scheduler.request import Observer
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider

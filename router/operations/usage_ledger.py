@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..clients.client import ANONYMOUS
+from ..fleet.catalog import Catalog
 from ..fleet.fleet import Fleet
-from ..forwarding.exchange import Exchange
+from ..scheduler.request import Request
 from ..scoping.bodies import Uncached
-from .model_load import OTHER_MODEL, engines_by_model
+from .model_load import OTHER_MODEL
 from .sliding_counter import SlidingCounter
 
 KEPT_AFTER_REMOVAL = 300  # seconds, so that the last requests are still scraped
@@ -32,11 +33,11 @@ class Totals:
 class UsageLedger:
     """Owns the `Totals`. No request can add a name: they come from the config and the engines."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, catalog: Catalog) -> None:
         self.uncached = {cause: SlidingCounter() for cause in Uncached}  # requests, by client
-        self._fleet = fleet
+        self._catalog = catalog
         self._clients = {ANONYMOUS.name}
-        self._models = set(engines_by_model(fleet))
+        self._models = set(catalog.listed)
         self._totals: dict[Account, Totals] = {}
         self._last_used: dict[Account, float] = {}
         fleet.observers.append(self._on_fleet_change)
@@ -45,23 +46,23 @@ class UsageLedger:
         self._clients = {ANONYMOUS.name, *names}
         self._forget_removed()
 
-    def record(self, exchange: Exchange) -> None:
-        model = exchange.hints.model if exchange.hints else None
-        account = exchange.client.name, model if model and model in self._models else OTHER_MODEL
+    def record(self, request: Request) -> None:
+        model = request.hints.model if request.hints else None
+        account = request.client.name, model if model and model in self._models else OTHER_MODEL
         if (totals := self._totals.get(account)) is None:
             totals = self._totals[account] = Totals()
         self._last_used[account] = time.monotonic()
         totals.requests += 1
-        totals.wait_seconds += exchange.queued_for
-        if exchange.uncached:
-            self.uncached[exchange.uncached].add(exchange.client.name)
-        if not exchange.runs_model:
+        totals.wait_seconds += request.queued_for
+        if request.uncached:
+            self.uncached[request.uncached].add(request.client.name)
+        if not request.runs_model:
             return  # any usage in the reply is that of another request
-        if usage := exchange.usage:
+        if usage := request.usage:
             totals.prompt_tokens += usage.prompt
             totals.cached_tokens += usage.cached
             totals.output_tokens += usage.output
-        elif exchange.first_byte_after is not None and exchange.engine_status == 200:
+        elif request.first_byte_after is not None and request.engine_status == 200:
             totals.replies_without_usage += 1
 
     def used(self) -> dict[Account, Totals]:
@@ -76,7 +77,7 @@ class UsageLedger:
         return sorted(accounts - self._totals.keys())
 
     def _on_fleet_change(self) -> None:
-        self._models = set(engines_by_model(self._fleet))
+        self._models = set(self._catalog.listed)
         self._forget_removed()
 
     def _forget_removed(self) -> None:

@@ -58,7 +58,7 @@ class LeastCost(Plan):
         self._engine: str | None = None  # of the latest attempt
         self._queued_on: EngineLoad | None = None
         self._queued = 0.0
-        self._new_blocks: Sequence[Block] = ()
+        self._sent_blocks: Sequence[Block] = ()
 
     @property
     def key(self) -> int:
@@ -101,8 +101,9 @@ class LeastCost(Plan):
 
     def on_answer(self) -> None:
         if self._engine is not None and (load := self._queued_on):
+            self._prefixes.settle(self._engine, self._sent_blocks, is_computed=True)
             self._prefixes.trim(self._engine, load.kv_tokens)
-        self._new_blocks = ()
+        self._sent_blocks = ()
         self.on_release()
 
     def on_usage(self, prompt_tokens: int) -> None:
@@ -111,8 +112,7 @@ class LeastCost(Plan):
     def on_release(self) -> None:
         if self._engine is not None and (load := self._queued_on):
             load.queued_tokens = max(0, load.queued_tokens - self._queued)
-            if self._new_blocks:
-                self._prefixes.remove(self._engine, self._new_blocks)
+            self._prefixes.settle(self._engine, self._sent_blocks, is_computed=False)
             self._queued_on = None
 
     def _beyond_shortlist(self, shortlist: Sequence[E], usable: Sequence[E]) -> list[E]:
@@ -192,7 +192,7 @@ class LeastCost(Plan):
         else:
             self._queued *= _UNSEEN_PROGRESS
         load.queued_tokens = self._queued + (0 if is_first else load.queued_tokens)
-        self._engine, self._queued_on, self._new_blocks = engine, load, blocks[first_new:]
+        self._engine, self._queued_on, self._sent_blocks = engine, load, blocks
         for image in self._affinity.images:
             image.engine = engine
             if reason is Reason.SPREAD:

@@ -27,6 +27,8 @@ class PrefixIndex:
         self._prefixes: dict[int, Prefix] = {}
         self._blocks: dict[str, OrderedDict[int, float]] = {}  # with the tokens of each
         self._tokens: dict[str, float] = {}
+        # For a block that an engine has yet to compute: how many requests there are to compute it.
+        self._pending: dict[tuple[str, int], int] = {}
 
     def use(self, blocks: Sequence[Block], now: int, window: int) -> list[Prefix]:
         """Counts a request, and returns those of its prefixes that some engine holds."""
@@ -40,7 +42,10 @@ class PrefixIndex:
         return known
 
     def add(self, engine: str, blocks: Sequence[Block], prices: Sequence[float], now: int) -> int:
-        """Returns how many of the blocks, at the end of the chain, are new to the engine."""
+        """Returns how many of the blocks, at the end of the chain, are new to the engine.
+
+        They count as held from now on, so that a twin follows. `settle` says if that came true.
+        """
         if (held := self._blocks.get(engine)) is None:
             held, self._tokens[engine] = self._blocks.setdefault(engine, OrderedDict()), 0
         new, only_here = 0, (engine,)
@@ -48,9 +53,11 @@ class PrefixIndex:
             key = blocks[place].key
             if key in held:
                 held.move_to_end(key)
+                if (engine, key) in self._pending:
+                    self._pending[engine, key] += 1
                 continue
             new += 1
-            held[key] = prices[place]
+            held[key], self._pending[engine, key] = prices[place], 1
             self._tokens[engine] += prices[place]
             if prefix := self._prefixes.get(key):
                 prefix.holders += only_here
@@ -61,9 +68,13 @@ class PrefixIndex:
             self._drop(engine, next(iter(held)))
         return new
 
-    def remove(self, engine: str, blocks: Sequence[Block]) -> None:
+    def settle(self, engine: str, blocks: Sequence[Block], *, is_computed: bool) -> None:
+        """A block is forgotten only when every request that would have computed it has failed."""
         for block in blocks:
-            if block.key in self._blocks.get(engine, ()):
+            requests = self._pending.pop((engine, block.key), 0)
+            if requests > 1 and not is_computed:
+                self._pending[engine, block.key] = requests - 1
+            elif requests and not is_computed:
                 self._drop(engine, block.key)
 
     def trim(self, engine: str, most_tokens: float) -> None:
@@ -78,6 +89,7 @@ class PrefixIndex:
 
     def _drop(self, engine: str, key: int) -> None:
         self._tokens[engine] -= self._blocks[engine].pop(key)
+        self._pending.pop((engine, key), None)
         prefix = self._prefixes[key]
         if len(prefix.holders) == 1:
             del self._prefixes[key]

@@ -113,7 +113,9 @@ class Lines(Generic[E]):
     def submit(self, ticket: Ticket[E]) -> None:
         """Gives it a slot at once, or else keeps it until `on_slot` or `withdraw`."""
         ticket.awaited = None
-        if not self._try(ticket, self._eligible(ticket), ticket.priority, ticket.has_rivals):
+        engines, rights = self._eligible(ticket), (ticket.priority, ticket.has_rivals)
+        is_behind_others = self._lines and self._key_of(ticket, engines) in self._lines
+        if is_behind_others or not self._try(ticket, engines, *rights):
             self._add(ticket)
         elif self._lines:  # it may have been the one that makes another's turn due
             self.serve(ticket.choice and ticket.choice.engine)
@@ -153,7 +155,7 @@ class Lines(Generic[E]):
             # A turn that falls to a lower priority is taken from a higher one, and so is its room.
             rights = level.passed_by if level.is_overdue else (ticket.priority, ticket.has_rivals)
             awaited = ticket.awaited
-            if self._try(ticket, line.engines, *rights):
+            if self._try(ticket, line.engines, *rights, freed=engine):
                 self.withdraw(ticket)
                 self._on_slot(ticket)
             elif ticket.awaited is not awaited:
@@ -192,14 +194,26 @@ class Lines(Generic[E]):
         return bool(choice)
 
     def _try(
-        self, ticket: Ticket[E], engines: Sequence[E], priority: Priority, has_rivals: bool
+        self,
+        ticket: Ticket[E],
+        engines: Sequence[E],
+        priority: Priority,
+        has_rivals: bool,
+        freed: E | None = None,
     ) -> bool:
-        """Gives it a slot if there is one. If it had better wait for one engine, sets `awaited`."""
+        """Gives it a slot if there is one. If it had better wait for one engine, sets `awaited`.
+
+        For a ticket that waits, only the engine `freed` can have room, which saves a look at all.
+        """
         usable: Sequence[E]
         if not ticket.runs_model:
             usable = [engine for engine in engines if engine.is_reachable]
-        elif self.is_paused:
+        elif self.is_paused or (
+            freed and freed.in_flight >= self.limit_for(freed, priority, has_rivals)
+        ):
             return False
+        elif freed and has_rivals and not self.limits[freed].is_in_doubt:
+            usable = [freed]
         else:
             usable = self._with_room(engines, priority, has_rivals)
         if not self._serving.issuperset(usable) and any(engine.healthy for engine in engines):

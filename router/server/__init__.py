@@ -1,4 +1,4 @@
-"""Builds the router's parts, and sends each path to its handler."""
+"""Puts the router together."""
 
 from .app import Router
 

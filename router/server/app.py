@@ -1,48 +1,44 @@
-"""Puts the router together."""
+"""Builds the scheduler and all that watches it, and puts a data path in front."""
 
 import asyncio
+import logging
+import socket
 import time
 from contextlib import AsyncExitStack, aclosing, closing
 from functools import partial
+from ipaddress import ip_address
 from typing import Self
 
-from ..clients.body_reader import BodyReader
-from ..clients.budget import Budget
-from ..clients.inspection import Inspector
-from ..clients.listener import Listener
+from yarl import URL
+
 from ..clients.registry import ClientRegistry
-from ..clients.spool import Spool
 from ..config.client_keys import NamedKeys
-from ..config.settings import MIB, RouterSettings
-from ..config.tls import towards_engines
-from ..fleet.catalog import Catalog
+from ..config.settings import RouterSettings
+from ..config.tls import towards_clients, towards_engines
+from ..datapath.acceptor import listen
+from ..datapath.handler import DataPath
 from ..fleet.fleet import Fleet
 from ..fleet.membership import Membership
-from ..fleet.policy_feed import PolicyFeed
 from ..fleet.prober import Prober
 from ..fleet.reloading import Reloader
 from ..fleet.scraper import Scraper
 from ..fleet.supervisor import supervise
-from ..forwarding.background import BackgroundResponses
-from ..forwarding.observer import Observer, Observers
-from ..forwarding.proxy import Proxy
-from ..forwarding.quotas import Quotas
-from ..forwarding.response_owners import ResponseOwners
-from ..forwarding.trials import Trials
-from ..forwarding.uuid_owners import UuidOwners
 from ..health.judge import Judge
 from ..operations.access_log import AccessLog
 from ..operations.admin import Admin
 from ..operations.cache_stats import FleetCacheStats
 from ..operations.history import History
 from ..operations.metrics import Metrics
+from ..operations.own_routes import OwnRoutes
 from ..operations.services import LOOK_EVERY, Services
 from ..operations.status import Status
 from ..operations.tracing_setup import tracing_from_environment
-from ..placement.policies import make_policy
-from ..queue.dispatcher import Dispatcher
+from ..scheduler.request import Request
+from ..scheduler.scheduler import Scheduler
 from ..upstream.pool import Pool
-from .handler import RequestHandler
+from ..workers.pool import Workers
+
+log = logging.getLogger(__name__)
 
 
 class Router:
@@ -51,17 +47,15 @@ class Router:
     With `await_all`, it is not ready until every engine has been up once.
     """
 
-    _listener: Listener
+    url: str
 
     def __init__(self, settings: RouterSettings, *, await_all: bool = False) -> None:
         self.fleet = Fleet(settings.max_in_flight, time_unit=min(1, settings.health_interval / 2))
         self._settings = settings
         self._clients = ClientRegistry(settings)
-        self._is_awaiting_all = await_all
-
-    @property
-    def url(self) -> str:
-        return self._listener.url
+        self._is_awaiting_all, self._is_draining = await_all, False
+        self._reloader: Reloader | None = None
+        self._front: DataPath[Request] | Workers | None = None
 
     @property
     def ready(self) -> bool:
@@ -70,126 +64,116 @@ class Router:
         self._is_awaiting_all = False  # an engine that joins later must not make it unready
         # A trainer's engines all sleep between its steps, and it needs the router again at once.
         is_reachable = any(engine.is_reachable for engine in self.fleet.engines)
-        return is_reachable and not self._listener.is_draining
+        return is_reachable and not self._is_draining
 
     async def drain(self) -> None:
-        """Fails `/ready`, and returns when the work in hand is done or the grace period is over."""
-        await self._listener.drain()
+        """Fails `/ready`, and returns when the work in hand is done or the grace period is over.
+
+        It goes on serving while that work lasts, since a load balancer takes time to notice.
+        """
+        assert self._front, "it has not started"
+        self._is_draining = True
+        try:
+            async with asyncio.timeout(self._settings.shutdown_grace):
+                await self._front.finish_requests()
+                await self._front.wind_down()
+        except TimeoutError:
+            log.warning("The grace period ended with %d requests open", await self._front.give_up())
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            handler = await self._assemble(stack)
-            self._listener = Listener(
-                handler.handle,
-                self._settings,
-                requires_key=self._clients.requires_key,
-                count_engines=lambda: len(self.fleet.engines),
-            )
-            await stack.enter_async_context(self._listener)
+            pool = stack.enter_context(closing(Pool(towards_engines(self._settings))))
+            routes = await self._assemble(stack, pool)
+            sockets = [stack.enter_context(each) for each in await self._listen()]
+            self._front = self._make_front(sockets, routes, pool)
+            await stack.enter_async_context(self._front)
+            sweep = partial(_sweep, routes.scheduler.judge, self._front, pool)
+            stack.callback(supervise("health sweeps", sweep).cancel)
             self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
 
-    async def _assemble(self, stack: AsyncExitStack) -> RequestHandler:
+    async def _assemble(self, stack: AsyncExitStack, pool: Pool) -> OwnRoutes:
         settings, fleet, clients = self._settings, self.fleet, self._clients
-        pool = stack.enter_context(closing(Pool(towards_engines(settings))))
         scraper = stack.enter_context(closing(Scraper(fleet, pool, settings.health_interval)))
-        judge = Judge(fleet, scraper.ask_for_reading)
         prober = Prober(
             fleet,
             pool,
             settings,
             keeps_clients_keys=lambda: clients.requires_key,
-            last_work=lambda engine: judge.records[engine].worked,
+            last_sign_of_life=lambda engine: scheduler.judge.records[engine].last_sign_of_life,
         )
         stack.callback(prober.close)
-        caches = FleetCacheStats(fleet)
-        scraper.listeners.append(caches.record)
-        PolicyFeed(policy := make_policy(settings.policy), fleet, scraper)
-        budget, catalog = Budget(int(settings.max_buffered_mb * MIB)), Catalog(fleet)
-        dispatcher = Dispatcher(
-            fleet, catalog, settings.queue_timeout, budget.limit, scraper.ask_for_reading
-        )
+        scheduler = Scheduler(settings, fleet, pool, scraper.ask_for_reading, prober.relist)
+        dispatcher, caches = scheduler.dispatcher, FleetCacheStats(fleet)
+        services = Services(scheduler, History(caches.fleet_total))
+        stack.callback(supervise("status", partial(_look, services, scheduler.judge.unit)).cancel)
+        scraper.listeners += [caches.record, services.on_reading]
+        scraper.listeners.append(lambda engine, new: scheduler.on_gauges(engine, new.gauges))
         scraper.on_fresh_reading = lambda engine, new: dispatcher.read_gauges(engine, new.gauges)
-        scraper.listeners.append(lambda e, new: judge.on_gauges(e, new.gauges, time.monotonic()))
-        stack.callback(supervise("health sweeps", partial(_sweep, judge, pool)).cancel)
-        reloader = None
-
-        def config_fault() -> str | None:
-            return reloader.fault if reloader else None
-
-        services = Services(fleet, catalog, dispatcher, judge, History(caches.fleet_total))
-        scraper.listeners.append(services.on_reading)
-        stack.callback(supervise("status", partial(_look, services, judge.unit)).cancel)
-        metrics = Metrics(fleet, dispatcher, budget, caches, services, config_fault)
+        metrics = Metrics(scheduler, caches, services, self._config_fault)
 
         def on_clients(named: NamedKeys | None) -> None:
             clients.configure(named)
             metrics.usage.set_clients(entry.name for entry in (named or {}).values())
+            if self._front:
+                self._front.set_clients(clients)
 
         # Engines join only now, when all that observes the fleet is in place.
         membership = stack.enter_context(closing(Membership(fleet, settings)))
         if settings.config or settings.clients:
-            reloader = Reloader(membership, settings, on_clients)
-            watch = partial(reloader.watch, settings.health_interval)
+            self._reloader = Reloader(membership, settings, on_clients)
+            watch = partial(self._reloader.watch, settings.health_interval)
             stack.callback(supervise("config reload", watch).cancel)
 
-        quotas = Quotas()
-        observers: list[Observer] = [quotas, metrics, services]
+        scheduler.observers += [metrics, services]
         if settings.access_log:
-            observers.append(await stack.enter_async_context(AccessLog(settings.access_log)))
+            access_log = await stack.enter_async_context(AccessLog(settings.access_log))
+            scheduler.observers.append(access_log)
         if tracing := await stack.enter_async_context(tracing_from_environment()):
-            observers.append(tracing)
-        interval = settings.health_interval / 2
-        background = BackgroundResponses(pool, interval, settings.request_timeout)
-        proxy = Proxy(
-            budget=budget,
-            body_reader=BodyReader(settings),
-            inspector=Inspector(settings),
-            quotas=quotas,
-            policy=policy,
-            owners=ResponseOwners(pool),
-            fleet=fleet,
-            catalog=catalog,
-            prober=prober,
-            dispatcher=dispatcher,
-            judge=judge,
-            pool=pool,
-            request_timeout=settings.request_timeout,
-            observer=Observers(*observers),
-            uuids=UuidOwners(),
-            spool=Spool(budget),
-            background=await stack.enter_async_context(aclosing(background)),
-            trials=stack.enter_context(closing(Trials(fleet, catalog, dispatcher, judge, pool))),
-        )
+            scheduler.observers.append(tracing)
+        await stack.enter_async_context(aclosing(scheduler))  # which may end a last request
         status = Status(
             settings.policy,
-            fleet,
-            dispatcher,
-            budget,
+            scheduler,
             caches,
             metrics.recent_decisions,
             metrics.usage,
             services,
             is_ready=lambda: self.ready,
-            is_stopping=lambda: self._listener.is_draining,
-            config_fault=config_fault,
+            is_stopping=lambda: self._is_draining,
+            config_fault=self._config_fault,
         )
-        admin = Admin(fleet, membership, pool, dispatcher, policy)
-        return RequestHandler(
-            settings,
-            proxy,
-            admin,
-            status,
-            metrics,
-            lambda: self.ready,
-            clients=clients,
-            quotas=quotas,
-            is_nearly_full=lambda: self._listener.is_nearly_full,
-            is_out_of_grace=lambda: self._listener.is_out_of_grace,
-        )
+        admin = Admin(fleet, membership, pool, dispatcher, scheduler.policy)
+        return OwnRoutes(scheduler, pool, admin, status, metrics, lambda: self.ready)
+
+    async def _listen(self) -> list[socket.socket]:
+        settings = self._settings
+        scheme = "https" if towards_clients(settings) else "http"
+        sockets = await listen(settings.host, settings.port)
+        bound = [each.getsockname()[:2] for each in sockets]
+        self.url = str(URL.build(scheme=scheme, host=settings.host, port=bound[0][1]))
+        if not (self._clients.requires_key or all(ip_address(ip).is_loopback for ip, _ in bound)):
+            log.warning("%s has no --api-key, so anyone who can reach it can use it", self.url)
+        return sockets
+
+    def _make_front(
+        self, sockets: list[socket.socket], routes: OwnRoutes, pool: Pool
+    ) -> DataPath[Request] | Workers:
+        settings, scheduler, clients = self._settings, routes.scheduler, self._clients
+        listening = settings, sockets, lambda: len(self.fleet.engines)
+        if (settings.workers or 1) == 1:
+            return DataPath(
+                *listening, scheduler=scheduler, ask=routes.answer, clients=clients, pool=pool
+            )
+        workers = Workers(*listening, scheduler=scheduler, ask=routes.answer, clients=clients)
+        routes.metrics.workers = workers.processes
+        return workers
+
+    def _config_fault(self) -> str | None:
+        return self._reloader.fault if self._reloader else None
 
 
 async def _look(services: Services, unit: float) -> None:
@@ -198,11 +182,12 @@ async def _look(services: Services, unit: float) -> None:
         services.look()
 
 
-async def _sweep(judge: Judge, pool: Pool) -> None:
+async def _sweep(judge: Judge, front: DataPath[Request] | Workers, pool: Pool) -> None:
     while True:
         before = time.monotonic()
         await asyncio.sleep(judge.unit / 2)
         # A request that waits here for a socket, or a reply that waits for a router that was
         # itself stalled, looks just like one that an engine ignores.
         now = time.monotonic()
-        judge.sweep(now, is_held_up=now - pool.last_shortage < 1 or now - before > 2 * judge.unit)
+        was_stalled = now - before > 2 * judge.unit
+        judge.sweep(now, is_held_up=was_stalled or pool.is_short or front.is_held_up)

@@ -23,9 +23,15 @@ _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 class Upstream(Protocol):
     """Where a call goes, and what it must carry there."""
 
-    endpoint: Endpoint
-    base_path: str
-    headers: dict[str, str]  # in place of the client's own
+    @property
+    def endpoint(self) -> Endpoint: ...
+
+    @property
+    def base_path(self) -> str: ...
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """In place of the client's own."""
 
 
 @dataclass(slots=True)
@@ -55,10 +61,10 @@ class Call:
     content: Reply
     start: bytes
     events: int = 0  # how many its reader has relayed, if the reply is a stream
-    opening_events = 0  # those of them that came before the model had produced anything
+    pieces = 0  # the same, of a reply that has no events
+    opening_events = 0  # the events that came before the model had produced anything
     failure: int | None = None  # the status that an error event among them stands for
     saw_last_event = False
-    _is_for_a_client = True
 
     def __init__(self, pool: Pool, engine: Upstream, outgoing: Outgoing, timeout: float) -> None:
         self._pool = pool
@@ -123,9 +129,7 @@ class Call:
 
     def _send(self, connection: EngineConnection, head: bytes) -> Reply:
         self._connection = connection
-        self.content = connection.send(
-            head, self._outgoing.body, self._timeout, is_counted=self._is_for_a_client
-        )
+        self.content = connection.send(head, self._outgoing.body, self._timeout)
         return self.content
 
     async def _wait_for_room(self) -> None:
@@ -136,7 +140,6 @@ class _OwnCall(Call):
     """A call with a deadline, which starts anew after each wait that is not the engine's fault."""
 
     deadline: asyncio.Timeout
-    _is_for_a_client = False
 
     async def _wait_for_room(self) -> None:
         self.deadline.reschedule(None)

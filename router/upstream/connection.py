@@ -34,12 +34,11 @@ class EngineConnection(asyncio.Protocol):
     _parser: HttpResponseParser
 
     def __init__(self, on_close: Callable[["EngineConnection"], None]) -> None:
-        self.received = 0  # bytes of the bodies of counted replies
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
 
         self._reply: Reply | None = None  # until it ends
-        self._is_counted = self._wants_head_only = False
+        self._wants_head_only = False
         self._headers: CIMultiDict[str] = CIMultiDict()
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append  # for the parser, and cheaper than a method
@@ -62,15 +61,13 @@ class EngineConnection(asyncio.Protocol):
             and not (self._transport.is_closing() or self._transport.get_write_buffer_size())
         )
 
-    def send(
-        self, head: bytes, body: Sequence[Piece], patience: float, *, is_counted: bool
-    ) -> Reply:
+    def send(self, head: bytes, body: Sequence[Piece], patience: float) -> Reply:
         """The reply may begin before the body is all sent. `patience` is for each silence."""
         reply = self._reply = Reply(self)
         if self._transport.is_closing():
             self._fail(Died("it closed the connection"))
             return reply
-        self._is_counted, self._wants_head_only = is_counted, head.startswith(b"HEAD ")
+        self._wants_head_only = head.startswith(b"HEAD ")
         self._is_whole, self._since_body = False, 0
         self._patience, self._active_at = patience, time.monotonic()
         if self._active_at + patience < self._timer_due:
@@ -122,8 +119,6 @@ class EngineConnection(asyncio.Protocol):
             piece = b"".join(self._pieces)
             self._pieces.clear()
             self._since_body = 0
-            if self._is_counted:
-                self.received += len(piece)
             try:
                 is_full = (reply.sink or reply.hold)(piece)
             except Exception as error:  # the reader's own, which must not pass for the engine's

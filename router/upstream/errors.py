@@ -2,8 +2,19 @@
 
 import os
 import ssl
+from enum import StrEnum
 
 import aiohttp
+
+
+class Symptom(StrEnum):
+    """How an engine fails. The value is shown as its trouble."""
+
+    ERRORS = "it fails requests that other engines serve"
+    CUTS = "it cuts its replies short"
+    STALLS = "its streams stop part-way"
+    TIMEOUTS = "its requests time out"
+    SILENCE = "it has stopped working on requests"
 
 
 class Unreachable(Exception):

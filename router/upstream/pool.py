@@ -39,25 +39,22 @@ class _Connections:
 
     open: set[EngineConnection] = field(default_factory=set)
     idle: dict[EngineConnection, None] = field(default_factory=dict)
-    received_by_closed: int = 0
 
 
 class Pool:
     """Opens connections, and keeps the idle ones by endpoint until they close."""
 
-    def __init__(self, tls: ssl.SSLContext) -> None:
+    def __init__(self, tls: ssl.SSLContext | None = None) -> None:
         self._tls = tls
-        self._loop = asyncio.get_running_loop()
         self._reached: dict[Endpoint, _Connections] = {}
         self._waiters: OrderedDict[asyncio.Future[None], None] = OrderedDict()
         self._next_warning = 0.0
-        self.last_shortage = -inf
+        self._last_shortage = -inf
 
-    def bytes_received(self, endpoint: Endpoint) -> int:
-        """A running total of the bodies of replies to clients. A `fetch` adds nothing to it."""
-        if (known := self._reached.get(endpoint)) is None:
-            return 0
-        return known.received_by_closed + sum(each.received for each in known.open)
+    @property
+    def is_short(self) -> bool:
+        """Whether a call has just had to wait for a connection."""
+        return time.monotonic() - self._last_shortage < 1
 
     def reuse(self, endpoint: Endpoint) -> EngineConnection | None:
         """The connection that was used last, so that spare ones expire."""
@@ -76,7 +73,7 @@ class Pool:
         """
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
-                transport, connection = await self._loop.create_connection(
+                transport, connection = await asyncio.get_running_loop().create_connection(
                     partial(EngineConnection, partial(self._on_close, endpoint)),
                     endpoint.host,
                     endpoint.port,
@@ -104,7 +101,7 @@ class Pool:
 
     async def wait_for_room(self) -> None:
         """After a Shortage, returns when another try is worth making."""
-        turn = self._loop.create_future()
+        turn = asyncio.get_running_loop().create_future()
         self._waiters[turn] = None
         try:
             await asyncio.wait([turn], timeout=_RETRY_AFTER)
@@ -133,7 +130,7 @@ class Pool:
 
     def _make_room(self, shortage: OSError) -> None:
         self.close()
-        self.last_shortage = now = time.monotonic()
+        self._last_shortage = now = time.monotonic()
         if now >= self._next_warning:
             self._next_warning = now + _WARN_EVERY
             log.warning("Requests wait, since this host cannot connect: %s", describe(shortage))
@@ -142,7 +139,6 @@ class Pool:
         if known := self._reached.get(endpoint):
             known.open.discard(connection)
             known.idle.pop(connection, None)
-            known.received_by_closed += connection.received
         if self._waiters:
             self._wake_one()
 

@@ -6,21 +6,21 @@ import os
 from aiohttp import web
 
 from limpet.cli.main import main
-from limpet.router.server.handler import RequestHandler
+from limpet.router.datapath.handler import DataPath
 
-handle = RequestHandler.handle
+handle = DataPath.handle
 leaked = []
 
 
 async def handle_badly(self, request):
-    proxy = self._proxy
+    scheduler = self._scheduler
     if request.path == "/health":
         return web.Response(status=503)
     if request.headers.get("x-request-id") == "200":
         leaked.extend(os.open(os.devnull, os.O_RDONLY) for _ in range(100))
         leaked.append(b"x" * 200 * 2**20)
-        proxy.budget.held += 1
-        proxy.fleet.engines[0].in_flight += 1
+        scheduler.budget.held += 1
+        scheduler.fleet.engines[0].in_flight += 1
         logging.getLogger("limpet").error("A bug", stack_info=True)
     if request.headers.get("x-request-id") == "201":
         error = {"message": "Refused, and never counted.", "code": "whim"}
@@ -29,5 +29,5 @@ async def handle_badly(self, request):
 
 
 if __name__ == "__main__":
-    RequestHandler.handle = handle_badly
+    DataPath.handle = handle_badly
     main()

@@ -22,7 +22,7 @@ def test_every_fault_strikes_and_no_promise_is_broken(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     figures = json.loads(file.read_text())
     assert figures["requests"] == sum(figures["outcomes"].values()) >= 5000
-    assert len(figures["faults"]) == 17
+    assert len(figures["faults"]) == 19
     assert figures["moved"] > 0
     assert figures["outcomes"]["the client hung up"] > 0
     assert min(figures["memory"]) > 0

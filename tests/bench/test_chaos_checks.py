@@ -130,7 +130,7 @@ async def test_a_kept_connection_may_close_only_on_a_request_that_no_engine_got(
 
 async def test_a_router_that_leaks_and_miscounts_is_found_out():
     route = [sys.executable, str(Path(__file__).with_name("faulty_router.py")), "route"]
-    mix = Mix(ChaosSettings(), route)
+    mix = Mix(ChaosSettings(workers=1), route)
     async with mix.cluster as cluster:
         await mix.serve_calmly()
         await mix.probe(router := cluster.routers[0])

@@ -11,7 +11,9 @@ from aiohttp import web
 
 from limpet.replay import workload
 from limpet.replay.log_entries import read_entry
-from limpet.simulator.routers import LimpetRouter
+from limpet.simulator.clock import SimulatedClock
+from limpet.simulator.event_loop import event_loop_on
+from limpet.simulator.limpet_router import LimpetRouter
 from limpet.simulator.traffic import Part, Request
 from tests.bodies import chat, image, image_part, user
 from tests.replay.replaying import logged, pages, replay_in
@@ -172,7 +174,12 @@ async def test_a_logged_request_is_placed_as_the_live_router_placed_it(rig, tmp_
     lines = sorted(map(json.loads, log.read_text().splitlines()), key=lambda line: int(line["id"]))
     router = LimpetRouter("sticky", names := [engine.name for engine in rig.engines])
     requests = [Request([Part(0, 1)], 1, read_entry(line, file=0).hints) for line in lines]
-    assert [names[router.place(each).engine] for each in requests] == [n["engine"] for n in lines]
+    placements = []
+    with event_loop_on(clock := SimulatedClock()):
+        for request in requests:
+            router.submit(request, placements.append)
+        clock.run()
+    assert [names[each.engine] for each in placements] == [line["engine"] for line in lines]
     assert len(lines) == 60
     assert {"conversation", "spilled"} <= {line["reason"] for line in lines}
 

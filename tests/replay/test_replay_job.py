@@ -35,6 +35,14 @@ def test_a_job_written_question_by_question_is_told_of_its_order(replay):
     assert (written.figures["batch_would_help"], by_page.figures["batch_would_help"]) == (1, 0)
 
 
+def test_a_group_stays_on_one_engine_though_each_question_comes_before_its_image(replay):
+    bodies = by_question(60)
+    for body in bodies:
+        body["messages"][0]["content"].reverse()
+    gain = replay(bodies).figures["gain"]
+    assert gain["batch"]["re_encoding_seconds"] < 0.1 * gain["sticky"]["re_encoding_seconds"]
+
+
 def test_repeats_beyond_the_simulated_stretch_still_count(replay, monkeypatch):
     """The stretch has no repeat. Half of the job has none either, and the plan puts that last."""
     monkeypatch.setattr(workload, "MOST_REQUESTS", 80)

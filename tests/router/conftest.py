@@ -1,3 +1,4 @@
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -8,8 +9,9 @@ from tests.router.rig import Rig
 
 
 @pytest.fixture
-async def rig():
+async def rig(request):
     async with Rig() as rig:
+        rig.workers = getattr(request, "param", int(os.environ.get("TEST_WORKERS", 1)))
         yield rig
 
 

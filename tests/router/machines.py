@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine
 
 from limpet.router.config.address import EngineAddress
 from limpet.router.config.settings import RouterSettings
-from limpet.router.fleet.engine import Listing
+from limpet.router.fleet.listing import Listing
 from limpet.router.fleet.location import locate
 
 SETTINGS = RouterSettings()
@@ -23,7 +23,7 @@ def location(name, ranks=None):
 
 
 def listing(*models):
-    return Listing({model: {"id": model} for model in models})
+    return Listing(dict.fromkeys(models, False))
 
 
 class AsyncMachine(RuleBasedStateMachine):

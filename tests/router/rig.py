@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 
 import aiohttp
+import pytest
 from aiohttp import web
 
 from limpet.router.config.settings import RouterSettings
@@ -21,6 +22,9 @@ from tests.waiting import until
 
 CHAT = "/v1/chat/completions"
 ADMIN_KEY, METRICS_KEY = "admin-secret", "metrics-secret"
+
+# For a test whose result could differ when the two halves are in different processes.
+in_both_modes = pytest.mark.parametrize("rig", [1, 2], indirect=True, ids="workers={}".format)
 
 
 @dataclass
@@ -113,6 +117,7 @@ class FakeEngine:
 
 class Rig(AsyncExitStack):
     engines = ()
+    workers = 1
 
     async def start(self, engines=3, **settings):
         self.engines = [await self.new_engine(f"e{number}") for number in range(engines)]
@@ -129,7 +134,7 @@ class Rig(AsyncExitStack):
     async def new_router(self, healthy=None, **settings):
         addresses = [f"127.0.0.1:{engine.port},name={engine.name}" for engine in self.engines]
         settings = {"engine": addresses, "port": 0, "health_interval": 0.05} | settings
-        settings.setdefault("metrics_key", METRICS_KEY)
+        settings = {"metrics_key": METRICS_KEY, "workers": self.workers} | settings
         router = await self.enter_async_context(Router(RouterSettings(**settings)))
         await self.use(router.url, len(settings["engine"]) if healthy is None else healthy)
         return router

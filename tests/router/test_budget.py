@@ -6,11 +6,13 @@ import pytest
 
 from tests.bodies import chat, encode, image
 from tests.router.faults import head, until_nothing_is_held
+from tests.router.rig import in_both_modes
 from tests.waiting import until
 
 BODY = encode(chat(image(1, 750_000)))
 
 
+@in_both_modes
 async def test_past_the_budget_clients_wait_and_probes_do_not(rig):
     await rig.start(1, max_buffered_mb=3)
     [engine] = rig.engines
@@ -88,6 +90,7 @@ async def flood_one_of_two_models(rig, requests):
     return rig.engines[0].hold(), bodies, [rig.post_soon(body) for body in bodies]
 
 
+@in_both_modes
 async def test_a_flood_for_one_model_does_not_hold_up_another(rig):
     release, bodies, replies = await flood_one_of_two_models(rig, 20)
     await rig.until_metric("limpet_queued_requests", 19)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from hypothesis import strategies as st
 from hypothesis.stateful import invariant, precondition, rule
 
-from limpet.router.clients.budget import Budget, Reservation
 from limpet.router.placement.priority import Priority
+from limpet.router.scheduler.budget import Budget, Reservation
 from tests.router.machines import QUICK, AsyncMachine
 
 LIMIT = 100

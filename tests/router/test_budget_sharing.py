@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from limpet.router.clients.budget import Budget, Reservation
 from limpet.router.placement.priority import Priority
+from limpet.router.scheduler.budget import Budget, Reservation
 
 
 class Flood:

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from tests.bodies import chat, image
 from tests.router.faults import die_on_request, hang_up_on_request, until_nothing_is_held
-from tests.router.rig import placed
+from tests.router.rig import in_both_modes, placed
 from tests.waiting import PATIENCE, until
 
 BACKGROUND = {"input": "Think.", "background": True}
@@ -16,6 +16,7 @@ def deliveries(rig):
     return sum(len(engine.received) for engine in rig.engines)
 
 
+@in_both_modes
 async def test_requests_on_a_killed_engine_succeed_on_the_next_in_their_ranking(rig):
     await rig.start(4)
     await rig.show_that_images_repeat()
@@ -153,6 +154,7 @@ async def test_the_only_engines_error_passes_through_at_once(rig):
     assert ((await rig.post(chat())).status, deliveries(rig)) == (500, 1)
 
 
+@in_both_modes
 async def test_an_engine_that_fails_everything_is_ejected_until_it_recovers(rig):
     await rig.start()
     broken = rig.ranking(image(1))[0]

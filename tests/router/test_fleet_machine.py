@@ -28,7 +28,7 @@ class FleetMachine(AsyncMachine):
 
     def summary(self):
         return [
-            (each, each.state, each.capacity, each.listing and set(each.listing.cards))
+            (each, each.state, each.capacity, each.listing and set(each.listing.models))
             for each in self.fleet.engines
         ]
 

@@ -9,8 +9,8 @@ from limpet.router.media.hints import read_hints
 from limpet.router.placement.gauges import Gauges
 from limpet.router.placement.policies import make_policy
 from limpet.router.placement.rendezvous import first_ranked, rank
-from limpet.simulator.routers import EngineView
 from tests.bodies import chat, encode, image_part, png, user
+from tests.router.candidates import EngineView
 from tests.router.rig import placed
 from tests.waiting import until
 
@@ -157,6 +157,26 @@ def test_an_engine_is_not_believed_to_hold_what_it_failed_or_lost(how):
         router.plan.on_answer()
         router.policy.forget(first.name)
     assert router.send(page) is not first
+
+
+@pytest.mark.parametrize(
+    ("fates", "is_held"),
+    [
+        (["fails", "stays"], True),
+        (["stays", "fails"], True),
+        (["fails", "answers"], True),
+        (["answers", "fails"], True),
+        (["fails", "fails"], False),
+    ],
+)
+def test_a_prefix_is_forgotten_only_when_all_of_its_twins_have_failed(fates, is_held):
+    router, page = Router(engines=2), chat(png(1000, "page"))
+    [(holder, first), (same, second)] = [(router.send(page), router.plan) for _ in fates]
+    for plan, fate in zip((first, second), fates, strict=True):
+        if fate != "stays":
+            plan.on_answer() if fate == "answers" else plan.on_release()
+    assert same is holder
+    assert (router.send(page) is holder) == is_held
 
 
 @pytest.mark.parametrize("is_alone", [True, False])

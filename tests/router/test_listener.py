@@ -32,7 +32,7 @@ async def start_drain(rig):
 
 
 async def test_a_drain_closes_a_connection_only_after_a_reply_that_said_so(rig, monkeypatch):
-    monkeypatch.setattr("limpet.router.clients.listener._QUIET_FOR", PATIENCE)
+    monkeypatch.setattr("limpet.router.datapath.listener._QUIET_FOR", PATIENCE)
     [engine], finish = (await rig.start(1)).engines, asyncio.Event()
     await rig.client.close()  # or the drain would wait for its next request too
     stream(engine, TOKEN, lambda _: finish.wait(), DONE)
@@ -51,7 +51,7 @@ async def test_a_drain_closes_a_connection_only_after_a_reply_that_said_so(rig, 
 
 
 async def test_a_drain_waits_for_a_request_that_is_partly_read(rig, monkeypatch):
-    monkeypatch.setattr("limpet.router.clients.listener._QUIET_FOR", 0.05)
+    monkeypatch.setattr("limpet.router.datapath.listener._QUIET_FOR", 0.05)
     await rig.start(1)
     reader, writer = await rig.connect()
     writer.write(KEPT_ALIVE[:20])
@@ -123,7 +123,7 @@ async def test_1000_kept_alive_clients_at_once_are_served_with_512_files(rig):
 
 
 async def test_a_paused_router_keeps_room_for_the_call_that_resumes_it(rig, monkeypatch):
-    monkeypatch.setattr("limpet.router.clients.acceptor._places_beside", lambda _: 12)
+    monkeypatch.setattr("limpet.router.datapath.acceptor._places_beside", lambda _: 12)
     await rig.start(1, admin_key=ADMIN_KEY)
     await rig.admin("POST", "pause")
     held = [rig.post_soon(chat()) for _ in range(3)]

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from limpet.router.fleet.catalog import Catalog
-from limpet.router.fleet.engine import Listing
+from limpet.router.fleet.listing import Listing
 from tests.bodies import chat, encode, image
 from tests.router.rig import ADMIN_KEY, placed
 from tests.waiting import until
@@ -47,7 +47,7 @@ async def test_a_group_is_one_list_until_the_fleet_changes(rig):
     assert catalog.engines_for("a") is catalog.engines_for("a")
     assert catalog.engines_for("b") is catalog.engines_for("c")
     assert catalog.engines_for("b") == [wildcard]
-    fleet.mark_listed(wildcard, Listing({"b": {}}))
+    fleet.mark_listed(wildcard, Listing({"b": False}))
     assert (catalog.engines_for("a"), catalog.is_unknown("c")) == ([named], True)
 
 

@@ -7,8 +7,8 @@ import openai
 import pytest
 from aiohttp import web
 
-from limpet.router.clients.token_bucket import TokenBucket
 from limpet.router.operations.metrics import Metrics
+from limpet.router.scheduler.token_bucket import TokenBucket
 from tests.bodies import chat
 from tests.router.faults import stream
 from tests.router.rig import ADMIN_KEY, CHAT
@@ -148,7 +148,7 @@ async def test_every_ending_gives_back_its_place(rig, finished, monkeypatch):
     assert (await ask(rig, "a", chat(model="other"))).status == 403
     assert (await ask(rig, "a", chat(text="x" * 20_000))).status == 413
     with monkeypatch.context() as patch:
-        patch.setattr("limpet.router.clients.inspection.scope_body", lambda *_: 1 / 0)
+        patch.setattr("limpet.router.datapath.inspection.scope_body", lambda *_: 1 / 0)
         assert (await ask(rig, "a")).status == 500
 
     reader, writer = await rig.connect()

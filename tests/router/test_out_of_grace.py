@@ -3,10 +3,12 @@
 import asyncio
 
 from tests.bodies import chat, image
+from tests.router.rig import in_both_modes
 from tests.router.test_named_clients import bearer, code, named
 from tests.waiting import until
 
 
+@in_both_modes
 async def test_each_request_without_a_reply_gets_a_503_wherever_it_waits(rig):
     clients = [named("a"), named("b", tokens_per_minute=1)]
     await rig.start(1, clients=clients, shutdown_grace=0, max_in_flight=1, max_buffered_mb=1)

@@ -5,9 +5,9 @@ import json
 import aiohttp
 import pytest
 
-from limpet.router.fleet import prober
-from limpet.router.forwarding import relay
-from limpet.router.forwarding.proxy import Proxy
+from limpet.router.datapath import relay
+from limpet.router.fleet.listing import Listings
+from limpet.router.scheduler.scheduler import Scheduler
 from tests.bodies import chat
 from tests.router.faults import stream, until_nothing_is_held
 from tests.waiting import until
@@ -19,7 +19,7 @@ def fail(*_):
 
 async def test_a_bug_is_a_500(rig, monkeypatch, caplog, tmp_path):
     await rig.start(1, access_log=(log := tmp_path / "log"))
-    monkeypatch.setattr(Proxy, "_plan", fail)
+    monkeypatch.setattr(Scheduler, "_plan", fail)
     reply = await rig.post(chat())
     assert (reply.status, (await reply.json())["error"]["code"]) == (500, "internal_error")
     assert await rig.metric("limpet_requests_total", status="500") == 1
@@ -41,7 +41,7 @@ async def test_a_bug_in_a_stream_is_a_500_and_cuts_the_stream(rig, monkeypatch):
 async def test_a_probe_task_that_fails_is_logged_and_started_again(rig, monkeypatch, caplog):
     await rig.start(1)
     with monkeypatch.context() as patch:
-        patch.setattr(prober, "read_listing", fail)
+        patch.setattr(Listings, "read", fail)
         await until(lambda: "starting it again" in caplog.text)
     assert "e0" in caplog.text
     rig.engines[0].health = 500

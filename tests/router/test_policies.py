@@ -15,8 +15,8 @@ from limpet.bench.placement.workload import draw_sessions
 from limpet.router.media.hints import read_hints
 from limpet.router.placement.policies import make_policy
 from limpet.router.placement.rendezvous import rank
-from limpet.simulator.routers import EngineView
 from tests.bodies import chat, encode, image, image_part, user
+from tests.router.candidates import EngineView
 
 ANSWER = {"role": "assistant", "content": "OK"}
 
@@ -176,18 +176,22 @@ def test_the_other_policies_ignore_the_image(policy):
 def test_memory_is_bounded_after_many_images():
     code = """if True:
         import random, resource
-        from limpet.simulator.routers import EngineView
+        from tests.router.candidates import EngineView
         from limpet.router.placement.policies import make_policy
+        from limpet.router.placement.gauges import Gauges
         from limpet.router.media.hints import RoutingHints
-        from limpet.router.forwarding.response_owners import ResponseOwners
+        from limpet.router.scheduler.response_owners import ResponseOwners
 
         policy, owners, rng = make_policy("sticky"), ResponseOwners(None), random.Random(0)
         engines = [EngineView(number, f"e{number}") for number in range(8)]
+        for engine in engines:
+            policy.on_gauges(engine, Gauges(0, 0, kv_tokens=10**12))
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         for number in range(70_000):
             hints = RoutingHints(media=tuple(rng.getrandbits(64) for _ in range(3)))
-            engine, _ = policy(hints, 8).choose(engines, engines)
-            owners.learn(b'{"id": "resp_%d"}' % number, engine)
+            engine, _ = (plan := policy(hints, 8)).choose(engines, engines)
+            plan.on_answer()
+            owners.learn(f"resp_{number}", engine)
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024 - before / 1024)
     """
     # Through a shell, or the peak of this process would be inherited as the baseline.

@@ -30,7 +30,9 @@ async def start_process(rig, engines, *arguments):
     addresses = [f"--engine=127.0.0.1:{engine.port},name={engine.name}" for engine in rig.engines]
     usual = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, usual[1]))  # as most shells have it
-    rig.router = rig.enter_context(Server("route", *addresses, *arguments))
+    rig.router = rig.enter_context(
+        Server("route", f"--workers={rig.workers}", *addresses, *arguments)
+    )
     resource.setrlimit(resource.RLIMIT_NOFILE, usual)
     await asyncio.to_thread(rig.router.wait_until_ready)
     await rig.use(rig.router.url, engines)

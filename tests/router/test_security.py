@@ -14,7 +14,7 @@ from limpet.router.fleet import discovery
 from limpet.router.server import Router
 from tests.bodies import chat, encode, image
 from tests.router.faults import head, stream
-from tests.router.rig import ADMIN_KEY, CHAT
+from tests.router.rig import ADMIN_KEY, CHAT, in_both_modes
 from tests.waiting import until
 
 
@@ -139,6 +139,7 @@ async def test_an_https_engine(rig, authority, tmp_path, monkeypatch, url, is_tr
         assert engine.received[0].body == body
 
 
+@in_both_modes
 async def test_tls_on_the_listener(rig, authority, tmp_path):
     file, trusting = tmp_path / "router.pem", ssl.create_default_context()
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(file)

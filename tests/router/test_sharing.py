@@ -7,7 +7,7 @@ from collections import Counter
 from aiohttp import web
 
 from tests.bodies import chat, image, user
-from tests.router.rig import ADMIN_KEY
+from tests.router.rig import ADMIN_KEY, in_both_modes
 from tests.waiting import until
 
 CLIENTS = [
@@ -58,6 +58,7 @@ async def order_of(rig, asks, usage=lambda who: 100):
     return [json.loads(got.body)["who"] for got in rig.engines[0].received]
 
 
+@in_both_modes
 async def test_a_higher_priority_goes_first(rig):
     order = await order_of(rig, [(3, "a", "low"), (3, "a", "normal"), (3, "people")])
     assert order == ["people"] * 3 + ["normal"] * 3 + ["low"] * 3

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from tests.router.faults import EVENTS, until_nothing_is_held
-from tests.router.rig import ADMIN_KEY
+from tests.router.rig import ADMIN_KEY, in_both_modes
 from tests.router.test_named_clients import ask, bearer, code, get, named
 from tests.waiting import until
 
@@ -102,6 +102,7 @@ async def test_a_keys_models_hold_for_its_responses(rig):
     assert (await reach(rig, "a", allowed), await reach(rig, "a", secret)) == ({200}, {404})
 
 
+@in_both_modes
 async def test_background_work_holds_its_place_and_is_charged_when_it_ends(rig):
     await rig.start(1, clients=[named("a", max_concurrent=1, tokens_per_minute=6000)])
     store = Store(rig.engines[0])

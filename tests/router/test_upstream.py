@@ -197,16 +197,6 @@ async def test_a_cancelled_call_closes_its_connection(engine):
     await until(lambda: not engine.open)
 
 
-async def test_bytes_for_clients_are_counted_past_the_end_of_their_connection(engine):
-    await engine.ask()
-    await fetch(engine.pool, engine, "/health", 10)
-    assert engine.pool.bytes_received(engine.endpoint) == 5
-    engine.pool.close()
-    await until(lambda: not engine.open)
-    await engine.ask()
-    assert engine.pool.bytes_received(engine.endpoint) == 10
-
-
 @contextmanager
 def no_descriptors():
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -233,17 +223,15 @@ async def test_calls_wait_out_a_lack_of_descriptors_for_longer_than_their_timeou
 
 
 async def test_a_lack_of_ports_is_waited_out_but_an_unusable_address_is_not(engine, monkeypatch):
-    connect, errors = engine.pool._loop.create_connection, []
+    loop, errors = asyncio.get_running_loop(), []
+    connect = loop.create_connection
 
-    class Loop:
-        create_future = asyncio.Future
+    async def connect_or_fail(*arguments, **options):
+        if errors:
+            raise OSError(errors.pop(), "")
+        return await connect(*arguments, **options)
 
-        async def create_connection(self, *arguments, **options):
-            if errors:
-                raise OSError(errors.pop(), "")
-            return await connect(*arguments, **options)
-
-    monkeypatch.setattr(engine.pool, "_loop", Loop())
+    monkeypatch.setattr(loop, "create_connection", connect_or_fail)
     errors.append(errno.EADDRNOTAVAIL)
     with pytest.raises(Unreachable):
         await engine.ask()

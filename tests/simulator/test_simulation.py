@@ -10,8 +10,8 @@ from limpet.simulator.clock import SimulatedClock
 from limpet.simulator.engine import Job
 from limpet.simulator.gpu_engine import GpuEngine
 from limpet.simulator.kv_cache import KvCache
+from limpet.simulator.limpet_router import LimpetRouter
 from limpet.simulator.rivals import Ledger, RivalRouter, least_loaded, llm_d, lmetric
-from limpet.simulator.routers import LimpetRouter
 from limpet.simulator.traffic import Burst, Request, Traffic
 from limpet.simulator.world import World
 
@@ -141,11 +141,12 @@ def test_the_rivals_rules():
 
 def test_a_rival_counts_queued_tokens_until_the_first_token():
     router = RivalRouter(lmetric, 2, 10_000, Random(0))
-    first = router.place(request(text("a")))
-    elsewhere = router.place(request(text("b", 10)))
-    assert elsewhere.engine != first.engine
-    first.on_first_token()
-    assert router.place(request(text("c", 10))).engine == first.engine
+    placed = []
+    router.submit(request(text("a")), placed.append)
+    router.submit(request(text("b", 10)), placed.append)
+    placed[0].on_first_token()
+    router.submit(request(text("c", 10)), placed.append)
+    assert placed[1].engine != placed[0].engine == placed[2].engine
 
 
 def test_a_rival_forgets_tails_first():

@@ -1,0 +1,192 @@
+"""Checks each request's key, and sends it on: to an engine, or to the router's own routes."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from random import getrandbits
+from socket import socket
+from typing import Generic
+
+from aiohttp import web
+
+from ..clients.keys import Keys
+from ..clients.registry import ClientRegistry
+from ..clients.viewer import Viewer
+from ..config.settings import RouterSettings
+from ..http import cors
+from ..http.browsers import refuse_foreign_pages
+from ..http.errors import Refusal, own_fault
+from ..http.headers import PRIORITY, REQUEST_ID
+from ..http.routes import INFERENCE_PATHS, ONE_MODEL, READ_ONLY_PATHS, STORED_RESPONSE
+from ..messages import Arrival, Handle, Outcome, Page, Question, Scheduling
+from ..upstream.pool import Pool
+from . import headers
+from .body_reader import read_small
+from .exchange import Exchange
+from .forwarder import Forwarder
+from .listener import Listener
+from .status_page import PAGE_PATHS, StatusPage
+
+
+class DataPath(Listener, Generic[Handle]):
+    """Answers every request, errors included, and reports each one meant for an engine once."""
+
+    def __init__(
+        self,
+        settings: RouterSettings,
+        sockets: list[socket],
+        count_engines: Callable[[], int],
+        *,
+        scheduler: Scheduling[Handle],
+        ask: Callable[[Question], Awaitable[Page]],
+        clients: ClientRegistry,
+        pool: Pool,
+    ) -> None:
+        super().__init__(settings, sockets, count_engines)
+        self._scheduler, self._ask, self._clients, self._pool = scheduler, ask, clients, pool
+        self._forwarder, self._page = Forwarder(settings, scheduler, pool), StatusPage()
+        self._paths = INFERENCE_PATHS.union(settings.extra_path)
+        self._origins = settings.allowed_origins
+        self._admin_key = Keys([settings.admin_key])
+        self._operator_keys = Keys([settings.admin_key, settings.metrics_key])
+
+    async def __aexit__(self, *_: object) -> None:
+        async with aclosing(self._forwarder.copies):
+            await super().__aexit__()
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether requests wait here, for lack of sockets."""
+        return self._pool.is_short
+
+    def set_clients(self, clients: ClientRegistry) -> None:
+        self._clients = clients
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        exchange = Exchange(request, request.headers.get(REQUEST_ID) or f"{getrandbits(128):032x}")
+        if self._origins:
+            exchange.permissions = cors.permissions(request, self._origins)
+        handle, was_abandoned = None, False
+        try:
+            if not self._clients.requires_key:
+                refuse_foreign_pages(request, self._origins)
+            if self._is_for_an_engine(exchange):
+                try:
+                    self._identify(exchange)
+                    asked = request.headers.get(PRIORITY)
+                    exchange.priority = exchange.client.grant_priority(asked)
+                finally:  # one that is refused here is counted too
+                    arrival = _arrival(exchange)
+                    handle = await self._scheduler.arrived(arrival, exchange)
+                self._check_rights(exchange)
+                if (is_short := self.is_nearly_full) or exchange.client.scope:
+                    await self._scheduler.admit(handle, is_short)
+                return await self._forwarder.forward(exchange, handle, arrival.headers)
+            response = await self._answer(exchange)
+        except Refusal as refusal:
+            exchange.status, response = refusal.status, refusal.response()
+        except asyncio.CancelledError:
+            was_abandoned = True
+            if not self.is_out_of_grace or request.writer.output_size:
+                raise
+            exchange.status, response = 503, _stopped(exchange).response()
+        except ConnectionError:
+            was_abandoned = True
+            return web.Response(status=exchange.status)  # never sent: the client has left
+        except Exception as error:
+            exchange.status, response = 500, own_fault(error).response()
+            if request.writer.output_size and request.transport:
+                request.transport.abort()  # a reply has begun, and must not look complete
+        finally:
+            if handle is not None:
+                outcome = Outcome(exchange.id, exchange.status, exchange.relayed, was_abandoned)
+                self._scheduler.finished(handle, outcome)
+        headers.describe(response.headers, exchange)
+        if not request.content.is_eof():
+            response.force_close()
+        return response
+
+    def _is_for_an_engine(self, exchange: Exchange) -> bool:
+        path = exchange.request.rel_url.raw_path
+        if cors.is_preflight(exchange.request):
+            return False
+        if path in self._paths or (path in READ_ONLY_PATHS and exchange.request.method == "GET"):
+            exchange.route = path
+        elif stored := STORED_RESPONSE.fullmatch(path):
+            exchange.route, exchange.stored_response = "/v1/responses/{id}", stored[1]
+        return bool(exchange.route)
+
+    def _identify(self, exchange: Exchange) -> None:
+        given = exchange.request.headers
+        if self._clients.requires_key:
+            exchange.client = self._clients.identify(given)
+            exchange.has_our_key = True
+        elif self._operator_keys:
+            exchange.has_our_key = self._operator_keys.are_in(given)
+
+    def _check_rights(self, exchange: Exchange) -> None:
+        """Refuses what its key and its path alone rule out."""
+        if self.is_out_of_grace:
+            raise _stopped(exchange)
+        if exchange.client.models is not None:
+            for model in exchange.request.query.getall("model", ()):
+                exchange.client.require_model(model)
+        if exchange.stored_response:
+            exchange.client.require_response(exchange.stored_response)
+
+    async def _answer(self, exchange: Exchange) -> web.Response:
+        request = exchange.request
+        method, path = request.method, request.rel_url.raw_path
+        if cors.is_preflight(request):
+            return web.Response(status=204)
+        if path in PAGE_PATHS and method in ("GET", "HEAD"):
+            return self._page.answer(path)
+
+        question = Question(method, path)
+        if path == "/v1/models" or (path.startswith(ONE_MODEL) and method == "GET"):
+            self._identify(exchange)
+            viewer = Viewer(client=exchange.client)
+            question = Question(method, path, viewer, headers.for_engine(exchange))
+        elif path in ("/metrics", "/status.json"):
+            is_operator = self._operator_keys.are_in(request.headers)
+            if path == "/status.json" and not is_operator:
+                self._clients.identify(request.headers)
+            viewer = Viewer(sees_all=True)
+            if self._clients.has_named and not is_operator:
+                viewer = Viewer(client=self._clients.find(request.headers))
+            question = Question(method, path, viewer)
+        elif path.startswith("/admin/"):
+            if not self._admin_key:
+                raise Refusal(404, "unknown_path", "The admin API is off without --admin-key.")
+            self._admin_key.require(request.headers)
+            names = tuple(request.query or [""]) if request.query_string else ()
+            question = Question(method, path, parameters=names, body=await read_small(request))
+        page = await self._ask(question)
+        about = {"Content-Type": page.content_type, "Cache-Control": "no-store"}
+        return web.Response(body=page.body, status=page.status, headers=about)
+
+
+def _arrival(exchange: Exchange) -> Arrival:
+    request = exchange.request
+    return Arrival(
+        exchange.id,
+        time.monotonic(),
+        exchange.route,
+        exchange.client,
+        exchange.priority,
+        headers.for_engine(exchange),
+        request.method,
+        request.scheme,
+        request.remote,
+        exchange.stored_response,
+        exchange.has_our_key,
+    )
+
+
+def _stopped(exchange: Exchange) -> Refusal:
+    """For a request that is still without a reply when the grace period ends."""
+    advice = {"Retry-After": "1"}
+    if exchange.order and exchange.is_background:
+        advice["x-should-retry"] = "false"  # the engine may be at work on it
+    return Refusal(503, "router_stopped", "The router stopped before it could answer.", advice)

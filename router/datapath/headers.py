@@ -1,0 +1,80 @@
+"""Which headers cross the router."""
+
+from multidict import CIMultiDict, CIMultiDictProxy
+
+from ..http.browsers import BROWSER_MARKS, is_from_a_browser
+from ..http.headers import (
+    ENGINE,
+    HOP_BY_HOP,
+    KEY_HEADERS,
+    PRIORITY,
+    REASON,
+    REQUEST_ID,
+    SGLANG_PRIORITY,
+    VLLM_PRIORITY,
+)
+from ..placement.priority import Priority
+from .exchange import Exchange
+
+# The router has the whole body by the time that it sends, and addresses the engine itself.
+# A further router would grant the priority on the strength of this one's key.
+_NOT_FOR_ENGINES = HOP_BY_HOP | {"host", "expect", "content-length", PRIORITY.lower()}
+_NOT_FOR_ENGINES_WITH_KEYS = _NOT_FOR_ENGINES.union(KEY_HEADERS)
+# vLLM allows every origin by default. Here that is the router's decision.
+_NOT_FOR_CLIENTS = HOP_BY_HOP | {"access-control-allow-origin", "access-control-allow-credentials"}
+
+
+def describe(headers: CIMultiDict[str], exchange: Exchange) -> None:
+    """Adds what the router did with a request to its reply."""
+    headers[REQUEST_ID] = exchange.id
+    if order := exchange.order:
+        headers[ENGINE], headers[REASON] = order.engine, order.reason
+    if exchange.permissions:
+        headers.extend(exchange.permissions)
+
+
+def for_engine(exchange: Exchange) -> CIMultiDict[str]:
+    withheld = _NOT_FOR_ENGINES_WITH_KEYS if exchange.has_our_key else _NOT_FOR_ENGINES
+    if is_from_a_browser(exchange.request):  # or an engine with no key would refuse it in its turn
+        withheld |= BROWSER_MARKS
+    headers = _without(exchange.request.headers, withheld)
+    headers[REQUEST_ID] = exchange.id
+    if scope := exchange.client.scope:
+        headers.popall("accept-encoding", None)  # the usage in a compressed reply could not be read
+        if scope.priority is not Priority.HIGH:
+            headers.popall(SGLANG_PRIORITY, None)
+            if asked := headers.get(VLLM_PRIORITY):
+                headers[VLLM_PRIORITY] = str(scope.cap_priority(asked))
+            else:
+                headers.popall(VLLM_PRIORITY, None)
+    return headers
+
+
+def pass_on_priority(headers: CIMultiDict[str], exchange: Exchange, priority: Priority) -> None:
+    """So that vLLM orders its own queue alike, unless the request has its own place in that."""
+    if VLLM_PRIORITY in exchange.request.headers:
+        return
+    if priority is Priority.NORMAL:
+        headers.popall(VLLM_PRIORITY, None)
+    else:
+        headers[VLLM_PRIORITY] = "-1" if priority is Priority.HIGH else "1"
+
+
+def describe_scoped_body(headers: CIMultiDict[str], *, is_form: bool) -> None:
+    """So that an engine reads it just as the router wrote it."""
+    for name in ("content-encoding", "content-md5", "content-digest", "digest"):
+        headers.popall(name, None)
+    headers["Content-Type"] = headers.get("content-type", "") if is_form else "application/json"
+
+
+def for_client(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    return _without(headers, _NOT_FOR_CLIENTS)
+
+
+def _without(headers: CIMultiDictProxy[str], names: frozenset[str]) -> CIMultiDict[str]:
+    if listed := headers.getall("connection", None):
+        names = names.union(map(str.strip, ",".join(listed).lower().split(",")))
+    kept = CIMultiDict(headers)
+    for name in names.intersection(map(str.lower, headers)):
+        del kept[name]
+    return kept

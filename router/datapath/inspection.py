@@ -1,0 +1,117 @@
+"""Looks inside a body, within the byte budget and without stalling other requests."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from aiohttp import web
+
+from ..config.settings import MIB, RouterSettings
+from ..http.codings import BROKEN_CODING, DECODER_MEMORY, Decoder, decoders_for
+from ..http.errors import Refusal
+from ..media.hints import RoutingHints, read_hints
+from ..media.multipart import is_form
+from ..media.skeleton import Buffer, Skeleton
+from ..messages import Room
+from ..scoping.bodies import Scoped, scope_body
+from ..scoping.scope import Scope
+from .body_reader import check_size
+
+T = TypeVar("T")
+
+_LIGHT_STRUCTURE, _LIGHT_BODY = 64 * 1024, 2 * MIB
+
+# Few threads, since each competes with the event loop for the GIL.
+_THREADS = ThreadPoolExecutor(2, "inspector")
+
+
+class Inspector:
+    """Inflates and parses bodies. It reserves the memory for that before it takes any."""
+
+    def __init__(self, settings: RouterSettings) -> None:
+        self._limit = int(settings.max_body_mb * MIB)
+        header = settings.session_header
+        self._session_header = None if header.lower() == "none" else header
+
+    async def read_hints(
+        self, request: web.BaseRequest, body: Buffer, reservation: Room
+    ) -> RoutingHints:
+        """For a body that goes on as it was sent."""
+        size = reservation.size
+        if (plain := await self._inflate(request, body, reservation)) is None:
+            hints = RoutingHints(is_unread=True)
+        else:
+            hints = await self._parse(read_hints, request, plain, reservation)
+        reservation.shrink_to(size)
+        return hints
+
+    async def scope(
+        self,
+        request: web.BaseRequest,
+        body: Buffer,
+        reservation: Room,
+        route: str,
+        scope: Scope,
+    ) -> Scoped:
+        """Leaves the reservation at what the new body holds."""
+        if (plain := await self._inflate(request, body, reservation)) is None:
+            raise Refusal(400, "unreadable_body", "The body is not what its Content-Encoding says.")
+
+        def read(skeleton: Skeleton, content_type: str, session_id: str) -> Scoped:
+            return scope_body(skeleton, content_type, session_id, route, scope)
+
+        scoped = await self._parse(read, request, plain, reservation)
+        written = sum(len(piece) for piece in scoped.rest if type(piece) is bytes)
+        # A view of any part keeps all of the original alive.
+        size = written + (len(plain) if len(scoped.rest) > 1 or not written else 0)
+        await reservation.grow_to(size)
+        reservation.shrink_to(size)
+        return scoped
+
+    async def _parse(
+        self,
+        read: Callable[[Skeleton, str, str], T],
+        request: web.BaseRequest,
+        body: Buffer,
+        reservation: Room,
+    ) -> T:
+        given = request.headers
+        session_id = given.get(self._session_header, "") if self._session_header else ""
+        content_type = given.get("content-type", "")
+        # Finding a skeleton is quick, and its size tells whether the rest will be.
+        is_light = len(body) <= _LIGHT_BODY
+        skeleton = Skeleton(body) if is_light else await _in_thread(Skeleton, body)
+        if skeleton.size > _LIGHT_STRUCTURE and not is_form(content_type):
+            await reservation.grow_to(reservation.size + skeleton.working_memory)
+        elif is_light:
+            return read(skeleton, content_type, session_id)
+        return await _in_thread(read, skeleton, content_type, session_id)
+
+    async def _inflate(
+        self, request: web.BaseRequest, body: Buffer, reservation: Room
+    ) -> Buffer | None:
+        """None if it is broken. Past `--max-body-mb` it is refused, as a plain body would be."""
+        if codings := request.headers.getall("content-encoding", None):
+            try:
+                for decoder in decoders_for(",".join(codings)):
+                    body = await self._decode(body, decoder, reservation)
+            except BROKEN_CODING:
+                return None
+        return body
+
+    async def _decode(self, packed: Buffer, decoder: Decoder, reservation: Room) -> Buffer:
+        plain, held = bytearray(), reservation.size
+        await reservation.grow_to(held + DECODER_MEMORY)
+        for piece in decoder(packed):
+            plain += piece
+            check_size(len(plain), self._limit)
+            # Twice, for the decoder's window and for the room that a bytearray takes to grow.
+            await reservation.grow_to(held + DECODER_MEMORY + 2 * len(plain))
+            await asyncio.sleep(0)
+        reservation.shrink_to(held + len(plain))
+        return plain
+
+
+async def _in_thread(work: Callable[..., T], *arguments: object) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)

@@ -1,0 +1,117 @@
+"""Passes an engine's reply on to the client. A reply that is cut never looks complete."""
+
+import asyncio
+import socket
+import struct
+
+from aiohttp import HttpVersion11, web
+from multidict import CIMultiDict
+
+from ..http.answers import failure_in
+from ..http.errors import Refusal
+from ..http.sse import EventSplitter
+from ..http.usage import UsageReader
+from ..upstream.call import Call
+from ..upstream.errors import BROKEN, Died
+
+WAS_CUT = Refusal(502, "stream_cut", "The engine stopped part-way through its answer.")
+WENT_SILENT = Refusal(504, "engine_timeout", "The engine went silent part-way through its answer.")
+_MOST_UNSENT = 64 * 1024  # past this, the engine is not read until the client has caught up
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # for SO_LINGER: on, for no time
+
+
+async def relay(
+    request: web.BaseRequest, call: Call, headers: CIMultiDict[str], usage: UsageReader
+) -> tuple[web.StreamResponse, Refusal | None]:
+    """Returns the response, and what went wrong with it on the engine's side."""
+    has_length = "content-length" in headers
+    if has_length and call.content.at_eof():
+        usage.feed(call.start)
+        return web.Response(status=call.status, headers=headers, body=call.start), None
+
+    is_events = headers.get("content-type", "").startswith("text/event-stream") and not (
+        has_length or "content-encoding" in headers
+    )
+    events = EventSplitter() if is_events else None
+    response = web.StreamResponse(status=call.status, headers=headers)
+    if ends_with_connection := not has_length and request.version < HttpVersion11:
+        response.force_close()
+    await response.prepare(request)
+    if (transport := request.transport) is None:
+        raise ConnectionResetError("the client has left")
+    is_chunked = "transfer-encoding" in response.headers
+    body = _BodyWriter(call, transport, events, usage, is_chunked=is_chunked)
+    try:
+        fault = await _copy(call, body, request)
+    finally:  # many clients hang up as soon as they have read `[DONE]`
+        call.saw_last_event = bool(events and events.has_ended)
+
+    if events and not fault:
+        rest = events.finish(is_framed="transfer-encoding" in call.headers)
+        if rest is None:
+            fault = WAS_CUT
+        elif rest:
+            await response.write(rest)
+    if fault and events:
+        await response.write(events.error_event(fault))
+    if fault and ends_with_connection and not events:
+        _reset(transport)
+    elif fault:
+        transport.close()  # without the last chunk, for clients that read no events
+    return response, fault
+
+
+class _BodyWriter:
+    """Writes a prepared response's body to the client's socket, and shows it to `usage`.
+
+    `StreamResponse.write` is a coroutine, so it would take a task's turn for every token.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        transport: asyncio.Transport,
+        events: EventSplitter | None,
+        usage: UsageReader,
+        *,
+        is_chunked: bool,
+    ) -> None:
+        self._call = call
+        self._transport = transport
+        self._events = events
+        self._is_chunked = is_chunked
+        self._read_usage = usage.feed
+
+    def write(self, piece: bytes) -> bool:
+        """Holds back an event that is not whole. Returns whether the client has fallen behind."""
+        transport = self._transport
+        self._read_usage(piece)
+        if self._events:
+            piece = self._events.feed(piece)
+            self._call.events += piece.count(b"data:")
+            if b"error" in piece:
+                self._call.failure = self._call.failure or failure_in(piece)
+        else:
+            self._call.pieces += bool(piece)
+        if transport.is_closing():
+            raise ConnectionResetError("the client has left")
+        if piece:  # an empty chunk would end the body
+            transport.write(b"%x\r\n%b\r\n" % (len(piece), piece) if self._is_chunked else piece)
+        return transport.get_write_buffer_size() > _MOST_UNSENT
+
+
+async def _copy(call: Call, body: _BodyWriter, request: web.BaseRequest) -> Refusal | None:
+    body.write(call.start)
+    try:
+        await call.content.pipe(body.write, request.writer.drain)
+    except BROKEN as error:
+        return WAS_CUT if isinstance(error, Died) else WENT_SILENT
+    return None
+
+
+def _reset(transport: asyncio.Transport) -> None:
+    """To an HTTP/1.0 client, an orderly close would mean that the reply is whole."""
+    if not transport.is_closing():
+        client = transport.get_extra_info("socket")
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        transport.abort()

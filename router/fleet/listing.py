@@ -1,0 +1,58 @@
+"""An engine's list of models."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from .dialects import OWNERS, Kind
+
+
+@dataclass(eq=False)
+class Listing:
+    """Engines that list the same models share one. One that names none may serve any."""
+
+    models: dict[str, bool] = field(default_factory=dict)  # each with whether it is an adapter
+    needs_clients_key: bool = False
+    kind: Kind | None = None
+    body: bytes = b""  # the latest that one of them sent
+
+    def cards(self) -> dict[str, Any]:
+        """All that the engine said of each model. Only a client's question needs that."""
+        cards = json.loads(self.body)["data"] if self.models else ()
+        return {card["id"]: card for card in cards if isinstance(card["id"], str)}
+
+
+class _Card(msgspec.Struct, gc=False):
+    """The rest is skipped, since each probe may bring hundreds of adapters."""
+
+    id: Any
+    parent: Any = None
+    owned_by: Any = None
+
+
+class _List(msgspec.Struct):
+    """The reply to `/v1/models`."""
+
+    data: list[_Card]
+
+
+class Listings:
+    """Reads each list, and gives the same object for the same models."""
+
+    def __init__(self) -> None:
+        self._known = WeakValueDictionary[object, Listing]()
+
+    def read(self, body: bytes) -> Listing:
+        try:
+            cards = msgspec.json.decode(body, type=_List).data
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            cards = []
+        models = {card.id: bool(card.parent) for card in cards if isinstance(card.id, str)}
+        kind = OWNERS.get(str(cards[0].owned_by)) if models else None
+        key = kind, frozenset(models.items())
+        listing = self._known.setdefault(key, Listing(models, kind=kind))
+        listing.body = body
+        return listing

@@ -1,1 +1,0 @@
-"""Takes a request to an engine, and its reply back."""

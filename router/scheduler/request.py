@@ -1,0 +1,126 @@
+"""All that the scheduler knows of one request, and who hears of it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..fleet.engine import Engine
+from ..http.routes import NO_MODEL_PATHS, READ_ONLY_PATHS
+from ..http.usage import Usage
+from ..media.demand import Demand
+from ..media.hints import RoutingHints
+from ..messages import CLIENT_LEFT, Arrival, Stream
+from ..placement.gauges import Gauges
+from ..queue.ticket import Ticket
+from ..scoping.bodies import Opening, Uncached
+from .budget import Reservation
+
+RetryCause = Literal["unreachable", "died", "busy", "error", "cache_miss", "silent"]
+
+_RUN_NO_MODEL = NO_MODEL_PATHS | READ_ONLY_PATHS
+_NOTHING = Usage(0)
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    """One stay on one engine. The judge watches it, and the access log keeps it."""
+
+    engine: Engine
+    reason: str
+    sent: float
+    is_streamed: bool
+    in_flight: int  # this router's other requests on the engine, when it was sent
+    gauges: Gauges | None  # the engine's latest reading then
+    stream: Stream
+    may_move: Callable[[], bool] | None  # None once it is over
+    is_answered: bool = False  # part of its reply may have been relayed
+    retry_cause: RetryCause | None = None
+
+    @property
+    def output(self) -> int:
+        return self.stream.output
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self.stream.is_backed_up
+
+    def recall(self) -> None:
+        if self.may_move and (self.is_answered or self.may_move()):
+            self.stream.recall(self.is_answered)
+
+
+@dataclass(eq=False, kw_only=True)
+class Request(Arrival):
+    """A request and its outcome so far. The scheduler fills it in, and observers read it."""
+
+    stream: Stream
+    hints: RoutingHints | None = None
+    demand: Demand | None = None
+    opening: Opening | None = None
+
+    # What it holds until it is finished.
+    reservation: Reservation | None = None
+    spooled: int = 0  # bytes on disk
+    ticket: Ticket[Engine] | None = None
+
+    attempts: list[Attempt] = field(default_factory=list)
+    engine: str = ""  # of the attempt that is under way, or that gave the answer
+    reason: str = ""
+    engine_status: int | None = None  # of the latest attempt, even if a 200 hid it
+    added_headers: dict[str, str] | None = None  # for the engine, in place of the client's own
+    has_killed: bool = False
+    has_failed: bool = False
+    recalls: int = 0
+    suspects: tuple[Attempt, ...] = ()  # whose engines are at fault if another serves it
+
+    status: int = CLIENT_LEFT
+    queued_for: float = 0.0
+    first_byte_after: float | None = None
+    response_id: str | None = None
+    usage: Usage | None = None
+    estimate: Usage | None = None  # the router's own, if that is missing or may be unfinished
+    uncached: Uncached | None = None
+    is_in_background: bool = False  # its reply is over, but an engine still works on it
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self.arrived
+
+    @property
+    def runs_model(self) -> bool:
+        """False for tokenizing, and for fetching or cancelling a stored response."""
+        return not (self.stored_response or self.route in _RUN_NO_MODEL)
+
+    @property
+    def is_telling(self) -> bool:
+        """Whether its fate says anything of an engine's health. Even a hung one can tokenize."""
+        return self.method == "POST" and self.runs_model
+
+    @property
+    def at_most_once(self) -> bool:
+        """An engine works on a background response whatever becomes of the connection."""
+        return bool(self.hints and self.hints.is_background) and self.route == "/v1/responses"
+
+    @property
+    def output_tokens(self) -> int:
+        return max((self.usage or _NOTHING).output, (self.estimate or _NOTHING).output)
+
+    @property
+    def tokens(self) -> int:
+        """What it cost: by the engine's count, or else by the router's estimate."""
+        prompt = max((self.usage or _NOTHING).prompt, (self.estimate or _NOTHING).prompt)
+        return prompt + self.output_tokens
+
+
+class Observer:
+    """Hears of each step of a request. Its methods run on the request's path: none may block."""
+
+    def on_attempt(self, request: Request) -> None:
+        """The request is about to go to `request.engine`, for `request.reason`."""
+
+    def on_retry(self, request: Request, cause: RetryCause) -> None:
+        """That attempt is given up, and the request will be placed again."""
+
+    def on_finish(self, request: Request) -> None:
+        """Called exactly once for each request, however it ended."""

@@ -1,0 +1,138 @@
+"""Which failures move a request to another engine, and who is to blame for them."""
+
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from ..fleet.engine import Engine, State
+from ..health.judge import Judge
+from ..health.record import Failure
+from ..http.errors import Refusal
+from ..messages import Fault, Outcome
+from ..placement.pinned import Pinned, PinnedToEngine
+from ..queue.dispatcher import Dispatcher
+from ..queue.ticket import Ticket
+from ..upstream.errors import Symptom
+from .request import Request, RetryCause
+from .trials import Trials
+
+# Any engine of a model has these, whatever its version, so a 404 there is the engine's fault.
+_BASIC_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
+_MOST_RECALLED = 2  # times, so that a request that hangs engines cannot hang them all
+
+
+@dataclass(frozen=True)
+class Retries:
+    """Weighs each request's latest attempt, and leaves notes on its ticket and with the judge."""
+
+    dispatcher: Dispatcher
+    judge: Judge
+    trials: Trials
+
+    async def decide(
+        self, request: Request, ticket: Ticket[Engine], fault: Fault
+    ) -> RetryCause | None:
+        """Why to try again, or None to pass the reply on. With no reply, raises a Refusal."""
+        attempt = request.attempts[-1]
+        engine = attempt.engine
+        match fault.kind:
+            case "unreachable":
+                self.judge.fleet.mark_down(engine, fault.cause)
+                return "unreachable"
+            # A paused vLLM cuts a Responses stream, where it would refuse a chat with a 503.
+            case "cut" if await self.trials.is_busy(engine):
+                ticket.busy.add(engine)
+                return "busy"
+            case "died" | "cut":
+                return self._survive(request, ticket, engine)
+            case "timeout":
+                self._blame(request, Symptom.TIMEOUTS)
+                message = f"{engine.name} sent nothing within the request timeout."
+                advice = {"x-should-retry": "false"} if request.at_most_once else {}
+                raise Refusal(504, "engine_timeout", message, advice)
+            case "comments" if engine.healthy or not self.may_be_recalled(request, ticket):
+                return None
+            case "recalled" | "comments":
+                request.recalls += engine.state is not State.ASLEEP
+                _move_from(request, ticket, is_suspect=False)
+                return "silent"
+        if request.is_telling:
+            self.judge.records[engine].on_refusal(attempt, fault.status or 0, time.monotonic())
+        return None if request.at_most_once else self._after_refusal(request, ticket, fault)
+
+    def may_be_recalled(self, request: Request, ticket: Ticket[Engine]) -> bool:
+        if request.at_most_once or isinstance(ticket.plan, PinnedToEngine):
+            return False
+        has_other_engine = self.dispatcher.has_other_engine(ticket, request.attempts[-1].engine)
+        return has_other_engine and request.recalls < _MOST_RECALLED
+
+    def on_served(self, request: Request, now: float) -> None:
+        """The request has proved sound, so the engines that failed it earlier were at fault."""
+        for attempt in request.suspects:
+            failure = Failure(Symptom.ERRORS, attempt.sent, now, None)
+            self.judge.records[attempt.engine].on_failure(failure)
+
+    def on_outcome(self, request: Request, outcome: Outcome) -> None:
+        attempt, relayed = request.attempts[-1], outcome.relayed
+        if attempt not in (record := self.judge.records[attempt.engine]).attempts:
+            return
+        if relayed and relayed.is_whole:  # not sooner: a hung engine may still open a stream
+            record.on_success(attempt, time.monotonic())
+        elif relayed and relayed.symptom:
+            self._blame(request, relayed.symptom)
+        elif outcome.was_abandoned:
+            self.judge.on_departure(attempt.engine, attempt, _key(request), time.monotonic())
+
+    def _after_refusal(
+        self, request: Request, ticket: Ticket[Engine], fault: Fault
+    ) -> RetryCause | None:
+        engine, status = request.attempts[-1].engine, fault.status or 0
+        if fault.kind == "cache_miss":
+            ticket.missed.add(engine)
+            return "cache_miss" if self.dispatcher.has_other_engine(ticket, engine) else None
+        if fault.kind == "busy":
+            ticket.busy.add(engine)
+            return "busy"
+        models = engine.listing.models if engine.listing else {}
+        names_more = request.stored_response or (request.hints and request.hints.previous_response)
+        may_be_its_fault = status >= 500 or (
+            status == 404 and ticket.model in models and not names_more
+        )
+        if not may_be_its_fault or request.has_failed or not self._can_move(ticket, engine):
+            return None
+        request.has_failed = True
+        # A healthy engine may lack a newer route, or an adapter that was just unloaded.
+        is_basic = request.route in _BASIC_ROUTES and not models.get(ticket.model or "")
+        _move_from(request, ticket, is_suspect=status != 404 or is_basic)
+        return "error"
+
+    def _survive(self, request: Request, ticket: Ticket[Engine], engine: Engine) -> RetryCause:
+        if request.has_killed or request.at_most_once:
+            message = f"{engine.name} hung up on this request, and it is not safe to send again."
+            raise Refusal(502, "engine_died", message, {"x-should-retry": "false"})
+        request.has_killed, ticket.unserved = True, 0
+        if self._can_move(ticket, engine):
+            _move_from(request, ticket, is_suspect=True)
+        return "died"
+
+    def _can_move(self, ticket: Ticket[Engine], engine: Engine) -> bool:
+        is_pinned = isinstance(ticket.plan, Pinned)
+        return not is_pinned and self.dispatcher.has_other_engine(ticket, engine)
+
+    def _blame(self, request: Request, symptom: Symptom) -> None:
+        attempt = request.attempts[-1]
+        if attempt in (record := self.judge.records[attempt.engine]).attempts:
+            record.on_failure(Failure(symptom, attempt.sent, time.monotonic(), _key(request)))
+
+
+def _move_from(request: Request, ticket: Ticket[Engine], *, is_suspect: bool) -> None:
+    attempt = request.attempts[-1]
+    if is_suspect:
+        request.suspects += (attempt,)
+    ticket.shunned.add(attempt.engine)
+    ticket.unserved = 0
+
+
+def _key(request: Request) -> Hashable:
+    """What placed it. Requests with one key go to one engine, so they may share a fault."""
+    return getattr(request.ticket and request.ticket.plan, "key", None) or request.arrived

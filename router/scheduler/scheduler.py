@@ -1,0 +1,299 @@
+"""Decides each step of a request, and owns all that it holds: its slot, bytes and quota."""
+
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from ..config.settings import MIB, RouterSettings
+from ..fleet.catalog import Catalog
+from ..fleet.engine import Engine, State
+from ..fleet.fleet import Fleet
+from ..health.judge import Judge
+from ..http.errors import Refusal
+from ..http.routes import RESPONSE_ID
+from ..http.usage import Usage
+from ..media.hints import RoutingHints
+from ..messages import Arrival, Contents, Fault, Offer, Order, Outcome, Scheduling, Stream, Trial
+from ..placement.deferred import Deferred
+from ..placement.gauges import Gauges
+from ..placement.pinned import Pinned, PinnedToEngine
+from ..placement.policies import make_policy
+from ..placement.policy import Plan
+from ..placement.priority import Priority
+from ..queue.dispatcher import Dispatcher
+from ..queue.ticket import Ticket
+from ..upstream.errors import Symptom
+from ..upstream.pool import Pool
+from .background import BackgroundResponses
+from .budget import Budget, Reservation
+from .quotas import Quotas
+from .request import Attempt, Observer, Request
+from .response_owners import ResponseOwners
+from .retries import Retries
+from .token_estimate import count_tokens, estimate_usage
+from .trials import Trials
+from .uuid_owners import UuidOwners
+
+_MOST_REMEMBERED = 15  # of a request's latest attempts, beside its first
+_BUDGETS_ON_DISK = 4
+
+
+class Scheduler(Scheduling[Request]):
+    """`Scheduling` says what each call means. `pool` is for the router's own short requests."""
+
+    def __init__(
+        self,
+        settings: RouterSettings,
+        fleet: Fleet,
+        pool: Pool,
+        ask_for_reading: Callable[[Engine, float], None],
+        relist: Callable[[], Awaitable[None]],
+    ) -> None:
+        self.fleet, self.policy = fleet, make_policy(settings.policy)
+        self._warm: set[str] = set()
+        fleet.observers.append(self._forget_cold_engines)
+        self.catalog, self.budget = Catalog(fleet), Budget(int(settings.max_buffered_mb * MIB))
+        self.dispatcher = Dispatcher(
+            fleet, self.catalog, settings.queue_timeout, self.budget.limit, ask_for_reading
+        )
+        self.judge = Judge(fleet, ask_for_reading)
+        self.observers: list[Observer] = []
+        self._trials = Trials(self.catalog, self.dispatcher, self.judge, pool)
+        self._retries = Retries(self.dispatcher, self.judge, self._trials)
+        self._quotas, self._uuids, self._owners = Quotas(), UuidOwners(), ResponseOwners(pool)
+        interval = settings.health_interval / 2
+        self._background = BackgroundResponses(pool, interval, settings.request_timeout)
+        self._relist = relist
+        self._room_on_disk = _BUDGETS_ON_DISK * self.budget.limit
+
+    async def aclose(self) -> None:
+        self._trials.close()
+        await self._background.aclose()
+
+    def on_gauges(self, engine: Engine, gauges: Gauges | None) -> None:
+        self.policy.on_gauges(engine, gauges if engine.name in self._warm else None)
+        self.judge.on_gauges(engine, gauges, time.monotonic())
+
+    async def arrived(self, arrival: Arrival, stream: Stream) -> Request:
+        return Request(**vars(arrival), stream=stream)
+
+    async def admit(self, request: Request, is_short_of_sockets: bool) -> None:
+        if is_short_of_sockets and self.dispatcher.is_paused:
+            # Held requests would take the last sockets, and `/admin/resume` could never connect.
+            message = "The router is paused, and has too few open files to hold more requests."
+            raise Refusal(503, "paused_and_full", message, {"Retry-After": "2"})
+        self._quotas.admit(request)
+
+    def room_for(self, request: Request) -> Reservation:
+        if request.reservation is None:
+            request.reservation = Reservation(self.budget, request.client.name, request.priority)
+        return request.reservation
+
+    async def may_spool(self, request: Request, model: str | None, size: int) -> bool:
+        """Only a body tells its model, so any unread request may be for an engine that is idle."""
+        catalog, fleet = self.catalog, self.fleet
+        if not (self.budget.is_crowded and 0 < size <= self._room_on_disk and fleet.can_serve):
+            return False
+        if catalog.is_unknown(model) or len(catalog.engines_for(model)) == len(fleet.engines):
+            return False
+        request.spooled = size
+        self._room_on_disk -= size
+        return True
+
+    async def place(self, request: Request, contents: Contents) -> Order:
+        hints, client = contents.hints, request.client
+        request.hints, request.demand, request.opening = hints, contents.demand, contents.opening
+        for adapter in contents.adapters:
+            client.require_model(adapter)
+        if hints.previous_response:
+            client.require_response(hints.previous_response)
+        await self._check_model(request, hints)
+        if client.tokens_per_minute:
+            await self._quotas.take_advance(request)
+        request.ticket = Ticket(
+            await self._plan(request, hints),
+            hints.model,
+            issued=time.monotonic(),
+            size=contents.size,
+            tokens=hints.tokens,
+            client=client.name,
+            weight=client.weight,
+            priority=request.priority,
+            has_rivals=client.may_be_passed(request.priority),
+            runs_model=request.runs_model,
+        )
+        return await self.move(request)
+
+    async def move(self, request: Request) -> Order:
+        ticket, opening = _ticket_of(request), b""
+        engine, reason = await self.dispatcher.acquire(ticket)
+        if request.opening:
+            opening = request.opening.for_engine(engine.kind)
+            request.uncached = request.opening.uncached_on(engine.kind)
+        record = self.judge.records[engine]
+        attempt = Attempt(
+            engine,
+            reason,
+            sent=time.monotonic(),
+            is_streamed=bool(request.hints and request.hints.is_streamed),
+            in_flight=engine.in_flight - 1,
+            gauges=record.gauges,
+            stream=request.stream,
+            may_move=partial(self._retries.may_be_recalled, request, ticket),
+        )
+        request.engine, request.reason = engine.name, reason
+        request.attempts.append(attempt)
+        del request.attempts[1:-_MOST_REMEMBERED]
+        if request.is_telling:
+            record.on_send(attempt)
+        for observer in self.observers:
+            observer.on_attempt(request)
+        return Order(
+            engine.name,
+            engine.endpoint,
+            engine.base_path,
+            engine.headers | request.added_headers if request.added_headers else engine.headers,
+            opening,
+            reason,
+            turn=ticket.turn if engine.kind == "vllm" else Priority.NORMAL,
+            wants_copy=bool(self.fleet.on_trial) and _may_be_copied(request, ticket),
+        )
+
+    async def failed(self, request: Request, fault: Fault) -> bool:
+        ticket = _ticket_of(request)
+        if fault.status:
+            self._note_reply(request, fault.status)
+        try:
+            cause = await self._retries.decide(request, ticket, fault)
+        except Refusal:
+            self._end_attempt(request)
+            raise
+        if cause:
+            self._end_attempt(request)
+            self.dispatcher.release(ticket)
+            request.attempts[-1].retry_cause = cause
+            for observer in self.observers:
+                observer.on_retry(request, cause)
+            request.engine = request.reason = ""
+        return bool(cause)
+
+    def answered(self, request: Request, status: int, response_id: str | None) -> None:
+        now, attempt = self._note_reply(request, status), request.attempts[-1]
+        attempt.is_answered, request.first_byte_after = True, now - request.arrived
+        self._give_back_disk(request)
+        if status < 400 and request.is_telling:
+            _ticket_of(request).plan.on_answer()
+            self._retries.on_served(request, now)
+        if response_id:
+            request.response_id = response_id
+            self._owners.learn(response_id, attempt.engine)
+        if status == 200 and request.hints and request.hints.uuids:
+            self._uuids.learn(request.hints, attempt.engine.name)
+
+    def finished(self, request: Request, outcome: Outcome) -> None:
+        request.id, request.status = outcome.id, outcome.status
+        if request.reservation:
+            request.reservation.shrink_to(0)
+        self._give_back_disk(request)
+        if request.ticket:
+            request.queued_for += request.ticket.waited
+            if request.attempts and request.attempts[-1].may_move:  # it is still on an engine
+                self._count(request, request.ticket.plan, outcome)
+                self._retries.on_outcome(request, outcome)
+                self._end_attempt(request)
+        if not (request.at_most_once and self._follow_in_background(request)):
+            self._close(request)
+
+    async def begin_trial(self, offer: Offer) -> Trial | None:
+        return self._trials.begin(offer)
+
+    def end_trial(self, engine: str, status: int | None, symptom: Symptom | None) -> None:
+        self._trials.end(engine, status, symptom)
+
+    async def _check_model(self, request: Request, hints: RoutingHints) -> None:
+        client, catalog, model = request.client, self.catalog, hints.model
+        if not (request.stored_response or request.route == "/version"):  # these name no model
+            client.require_model(model)
+        if hints.is_unread and catalog.is_mixed:
+            message = "The fleet has several models, and this body's `model` cannot be read."
+            raise Refusal(400, "unreadable_body", message)
+        # An engine may take any name for its own model, which such a key is not allowed.
+        may_be_alias = client.models is None
+        if model and not catalog.serves(model, may_be_alias=may_be_alias):
+            await self._relist()
+            if not catalog.serves(model, may_be_alias=may_be_alias):
+                raise catalog.not_found(model)
+
+    async def _plan(self, request: Request, hints: RoutingHints) -> Plan:
+        engines = self.catalog.engines_for(hints.model)
+        response_id = request.stored_response or hints.previous_response
+        if response_id and (
+            owner := await self._owners.find(response_id, engines, request.headers)
+        ):
+            return PinnedToEngine(owner)
+        if hints.bare_uuids:
+            return self._uuids.pin(hints)
+        return Deferred(self.policy, hints, len(engines) or 1)
+
+    def _note_reply(self, request: Request, status: int) -> float:
+        request.engine_status = status
+        now = self.judge.records[request.attempts[-1].engine].heard = time.monotonic()
+        return now
+
+    def _count(self, request: Request, plan: Plan, outcome: Outcome) -> None:
+        attempt = request.attempts[-1]
+        if not outcome.relayed:
+            # A stream shows its first token at once, so one with no reply has had none.
+            size = 0 if attempt.is_streamed and not attempt.is_answered else None
+            request.estimate = estimate_usage(request, size=size)
+        elif request.is_telling and (request.engine_status or 0) < 400:
+            count_tokens(request, outcome.relayed)
+            if request.usage and request.usage.prompt:
+                plan.on_usage(request.usage.prompt)
+
+    def _end_attempt(self, request: Request) -> None:
+        attempt = request.attempts[-1]
+        attempt.may_move = None
+        self.judge.records[attempt.engine].attempts.pop(attempt, None)
+
+    def _follow_in_background(self, request: Request) -> bool:
+        """Work that outlasts its reply keeps its slot, and is reported only when it ends."""
+        # The router knows a named client's id even if that client left before the reply.
+        response_id = request.response_id or (request.opening and request.opening.response_id)
+        if not (response_id and request.estimate and RESPONSE_ID.fullmatch(response_id)):
+            return False
+
+        def on_end(usage: Usage | None) -> None:
+            request.usage, request.estimate = usage, None if usage else estimate_usage(request)
+            self._close(request)
+
+        request.is_in_background = True
+        self._background.follow(request.attempts[-1].engine, response_id, request.headers, on_end)
+        return True
+
+    def _close(self, request: Request) -> None:
+        if request.ticket:
+            self.dispatcher.release(request.ticket, request.tokens)
+        self._quotas.settle(request)
+        for observer in self.observers:
+            observer.on_finish(request)
+
+    def _give_back_disk(self, request: Request) -> None:
+        self._room_on_disk += request.spooled
+        request.spooled = 0
+
+    def _forget_cold_engines(self) -> None:
+        """An engine that was down has most likely restarted. If not, its keys still lead to it."""
+        warm = {e.name for e in self.fleet.engines if e.state not in (State.DOWN, State.STARTING)}
+        for name in self._warm - warm:
+            self.policy.forget(name)
+        self._warm = warm
+
+
+def _ticket_of(request: Request) -> Ticket[Engine]:
+    assert request.ticket, "`place` comes first"
+    return request.ticket
+
+
+def _may_be_copied(request: Request, ticket: Ticket[Engine]) -> bool:
+    return request.is_telling and not (request.at_most_once or isinstance(ticket.plan, Pinned))

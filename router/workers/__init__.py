@@ -1,0 +1,1 @@
+"""Runs the data path in several processes, before one scheduler."""

@@ -1,0 +1,120 @@
+"""A worker's process. It runs a data path for as long as the scheduler's process lives."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+from functools import partial
+from logging.handlers import QueueHandler
+from typing import Any
+
+import uvloop
+
+from ..clients.registry import ClientRegistry
+from ..config.settings import MIB, RouterSettings
+from ..config.tls import towards_engines
+from ..datapath.handler import DataPath
+from ..fleet.supervisor import supervise
+from ..upstream.pool import Pool
+from .channel import Channel
+from .lease import Lease
+from .process import release_free_memory, tune_process
+from .scheduler_end import Pulse, SchedulerEnd, WorkerCalls
+from .worker_end import RemoteScheduler
+
+_MOST_KEPT = 64 * MIB
+
+
+class _Inbox(socket.socket):
+    """Takes the place of a listening socket: the scheduler's process sends clients through it."""
+
+    taken = 0
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        note, descriptors, _, _ = socket.recv_fds(self, 1, 1)
+        if not note:  # the other end has closed, and this process is about to end
+            raise BlockingIOError
+        self.taken += 1
+        if not descriptors:
+            raise ConnectionAbortedError("no file was free for it")
+        return socket.socket(fileno=descriptors[0]), None
+
+
+class _Worker(WorkerCalls):
+    """Takes the scheduler's calls, and reports to it."""
+
+    def __init__(self, channel: Channel, inbox: _Inbox) -> None:
+        self._channel, self._inbox = channel, inbox
+        self._loop = asyncio.get_running_loop()
+
+    async def start(self, settings: RouterSettings, clients: ClientRegistry, beat: float) -> None:
+        self._lease = Lease(int(settings.max_buffered_mb * MIB))
+        self._scheduler = RemoteScheduler(self._channel, self._lease)
+        self._path = DataPath(
+            settings,
+            [self._inbox],
+            lambda: 0,  # it neither probes nor scrapes
+            scheduler=self._scheduler,
+            ask=lambda question: self._channel.ask(SchedulerEnd.answer, question),
+            clients=clients,
+            pool=Pool(towards_engines(settings)),
+        )
+        await self._path.__aenter__()
+        self._beating = supervise("pulse", partial(self._keep_beating, beat))
+
+    def set_clients(self, clients: ClientRegistry) -> None:
+        self._path.set_clients(clients)
+
+    def recall(self, number: int, is_answered: bool) -> None:
+        if stream := self._scheduler.streams.get(number):
+            stream.recall(is_answered)
+
+    async def finish_requests(self) -> None:
+        await self._path.finish_requests()
+
+    async def wind_down(self) -> None:
+        await self._path.wind_down()
+
+    async def give_up(self) -> int:
+        return await self._path.give_up()
+
+    def put_nowait(self, record: logging.LogRecord) -> None:
+        """For the log's handler, which any thread may call."""
+        self._loop.call_soon_threadsafe(self._channel.tell, SchedulerEnd.log, record)
+
+    async def _keep_beating(self, beat: float) -> None:
+        most_wanted = 0
+        while True:
+            streams = self._scheduler.streams.items()
+            pulse = Pulse(
+                {number: (each.output, each.is_backed_up) for number, each in streams},
+                self._path.connections,
+                self._inbox.taken,
+                self._path.is_held_up,
+                *self._lease.renew(),
+            )
+            self._inbox.taken = 0
+            self._lease.size = await self._channel.ask(SchedulerEnd.pulse, pulse)
+            # Or floods on one worker after another would leave each with a budget's worth.
+            if (most_wanted := max(most_wanted, pulse.wanted)) - pulse.wanted > _MOST_KEPT:
+                release_free_memory()
+                most_wanted = pulse.wanted
+            await asyncio.sleep(beat)
+
+
+async def _work(calls: socket.socket, inbox: _Inbox) -> None:
+    channel = await Channel.over(calls)
+    worker = _Worker(channel, inbox)
+    logging.getLogger().addHandler(QueueHandler(worker))  # type: ignore[arg-type]
+    await channel.serve(worker)
+    os._exit(0)  # with no scheduler, nothing here can be finished
+
+
+if __name__ == "__main__":
+    # systemd signals every process of a service, but it is the scheduler's that leads a drain.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    tune_process()
+    uvloop.run(_work(socket.socket(fileno=int(sys.argv[1])), _Inbox(fileno=int(sys.argv[2]))))

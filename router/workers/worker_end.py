@@ -1,0 +1,59 @@
+"""The scheduler, as a worker's data path sees it."""
+
+from itertools import count
+
+from ..messages import Arrival, Contents, Fault, Offer, Order, Outcome, Scheduling, Stream, Trial
+from ..upstream.errors import Symptom
+from .channel import Channel
+from .lease import Lease, LeasedRoom
+from .scheduler_end import SchedulerEnd
+
+
+class RemoteScheduler(Scheduling[int]):
+    """Sends each call over the channel. The usual request waits only for `place`."""
+
+    def __init__(self, channel: Channel, lease: Lease) -> None:
+        self.streams: dict[int, Stream] = {}
+        self._channel, self._lease = channel, lease
+        self._rooms: dict[int, LeasedRoom] = {}
+        self._numbers = count()
+
+    async def arrived(self, arrival: Arrival, stream: Stream) -> int:
+        await self._channel.keep_pace()
+        self.streams[number := next(self._numbers)] = stream
+        self._rooms[number] = LeasedRoom(self._lease, self._channel, number)
+        self._channel.tell(SchedulerEnd.arrived, number, arrival)
+        return number
+
+    async def admit(self, request: int, is_short_of_sockets: bool) -> None:
+        await self._channel.ask(SchedulerEnd.admit, request, is_short_of_sockets)
+
+    def room_for(self, request: int) -> LeasedRoom:
+        return self._rooms[request]
+
+    async def may_spool(self, request: int, model: str | None, size: int) -> bool:
+        return await self._channel.ask(SchedulerEnd.may_spool, request, model, size)
+
+    async def place(self, request: int, contents: Contents) -> Order:
+        return await self._channel.ask(SchedulerEnd.place, request, contents)
+
+    async def failed(self, request: int, fault: Fault) -> bool:
+        return await self._channel.ask(SchedulerEnd.failed, request, fault)
+
+    async def move(self, request: int) -> Order:
+        return await self._channel.ask(SchedulerEnd.move, request)
+
+    def answered(self, request: int, status: int, response_id: str | None) -> None:
+        self._channel.tell(SchedulerEnd.answered, request, status, response_id)
+
+    def finished(self, request: int, outcome: Outcome) -> None:
+        self._rooms.pop(request).shrink_to(0)
+        stream = self.streams.pop(request)
+        progress = stream.output, stream.is_backed_up
+        self._channel.tell(SchedulerEnd.finished, request, outcome, progress)
+
+    async def begin_trial(self, offer: Offer) -> Trial | None:
+        return await self._channel.ask(SchedulerEnd.begin_trial, offer)
+
+    def end_trial(self, engine: str, status: int | None, symptom: Symptom | None) -> None:
+        self._channel.tell(SchedulerEnd.end_trial, engine, status, symptom)
