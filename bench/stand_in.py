@@ -19,8 +19,6 @@ _BASE64 = re.compile(rb'base64,([^"]*)')
 class StandInServer(ABC):
     """Serves an engine's routes on loopback, for as long as its `async with` block lasts."""
 
-    stops_when_left = False  # an answer whose client has gone
-
     def __init__(self, port: int = 0) -> None:
         self.port = port
 
@@ -31,9 +29,7 @@ class StandInServer(ABC):
     async def __aenter__(self) -> Self:
         app = web.Application(client_max_size=2**30)
         app.add_routes(self._routes())
-        self._runner = web.AppRunner(
-            app, access_log=None, shutdown_timeout=0.01, handler_cancellation=self.stops_when_left
-        )
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096).start()
         self.port = self._runner.addresses[0][1]

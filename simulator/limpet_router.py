@@ -4,13 +4,14 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from unittest.mock import patch
 
 from multidict import CIMultiDict
 
 from limpet.router.clients.client import ANONYMOUS
 from limpet.router.config.address import EngineAddress
 from limpet.router.config.settings import RouterSettings
-from limpet.router.fleet.fleet import Fleet
+from limpet.router.fleet.fleet import Fleet, log
 from limpet.router.fleet.listing import Listing
 from limpet.router.fleet.location import locate
 from limpet.router.http.usage import Usage
@@ -38,7 +39,7 @@ class _Unwatched:
 def bring_up(fleet: Fleet, names: Sequence[str]) -> None:
     """Makes the fleet these engines, which take any model and have no real address."""
     address, settings = EngineAddress.model_validate("simulated.invalid"), RouterSettings()
-    with fleet.one_change():
+    with fleet.one_change(), patch.object(log, "disabled", True):  # or it would name each
         fleet.become(replace(locate(address, "flag", settings), name=name) for name in names)
         for engine in fleet.engines:
             fleet.mark_listed(engine, Listing())

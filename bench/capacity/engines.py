@@ -6,6 +6,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
 from aiohttp import web
 
@@ -19,7 +20,6 @@ _END = f"data: {json.dumps(_USAGE)}\n\ndata: [DONE]\n\n".encode()
 class _Engine(StandInServer):
     """Reports its load as vLLM does."""
 
-    stops_when_left = True
     running = waiting = tokens = 0
 
     def _routes(self) -> list[web.RouteDef]:
@@ -50,7 +50,17 @@ class StreamingEngine(_Engine):
         self._length, self._step = tokens, seconds / tokens
         self._answers = deque[_Answer]()
 
-    async def keep_stepping(self) -> None:
+    async def __aenter__(self) -> Self:
+        self._stepping = asyncio.create_task(self._keep_stepping())
+        return await super().__aenter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._stepping.cancel()
+        for answer in self._answers:
+            answer.ended.cancel()
+        await super().__aexit__()
+
+    async def _keep_stepping(self) -> None:
         due = time.monotonic()
         while True:
             await asyncio.sleep((due := due + self._step) - time.monotonic())

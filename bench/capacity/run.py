@@ -101,10 +101,9 @@ class _Benchmark:
         engines = [StreamingEngine(tokens, duration) for _ in range(_STREAMING_ENGINES)]
         bodies = [chat_body(seed, _PAGE_MB, stream=True) for seed in range(_PAGES)]
         async with AsyncExitStack() as stack:
-            for number, engine in enumerate(engines):
+            for engine in engines:
                 await stack.enter_async_context(engine)
-                await asyncio.sleep(number % 2 / _TOKENS_PER_SECOND / 3)  # so as not to be in step
-                stack.callback(asyncio.create_task(engine.keep_stepping()).cancel)
+                await asyncio.sleep(1 / _TOKENS_PER_SECOND / len(engines))  # out of step
             flags = [f"--workers={workers}"] if workers else []
             urls, is_peer = [engine.url for engine in engines], contender == "vllm-router"
             router = await stack.enter_async_context(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf, sqrt
 from operator import attrgetter
+from typing import cast
 
 from ..media.blocks import Block
 from .affinity import LONG_TEXT, Affinity
@@ -58,6 +59,8 @@ class LeastCost(Plan):
         self._engine: str | None = None  # of the latest attempt
         self._queued_on: EngineLoad | None = None
         self._queued = 0.0
+        self._ranked: object = None  # the key and the engines that `_home` is for
+        self._home: object = None
         self._sent_blocks: Sequence[Block] = ()
 
     @property
@@ -73,10 +76,7 @@ class LeastCost(Plan):
         key, follow = self._affinity.key, self._affinity.follow
 
         candidates = first_ranked(key, usable, max(_SHORTLIST, quote.replicas))
-        home = candidates[0]
-        if len(usable) < len(engines):
-            names = set(map(_NAME, usable))
-            home = first_ranked(key, [home, *(e for e in engines if e.name not in names)], 1)[0]
+        home = candidates[0] if len(usable) == len(engines) else self._home_among(engines)
         if len(candidates) < len(usable):
             candidates += self._beyond_shortlist(candidates, usable)
         wanted = candidates[0]
@@ -89,15 +89,15 @@ class LeastCost(Plan):
         return Choice(engine, reason)
 
     def worth_waiting_for(self, engines: Sequence[E], usable: Sequence[E]) -> E | None:
-        quote = self._quote
-        home = first_ranked(self._affinity.key, engines, 1)[0] if quote.at_home else None
+        quote, least_gain = self._quote, _WORTH_WAITING * sum(self._quote.prices)
+        home = self._home_among(engines) if quote.at_home > least_gain else None
 
         def cached(engine: E) -> float:
             return max(quote.held.get(engine.name, 0), quote.at_home if engine is home else 0)
 
-        holder = max(engines, key=cached)
-        gain = cached(holder) - max(map(cached, usable))
-        return holder if gain > _WORTH_WAITING * sum(quote.prices) else None
+        holders = [engine for engine in engines if engine.name in quote.held] if quote.held else []
+        holder = max([*holders, home] if home else holders, key=cached, default=None)
+        return holder if holder and cached(holder) - max(map(cached, usable)) > least_gain else None
 
     def on_answer(self) -> None:
         if self._engine is not None and (load := self._queued_on):
@@ -114,6 +114,12 @@ class LeastCost(Plan):
             load.queued_tokens = max(0, load.queued_tokens - self._queued)
             self._prefixes.settle(self._engine, self._sent_blocks, is_computed=False)
             self._queued_on = None
+
+    def _home_among(self, engines: Sequence[E]) -> E:
+        """A request that waits asks several times, and each answer hashes every engine's name."""
+        if self._ranked != (ranked := (self._affinity.key, engines)):
+            self._ranked, self._home = ranked, first_ranked(*ranked, 1)[0]
+        return cast(E, self._home)
 
     def _beyond_shortlist(self, shortlist: Sequence[E], usable: Sequence[E]) -> list[E]:
         """Those that hold the prompt, and the quietest, so that a hot key can fill any fleet."""

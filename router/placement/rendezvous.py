@@ -43,6 +43,8 @@ def first_ranked(key: int, engines: Sequence[E], count: int) -> list[E]:
         return rank(key, engines)[:count]
     prefix = key.to_bytes(8)
     draws = [xxh3_64_intdigest(prefix + engine.name.encode()) for engine in engines]
+    if count == 1 and engines:
+        return [engines[draws.index(max(draws))]]
     places: Sequence[int] = range(len(engines))
     if len(engines) > _MARGIN * count:  # draws are uniform, so most are too low to be worth sorting
         bar = 2**64 - 2**64 * _MARGIN * count // len(engines)

@@ -89,6 +89,7 @@ class Lines(Generic[E]):
         self._parked = Counter[E]()
         self._members: dict[int, frozenset[E]] = {}  # by the id of the directory's list
         self._serving: set[E] = set()  # as of the fleet's last change
+        self._uncapped: set[E] = set()  # those of them that have no limit from the operator
 
     @property
     def tickets(self) -> Collection[Ticket[E]]:
@@ -170,6 +171,7 @@ class Lines(Generic[E]):
         """Follows a change of the fleet, which now has these. Each ticket's model is known."""
         members = set(engines)
         before, self._serving = self._serving, {engine for engine in members if engine.healthy}
+        self._uncapped = {engine for engine in self._serving if engine.capacity == inf}
         joined = self._serving - before
         self._members.clear()
         for engine in joined:
@@ -247,7 +249,8 @@ class Lines(Generic[E]):
 
     def _park(self, ticket: Ticket[E], engines: Sequence[E], usable: Sequence[E]) -> bool:
         """In a full fleet the next free slot is on a random engine, which lacks the prompt."""
-        serving = [engine for engine in engines if engine.healthy and engine.capacity == inf]
+        uncapped = self._uncapped
+        serving = engines if uncapped.issuperset(engines) else [e for e in engines if e in uncapped]
         if not (serving and (holder := ticket.plan.worth_waiting_for(serving, usable))):
             return False
         # Past that it goes elsewhere, and a popular prompt gains a second engine.
