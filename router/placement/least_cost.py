@@ -9,7 +9,7 @@ from typing import cast
 from ..media.blocks import Block
 from .affinity import LONG_TEXT, Affinity
 from .load import EngineLoad, FleetLoad
-from .policy import Choice, E, Plan, Reason
+from .policy import Candidate, Choice, E, Plan, Reason
 from .prefixes import PrefixIndex
 from .rendezvous import first_ranked
 from .traffic import Traffic
@@ -17,8 +17,7 @@ from .traffic import Traffic
 # Costs are in tokens of prefill that the request waits behind. A miss costs more than its own
 # tokens: it also slows every answer that is running, and pushes something else out of the cache.
 _MISS = 4
-# These two are shares of a typical request's price.
-_RUNNING_REQUEST, _HOME_BONUS = 0.1, 0.1
+_RUNNING_REQUEST = 0.1  # of a typical request's price
 _UNSEEN_PROGRESS = 0.5  # of a prompt whose first token will not be seen, this much counts as queued
 _MOST_QUEUED = 16  # typical prices for one request, whatever its headers claim
 _ANY_ORDER = 6  # an image that hits in any later prompt is worth this much more at its home
@@ -37,7 +36,6 @@ class Quote:
     at_stake: float  # the tokens after the common prefix
     held: dict[str, float]  # of those, by engine
     at_home: float  # of those, assumed to be at its home although this router never sent them
-    replicas: int  # how many engines of its ranking are worth keeping warm for it
     lone_image: int | None  # the key of its only image, in a first turn with no session
     is_streamed: bool
     now: int
@@ -75,7 +73,7 @@ class LeastCost(Plan):
             self._affinity = Affinity(quote.lone_image, Reason.HOME, self._affinity.images)
         key, follow = self._affinity.key, self._affinity.follow
 
-        candidates = first_ranked(key, usable, max(_SHORTLIST, quote.replicas))
+        candidates = first_ranked(key, usable, _SHORTLIST)
         home = candidates[0] if len(usable) == len(engines) else self._home_among(engines)
         if len(candidates) < len(usable):
             candidates += self._beyond_shortlist(candidates, usable)
@@ -136,34 +134,27 @@ class LeastCost(Plan):
         return all(load.others_running + load.others_waiting < 1 for load in loads)
 
     def _cheapest(self, candidates: Sequence[E], wanted: E) -> E:
-        quote, loads, typical = self._quote, self._loads, self._traffic.typical_price
-        held, at_stake = quote.held, quote.at_stake
-        on_replicas = max(held.values()) if quote.replicas > 1 else 0
+        """Of those that tie, the first, and so the home."""
         mean = sum(map(_IN_FLIGHT, candidates)) / sum(map(_WEIGHT, candidates))
         cheapest, least = wanted, inf
-        for place, engine in enumerate(candidates):
-            load, running = loads[engine.name], engine.in_flight
-            if (
-                not load.is_read
-                and running > _LEAST_SLACK
-                and _is_piling_up(running, mean * engine.weight)
-            ):
-                continue  # with no gauges, its count of requests is all that can show trouble
-            cached = held.get(engine.name, 0)
-            if place < quote.replicas:
-                cached = max(cached, on_replicas)
-            cost = (load.queued_tokens if running else 0) + typical * (
-                _RUNNING_REQUEST * (running + load.extra_running) + load.extra_waiting
-            )
-            cost /= engine.weight
-            if engine is wanted:
-                cached = max(cached, quote.at_home * (_ANY_ORDER if load.hits_out_of_order else 1))
-                cost -= _HOME_BONUS * typical * self._traffic.reuse
-            # An engine whose memory is full is about to evict what it holds.
-            cost += _MISS * (at_stake - cached + at_stake * load.fullness)
-            if cost < least:
+        for engine in candidates:
+            load = self._loads[engine.name]
+            # With no gauges, its count of requests is all that can show trouble.
+            if not load.is_read and _is_piling_up(engine.in_flight, mean * engine.weight):
+                continue
+            if (cost := self._cost(engine, load, is_home=engine is wanted)) < least:
                 cheapest, least = engine, cost
         return cheapest
+
+    def _cost(self, engine: Candidate, load: EngineLoad, *, is_home: bool) -> float:
+        quote, typical = self._quote, self._traffic.typical_price
+        cached = quote.held.get(engine.name, 0)
+        if is_home:
+            cached = max(cached, quote.at_home * (_ANY_ORDER if load.hits_out_of_order else 1))
+        queued = (load.queued_tokens if engine.in_flight else 0) + typical * load.extra_waiting
+        running = _RUNNING_REQUEST * typical * (engine.in_flight + load.extra_running)
+        missed = _MISS * (quote.at_stake - cached)
+        return (queued + running) / engine.weight + missed
 
     def _explain(self, engine: E, home: E, wanted: E) -> Reason:
         held, images = self._quote.held, self._affinity.images

@@ -7,7 +7,6 @@ from .gauges import Gauges
 
 _SMOOTHING = 0.3  # a reading is seconds old, so only what lasts for several counts in full
 _ALONE_FROM = 0.75  # of the engines' requests; two routers would each have half
-_FULL_FROM = 0.9  # of KV memory
 _UNKNOWN_KV_TOKENS = 500_000
 
 
@@ -19,7 +18,6 @@ class EngineLoad:
     # How many more requests of others it has than its peers do, beyond chance.
     extra_running: float = 0
     extra_waiting: float = 0
-    fullness: float = 0  # from 0, while its KV memory has room, to 1
     kv_tokens: float = _UNKNOWN_KV_TOKENS
     hits_out_of_order: bool = True  # until it says otherwise, since that errs towards hits
     is_read: bool = False
@@ -49,8 +47,6 @@ class FleetLoad(dict[str, EngineLoad]):
         self._read += not load.is_read
         load.is_read, load.hits_out_of_order = True, gauges.hits_out_of_order
         load.kv_tokens = gauges.kv_tokens or _UNKNOWN_KV_TOKENS
-        fullness = min(1, max(0, (gauges.kv_usage or 0) - _FULL_FROM) / (1 - _FULL_FROM))
-        load.fullness += _SMOOTHING * (fullness - load.fullness)
         if total:
             self._count_share(min(own, total), total)
         elif self.own_share is None and gauges.hits_out_of_order:
@@ -74,7 +70,7 @@ class FleetLoad(dict[str, EngineLoad]):
             self._read -= 1
             self._running -= load.others_running
             self._waiting -= load.others_waiting
-            load.others_running = load.others_waiting = load.fullness = 0
+            load.others_running = load.others_waiting = 0
             load.extra_running = load.extra_waiting = 0
             load.is_read = False
 

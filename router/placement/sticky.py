@@ -18,9 +18,6 @@ from .simple import LeastLoaded
 from .traffic import Traffic
 
 _MOST_MODELS = 1024
-# A prefix may be kept on this many engines for each engine's worth of requests that it draws.
-_REPLICAS_PER_SHARE = 8
-_FEW_REQUESTS = 64  # among fewer, one burst would pass for a popular prefix
 
 
 class Sticky(Policy):
@@ -59,7 +56,6 @@ class Sticky(Policy):
         traffic.count(sum(prices), min(1, reused / at_stake) if at_stake else 1)
 
         at_home = self._assume_at_home(affinity, traffic, at_stake, reused)
-        replicas = self._replicas(known[common], fleet_size) if held and known[common:] else 1
         is_lone = len(hints.media) == 1 and not hints.is_follow_up and hints.session is None
         lone_image = hints.media[0] if is_lone else None
         quote = Quote(
@@ -68,7 +64,6 @@ class Sticky(Policy):
             at_stake,
             held,
             at_home,
-            replicas,
             lone_image,
             hints.is_streamed,
             history.now,
@@ -129,9 +124,3 @@ class Sticky(Policy):
             if affinity.follow and not self._loads.hits_out_of_order(affinity.follow):
                 return reused
         return max(reused, traffic.reuse * at_stake)
-
-    def _replicas(self, prefix: Prefix, fleet_size: int) -> int:
-        if self._history.requests < _FEW_REQUESTS:
-            return 1
-        share = (prefix.uses - 2) / self._history.requests  # two uses are no sign of popularity
-        return 1 + max(0, int(_REPLICAS_PER_SHARE * share * fleet_size))

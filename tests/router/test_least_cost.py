@@ -190,7 +190,7 @@ def test_on_an_idle_fleet_one_image_goes_home_whatever_came_before(is_alone):
         assert router.ask(manual("all", image_part(page))) is router.home(page)
 
 
-@pytest.mark.parametrize("reading", [{"running": 100}, {"waiting": 20}, {"kv_usage": 1}])
+@pytest.mark.parametrize("reading", [{"running": 100}, {"waiting": 20}])
 def test_work_that_passed_no_router_is_avoided_until_it_ends(reading):
     router = Router()
     busy = router.engines[0]
