@@ -59,6 +59,12 @@ class Channel:
             raise result
         return result
 
+    def flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        if unsent and not self._writer.is_closing():
+            batch = pickle.dumps(unsent, pickle.HIGHEST_PROTOCOL)
+            self._writer.write(len(batch).to_bytes(_LENGTH) + batch)
+
     async def keep_pace(self) -> None:
         """Waits while the other end is far behind, so that what is unsent stays bounded."""
         await self._writer.drain()
@@ -108,10 +114,5 @@ class Channel:
 
     def _send(self, *message: object) -> None:
         if not self._unsent:
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self.flush)
         self._unsent.append(message)
-
-    def _flush(self) -> None:
-        batch, self._unsent = pickle.dumps(self._unsent, pickle.HIGHEST_PROTOCOL), []
-        if not self._writer.is_closing():
-            self._writer.write(len(batch).to_bytes(_LENGTH) + batch)

@@ -16,12 +16,15 @@ class RemoteScheduler(Scheduling[int]):
         self.streams: dict[int, Stream] = {}
         self._channel, self._lease = channel, lease
         self._rooms: dict[int, LeasedRoom] = {}
+        self._capped: set[int] = set()  # those whose clients have a `max_concurrent`
         self._numbers = count()
 
     async def arrived(self, arrival: Arrival, stream: Stream) -> int:
         await self._channel.keep_pace()
         self.streams[number := next(self._numbers)] = stream
         self._rooms[number] = LeasedRoom(self._lease, self._channel, number)
+        if arrival.client.max_concurrent:
+            self._capped.add(number)
         self._channel.tell(SchedulerEnd.arrived, number, arrival)
         return number
 
@@ -51,6 +54,10 @@ class RemoteScheduler(Scheduling[int]):
         stream = self.streams.pop(request)
         progress = stream.output, stream.is_backed_up
         self._channel.tell(SchedulerEnd.finished, request, outcome, progress)
+        if request in self._capped:
+            # Ahead of the reply, or the client's next request could find its place still taken.
+            self._capped.remove(request)
+            self._channel.flush()
 
     async def begin_trial(self, offer: Offer) -> Trial | None:
         return await self._channel.ask(SchedulerEnd.begin_trial, offer)

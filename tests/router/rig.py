@@ -25,6 +25,8 @@ ADMIN_KEY, METRICS_KEY = "admin-secret", "metrics-secret"
 
 # For a test whose result could differ when the two halves are in different processes.
 in_both_modes = pytest.mark.parametrize("rig", [1, 2], indirect=True, ids="workers={}".format)
+# For one that patches the data path, which `TEST_WORKERS` would put out of its reach.
+in_one_process = pytest.mark.parametrize("rig", [1], indirect=True, ids=["alone"])
 
 
 @dataclass

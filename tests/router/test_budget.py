@@ -6,7 +6,7 @@ import pytest
 
 from tests.bodies import chat, encode, image
 from tests.router.faults import head, until_nothing_is_held
-from tests.router.rig import in_both_modes
+from tests.router.rig import in_both_modes, in_one_process
 from tests.waiting import until
 
 BODY = encode(chat(image(1, 750_000)))
@@ -114,6 +114,7 @@ async def test_the_spool_is_bounded_and_gets_its_room_back(rig):
     assert {reply.status for reply in await asyncio.gather(*replies)} == {200}
 
 
+@in_one_process
 async def test_with_nowhere_to_spool_clients_wait(rig, monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     release, _, replies = await flood_one_of_two_models(rig, 10)

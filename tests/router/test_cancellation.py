@@ -10,6 +10,7 @@ import pytest
 from limpet.router.datapath.forwarder import Forwarder
 from tests.bodies import chat, encode, image
 from tests.router.faults import hang_up_on_request, head, stream, until_nothing_is_held
+from tests.router.rig import in_one_process
 from tests.waiting import until
 
 BODY = encode(chat(image(1, 300_000)))
@@ -67,6 +68,7 @@ def cancelled_at(coroutine, pause, *, once_woken):
 
 
 @pytest.mark.parametrize("once_woken", [False, True])
+@in_one_process
 async def test_cancellation_at_every_await_leaves_nothing_held(rig, monkeypatch, once_woken):
     await rig.start(4, max_in_flight=1, max_buffered_mb=0.3, queue_timeout=30)
     busy, dying, failing, last = rig.ranking(image(1, 300_000))

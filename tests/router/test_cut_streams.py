@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from limpet.router.http.sse import EventSplitter
 from tests.bodies import chat
 from tests.router.faults import EVENTS, stream, until_nothing_is_held
-from tests.router.rig import CHAT
+from tests.router.rig import CHAT, in_one_process
 
 QUESTION = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
 
@@ -50,6 +50,7 @@ async def anthropic_messages(url):
         (anthropic_messages, event("message_start", message={}), anthropic.APIError),
     ],
 )
+@in_one_process
 async def test_the_sdks_raise_on_a_cut_stream(
     rig, silence_clock, monkeypatch, client, first, error, half_an_event, ending
 ):

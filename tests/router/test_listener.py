@@ -11,7 +11,7 @@ import uvloop
 
 from tests.bodies import chat, encode
 from tests.router.faults import head, stream
-from tests.router.rig import ADMIN_KEY, Rig
+from tests.router.rig import ADMIN_KEY, Rig, in_one_process
 from tests.router.test_process import start_process
 from tests.waiting import PATIENCE, until
 
@@ -122,6 +122,7 @@ async def test_1000_kept_alive_clients_at_once_are_served_with_512_files(rig):
     assert await rig.metric("limpet_retries_total") == 0
 
 
+@in_one_process
 async def test_a_paused_router_keeps_room_for_the_call_that_resumes_it(rig, monkeypatch):
     monkeypatch.setattr("limpet.router.datapath.acceptor._places_beside", lambda _: 12)
     await rig.start(1, admin_key=ADMIN_KEY)

@@ -11,7 +11,7 @@ from limpet.router.operations.metrics import Metrics
 from limpet.router.scheduler.token_bucket import TokenBucket
 from tests.bodies import chat
 from tests.router.faults import stream
-from tests.router.rig import ADMIN_KEY, CHAT
+from tests.router.rig import ADMIN_KEY, CHAT, in_one_process
 from tests.waiting import until
 
 
@@ -49,6 +49,7 @@ def finished(monkeypatch):
     return seen
 
 
+@in_one_process
 async def test_a_key_names_its_client_and_never_reaches_an_engine(rig, finished):
     await rig.start(1, api_key=["plain-key"], clients=[named("a", weight=3), named("b")])
     assert (await ask(rig, "a")).status == (await ask(rig, "plain")).status == 200
@@ -72,6 +73,7 @@ async def test_an_engine_that_wants_the_clients_own_key_is_down(rig, caplog):
     await until(lambda: "set --engine-api-key" in caplog.text)
 
 
+@in_one_process
 async def test_the_header_sets_a_priority_up_to_the_keys_own(rig, finished):
     clients = [named("people", priority="High"), named("batch", priority="low")]
     await rig.start(1, api_key=["plain-key"], clients=clients)
@@ -142,6 +144,7 @@ async def test_requests_at_once_are_limited_for_each_client(rig):
     assert (await ask(rig, "a")).status == 200
 
 
+@in_one_process
 async def test_every_ending_gives_back_its_place(rig, finished, monkeypatch):
     await rig.start(1, clients=[named("a", max_concurrent=1, models="m")], max_body_mb=0.01)
     [engine] = rig.engines

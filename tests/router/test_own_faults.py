@@ -10,6 +10,7 @@ from limpet.router.fleet.listing import Listings
 from limpet.router.scheduler.scheduler import Scheduler
 from tests.bodies import chat
 from tests.router.faults import stream, until_nothing_is_held
+from tests.router.rig import in_one_process
 from tests.waiting import until
 
 
@@ -29,6 +30,7 @@ async def test_a_bug_is_a_500(rig, monkeypatch, caplog, tmp_path):
     await until_nothing_is_held(rig)
 
 
+@in_one_process
 async def test_a_bug_in_a_stream_is_a_500_and_cuts_the_stream(rig, monkeypatch):
     await rig.start(1)
     stream(rig.engines[0], b"data: 1\n\n")

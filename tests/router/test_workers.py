@@ -64,6 +64,13 @@ async def test_connections_spread_and_share_one_quota_pause_and_log(rig, tmp_pat
         assert await rig.metric("process_resident_memory_bytes", process=process) > 0
 
 
+async def test_a_client_that_keeps_to_its_limit_is_not_refused_by_the_next_worker(rig):
+    await rig.start(1, workers=2, clients=[{"name": "ocr", "api_key": "k", "max_concurrent": 1}])
+    for reader, writer, _ in await connect_to_each(rig, 2) * 100:
+        writer.write(request(encode(chat()), "x-api-key: k"))
+        assert b" 200 " in await reader.readuntil(b"}")
+
+
 async def test_a_key_that_is_withdrawn_is_refused_by_every_worker(rig, tmp_path):
     (file := tmp_path / "key").write_text("old")
     await rig.start(1, workers=2, clients=[{"name": "ocr", "api_key_file": file}])
