@@ -94,13 +94,25 @@ class SeatedEngine(_Engine):
     def __init__(self, seats: int, seconds: float) -> None:
         super().__init__()
         self._seats, self._seconds = asyncio.Semaphore(seats), seconds
+        self._work: set[asyncio.Task[None]] = set()
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._work:
+            task.cancel()
+        await asyncio.gather(*self._work, return_exceptions=True)
+        await super().__aexit__()
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         with suppress(ConnectionError):
             await request.read()
+        self._work.add(task := asyncio.create_task(self._take_a_seat()))
+        task.add_done_callback(self._work.discard)
+        await task
+        return web.Response(body=ANSWER, content_type="application/json")
+
+    async def _take_a_seat(self) -> None:
         self.waiting += 1
         async with self._seats:
             self.waiting, self.running = self.waiting - 1, self.running + 1
             await asyncio.sleep(self._seconds)
             self.running, self.tokens = self.running - 1, self.tokens + 1
-        return web.Response(body=ANSWER, content_type="application/json")
