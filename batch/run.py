@@ -71,6 +71,7 @@ class _Status(msgspec.Struct):
     engines: list[_Engine]
     waiting: list[_Waiting]
     cache_salt: str | None
+    aliases: dict[str, str]
 
 
 async def run_job(
@@ -209,7 +210,8 @@ class _Run:
         if status.verdict not in ("serving", "degraded"):
             self.tally.obstacle = f"the router is {status.verdict}"
         serving = [engine for engine in status.engines if engine.limit != 0]
-        ours = [each for each in serving if not self._job.models.isdisjoint(each.models)] or serving
+        models = {status.aliases.get(model or "", model) for model in self._job.models}
+        ours = [each for each in serving if not models.isdisjoint(each.models)] or serving
         self._lanes.set_engines({each.name: each.weight for each in ours}, status.cache_salt)
         waiting = sum(row.requests for row in status.waiting if row.priority == Priority.LOW)
         waiting = min(opened, waiting + self._sender.retrying)

@@ -11,7 +11,8 @@ class Commands(click.Group):
     """Imports a command's module only when it is used, so that `route` needs no torch."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return ["up", "route", "engine", "batch", "status", "check", "where", "replay", "bench"]
+        serving = ["up", "route", "engine", "batch"]
+        return [*serving, "status", "admin", "check", "where", "replay", "bench"]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def route(**flags: Any) -> None:
     """Run the router in front of engines that you start yourself."""
     never_block_on_stderr()
-    given = Given(flags, only_in_file=["engines", "clients"])
+    given = Given(flags, only_in_file=["engines", "clients", "aliases"])
     settings = given.parse(RouterSettings)
     set_log_level(given)
     if not (settings.engine or settings.config or settings.admin_key):

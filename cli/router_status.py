@@ -18,7 +18,7 @@ _PATIENCE = 10
 _LONGEST_REPLY = 64 * 2**20
 
 
-def _base_url(text: str) -> str:
+def base_url(text: str) -> str:
     """Also takes what a user is likely to paste: a client's base URL, or the page's."""
     try:
         url = URL(text if "://" in text else f"http://{text}")
@@ -33,7 +33,7 @@ def _base_url(text: str) -> str:
 class Target(BaseModel):
     """The router to ask, and the key to ask with."""
 
-    router: Annotated[str, AfterValidator(_base_url)] = Field(
+    router: Annotated[str, AfterValidator(base_url)] = Field(
         default="http://127.0.0.1:8000", description="The router's URL."
     )
     # A list, so that the variable that the router was started with serves here too.
@@ -188,6 +188,7 @@ class RouterStatus:
     requests: Requests
     uncached: list[UncachedRequests]
     cache_salt: str | None  # of the key that asked
+    aliases: dict[str, str]
 
     @property
     def members(self) -> list[EngineStatus]:
@@ -198,18 +199,8 @@ def fetch_status(target: Target) -> tuple[RouterStatus, Any]:
     """The status, and the document as it came. Raises a ClickException of one line."""
     try:
         code, body = uvloop.run(_get(target))
-    except aiohttp.ClientConnectorCertificateError as error:
-        cause = getattr(error.certificate_error, "verify_message", "it is invalid")
-        advice = "To trust its authority, name that in SSL_CERT_FILE"
-        problem = f"has an untrusted certificate ({cause}). {advice}"
-    except aiohttp.ClientSSLError:
-        problem = "does not speak TLS. Try http://"
-    except TimeoutError:
-        problem = f"did not answer within {_PATIENCE} s"
-    except (aiohttp.ClientConnectorError, aiohttp.InvalidURL, UnicodeError):
-        problem = "cannot be reached. Start a router there, or name another with --router"
-    except aiohttp.ClientError:
-        problem = "gave no HTTP answer. It is not Limpet, or it wants https://"
+    except (aiohttp.ClientError, TimeoutError, UnicodeError) as error:
+        problem = explain_failure(error)
     else:
         try:
             document = json.loads(body)
@@ -217,6 +208,22 @@ def fetch_status(target: Target) -> tuple[RouterStatus, Any]:
         except (ValueError, RecursionError):
             problem = _explain(code, target)
     raise click.ClickException(f"{target.name} {problem}.")
+
+
+def explain_failure(error: Exception) -> str:
+    """Why a call to a router got no answer, in words that follow the router's name."""
+    match error:
+        case aiohttp.ClientConnectorCertificateError():
+            cause = getattr(error.certificate_error, "verify_message", "it is invalid")
+            advice = "To trust its authority, name that in SSL_CERT_FILE"
+            return f"has an untrusted certificate ({cause}). {advice}"
+        case aiohttp.ClientSSLError():
+            return "does not speak TLS. Try http://"
+        case TimeoutError():
+            return f"did not answer within {_PATIENCE} s"
+        case aiohttp.ClientConnectorError() | aiohttp.InvalidURL() | UnicodeError():
+            return "cannot be reached. Start a router there, or name another with --router"
+    return "gave no HTTP answer. It is not Limpet, or it wants https://"
 
 
 def _explain(code: int, target: Target) -> str:

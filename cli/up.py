@@ -74,7 +74,7 @@ def up(line: CommandLine, /, **flags: Any) -> None:
     """
     never_block_on_stderr()
     flags["allowed_origins"] = tuple(_origins(flags["allowed_origins"]))
-    given = Given(flags, only_in_file=["clients"])
+    given = Given(flags, only_in_file=["clients", "aliases"])
     chosen, settings = given.parse(UpSettings), given.parse(RouterSettings)
     set_log_level(given)
     named = _named_keys(given, settings)
@@ -104,8 +104,10 @@ def up(line: CommandLine, /, **flags: Any) -> None:
         }
     )
     if settings.config and not settings.config.is_file():  # a pipe, which cannot be read again
-        if named is not None:
-            raise click.UsageError("--config: to hold clients, it must be a regular file")
+        if named is not None or (given.file and given.file.values.get("aliases")):
+            raise click.UsageError(
+                "--config: to hold clients or aliases, it must be a regular file"
+            )
         settings = settings.model_copy(update={"config": None})
     uvloop.run(_serve(settings, children, model, needs_key))
 

@@ -71,7 +71,7 @@ def vllm_engines(
     flags.warn_of_losses(len(shares))
     if added := default_flags(vllm, flags, inherited, shares, given.parse(RouterSettings)):
         log.info("Running vLLM %s with your flags and %s", vllm.version, shlex.join(added))
-    command = [program, "serve", model, *added, *flags.arguments, "--host", LOOPBACK, "--port"]
+    command = [program, "serve", model, *added, *flags.arguments]
 
     keys = {KEY_VARIABLE: key, "HF_TOKEN": flags.hub_token}
     common = _fit_to_inherit(inherited) | {name: value for name, value in keys.items() if value}
@@ -79,7 +79,10 @@ def vllm_engines(
     # vLLM takes no socket from its parent, so it binds beside the reservation.
     for number, (name, reservation, share) in enumerate(places_for(shares, hand_over=False)):
         port, environment = reservation.port, common | _kept_apart(common, name, number)
-        children.append(Child(name, port, [*command, str(port)], environment, share, reservation))
+        own = [*flags.own_arguments(name, number, len(shares)), "--host", LOOPBACK, "--port"]
+        children.append(
+            Child(name, port, [*command, *own, str(port)], environment, share, reservation)
+        )
     return children
 
 

@@ -1,10 +1,10 @@
-"""Decides what each flag means for independent `vllm serve` processes. Written for vLLM 0.35."""
+"""Decides what each flag means for independent `vllm serve` processes. Written for vLLM 0.36."""
 
 import json
 import logging
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -40,6 +40,8 @@ _PROCESSOR_CACHE = "--mm-processor-cache-gb"
 _EXECUTOR = "--distributed-executor-backend"
 _MEDIA_LIMITS = "--limit-mm-per-prompt"
 _HUB_TOKEN = "--hf-token"
+_BY_GPU = ("--numa-bind-nodes", "--numa-bind-cpus")  # lists, with an item for each GPU
+_SHARED_MEMORY = "--mm-shm-cache-buffer-name"
 
 # Limpet has defaults for the first six, which give way to the user's use of any of these.
 SHUTDOWN_TIMEOUT = "--shutdown-timeout"
@@ -71,7 +73,7 @@ _READ_HERE = {
     *_SHORT.values(),
     *_NO_PREFIX_CACHE,
     *_REFUSED,
-    *(_PROCESSOR_CACHE, _EXECUTOR, _MEDIA_LIMITS, _HUB_TOKEN),
+    *(_PROCESSOR_CACHE, _EXECUTOR, _MEDIA_LIMITS, _HUB_TOKEN, _SHARED_MEMORY, *_BY_GPU),
     *(SHUTDOWN_TIMEOUT, UNLOGGED_PATHS, ENCODER_CACHE, MEMORY_FRACTION, STEP_TOKENS),
     *(CACHED_TOKENS, NO_CACHED_TOKENS, SCHEDULING_POLICY, *OTHER_MEMORY_SIZES),
 }
@@ -88,6 +90,16 @@ class VllmFlags:
     @property
     def gpus_per_engine(self) -> int:
         return math.prod(_size(flag) for flag in map(self.last_given.get, _GPU_FACTORS) if flag)
+
+    def own_arguments(self, engine: str, number: int, engines: int) -> Iterator[str]:
+        """One engine's part of the flags that would make several collide."""
+        if flag := self.last_given.get(_SHARED_MEMORY):
+            yield from (_SHARED_MEMORY, f"{''.join(flag.values)}-{engine}")
+        each = self.gpus_per_engine
+        for name in filter(self.last_given.__contains__, _BY_GPU):
+            if len(items := _items(self.last_given[name])) < engines * each:
+                raise click.UsageError(f"{name} needs an item for each of {engines * each} GPUs")
+            yield from (name, *items[number * each : (number + 1) * each])
 
     def warn_of_losses(self, engines: int) -> None:
         turned_off = [self.last_given.get(name) for name in _NO_PREFIX_CACHE]
@@ -113,7 +125,7 @@ def read_vllm_flags(flags: Iterable[Flag], limpets: Collection[str]) -> VllmFlag
             result.arguments += _limits_as_json(flag)
         elif name == "--log-level":  # Limpet takes any case, but vLLM only upper case
             result.arguments += [flag.spelling, *map(str.upper, flag.values)]
-        else:
+        elif name not in (_SHARED_MEMORY, *_BY_GPU):
             result.arguments += flag.words
     return result
 
@@ -121,7 +133,7 @@ def read_vllm_flags(flags: Iterable[Flag], limpets: Collection[str]) -> VllmFlag
 def _full_name(flag: Flag, limpets: Collection[str]) -> str:
     """vLLM takes the start of a flag's name for the whole, and `-n2` for `-n 2`."""
     name = re.sub(r"^(-[nr])\d+$", r"\1", flag.name)
-    names = {*_READ_HERE, *_SHORT, *limpets}
+    names = {*_READ_HERE, *_SHORT, *limpets, "--numa-bind"}  # the last is no abbreviation
     matches = [name] if name in names else [full for full in names if full.startswith(name)]
     if len(matches) > 1 or any(full in limpets for full in matches):
         raise click.UsageError(f"write {flag.spelling} in full: {' or '.join(sorted(matches))}")
@@ -136,6 +148,14 @@ def _check_allowed(name: str, flag: Flag) -> None:
         reason = f"that executor places workers by itself; {_KEEP_WHOLE}"
     if reason:
         raise click.UsageError(f"{flag.spelling} cannot be used here: {reason}")
+
+
+def _items(flag: Flag) -> list[str]:
+    """vLLM takes a list as words, or as JSON."""
+    with suppress(ValueError):
+        if isinstance(items := json.loads(" ".join(flag.values)), list):
+            return list(map(str, items))
+    return flag.values
 
 
 def _size(flag: Flag) -> int:

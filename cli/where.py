@@ -43,7 +43,7 @@ def where(image: str, model: str | None, **flags: Any) -> None:
     router, _ = fetch_status(target)
     if router.cache_salt:
         key = salted(key, digest_salt(router.cache_salt))
-    ranking = rank(key, _engines_for(model, router.members))
+    ranking = rank(key, _engines_for(model and router.aliases.get(model, model), router.members))
     usable = [engine for engine in ranking if engine.has_room]
 
     choice = None

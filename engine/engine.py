@@ -29,6 +29,7 @@ class Engine:
         self.context_length = model.context_length
         self.generation_config: Mapping[str, object] = model.network.generation_config.to_dict()
         self.metrics = metrics = Metrics()
+        self.metrics.seats.set(settings.max_num_seqs)
         loop = asyncio.get_running_loop()
         self.crash: asyncio.Future[BaseException] = loop.create_future()
         self._model = model

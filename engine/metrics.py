@@ -37,6 +37,8 @@ class Metrics:
         self.prefix_capacity = self._gauge("prefix_cache_capacity_bytes", "That cache's budget.")
         self.kv_bytes = self._gauge("kv_cache_bytes", "Held by running requests alone.")
         self.kv_capacity = self._gauge("kv_cache_capacity_bytes", "Running requests' budget.")
+        self.kv_tokens = self._gauge("kv_cache_capacity_tokens", "Both budgets, in tokens.")
+        self.seats = self._gauge("seats", "The most answers that it writes at once.")
         self.preemptions = self._counter("preemptions", "Answers paused for lack of memory.")
         self.batch_size = self._histogram("batch_sequences", "Sequences in a step.", _SIZES)
         self.running = self._gauge("requests_running", "Requests that are producing tokens.")

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+Ending = Literal["new turn", "closed", "continued"]  # what follows a prompt's last message
 Kind = Literal["image", "video"]
 FinishReason = Literal["stop", "length"]
 
@@ -75,6 +76,8 @@ class Chat:
     sampling: SamplingParams
     cache_salt: str | None = None
     processor_kwargs: Mapping[str, object] = field(default_factory=dict)
+    template_kwargs: Mapping[str, object] = field(default_factory=dict, repr=False)
+    ending: Ending = "new turn"
 
     @property
     def salt(self) -> bytes:

@@ -95,8 +95,14 @@ def _share_one_heap() -> None:
 
 def _listen(settings: EngineSettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    address, takes_both = (settings.host, settings.port), settings.host == "::"
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
+        return socket.create_server(
+            address,
+            family=family,
+            backlog=_BACKLOG,
+            dualstack_ipv6=takes_both and socket.has_dualstack_ipv6(),
+        )
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
         raise StartupError(f"cannot listen on {settings.host}:{settings.port}: {cause}") from error

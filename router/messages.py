@@ -34,11 +34,11 @@ class Arrival:
     client: Client
     priority: Priority
     headers: CIMultiDict[str]  # those that an engine would get
-    method: str = "POST"
-    scheme: str = "http"
-    peer: str | None = None
-    stored_response: str | None = None  # the id in its path
-    has_our_key: bool = False  # which must not reach an engine
+    method: str
+    scheme: str
+    peer: str | None
+    stored_response: str | None  # the id in its path
+    has_our_key: bool  # which must not reach an engine
 
 
 class Contents(NamedTuple):
@@ -57,7 +57,7 @@ class Order(NamedTuple):
     engine: str
     endpoint: Endpoint
     base_path: str
-    headers: dict[str, str]  # in place of the client's own
+    headers: dict[str, str]  # in place of the client's own. An empty one only removes that.
     opening: bytes = b""  # what goes before a named client's body
     reason: str = ""
     turn: Priority = Priority.NORMAL  # its place in the engine's own queue
@@ -76,6 +76,7 @@ class Fault(NamedTuple):
         "comments",  # its stream has had nothing else, for as long as they can be held back
         "busy",
         "cache_miss",
+        "too_long",  # for that engine's context
         "error",  # any other status from 400 up
     ]
     status: int | None = None  # even if a 200 hid it
@@ -125,7 +126,7 @@ class Question(NamedTuple):
     path: str
     viewer: Viewer = Viewer()
     headers: CIMultiDict[str] | None = None  # for engines that want the client's own key
-    parameters: tuple[str, ...] = ()
+    parameters: tuple[tuple[str, str], ...] = ()
     body: bytes = b""
 
 

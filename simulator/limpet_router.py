@@ -24,7 +24,19 @@ from limpet.router.upstream.pool import Pool
 from .routers import Placement, RouterModel
 from .traffic import Request
 
-_ARRIVAL = Arrival("", 0, "/v1/chat/completions", ANONYMOUS, ANONYMOUS.priority, CIMultiDict())
+_ARRIVAL = Arrival(
+    id="",
+    arrived=0,
+    route="/v1/chat/completions",
+    client=ANONYMOUS,
+    priority=ANONYMOUS.priority,
+    headers=CIMultiDict(),
+    method="POST",
+    scheme="http",
+    peer=None,
+    stored_response=None,
+    has_our_key=False,
+)
 
 
 class _Unwatched:

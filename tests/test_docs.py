@@ -21,7 +21,9 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 def commands(group=limpet, prefix="limpet"):
     for name in group.list_commands(None):
         command = group.get_command(None, name)
-        if isinstance(command, click.Group):
+        if name == "admin":  # its commands share one section, and `pause` has all of their flags
+            yield f"{prefix} {name}", command.commands["pause"]
+        elif isinstance(command, click.Group):
             yield from commands(command, f"{prefix} {name}")
         else:
             yield f"{prefix} {name}", command

@@ -52,6 +52,7 @@ class Api:
             access_log=None,
             handler_cancellation=True,  # This is how a client that hangs up stops its work.
             read_bufsize=FIRST_PIECE,
+            max_field_size=2**16 + 2**10,  # A router passes on cookies and tokens of up to 64 KiB.
             # The time to discard a refused body: most clients read no reply until it is sent.
             lingering_time=PATIENCE,
         )

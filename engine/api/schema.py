@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from ..errors import RequestError, unsupported
-from ..records import Chat
+from ..records import Chat, Ending
 from .messages import ChatMessage
 from .parameters import Parameters
 
@@ -26,10 +26,7 @@ _IGNORED = {
 }
 # Features that the engine lacks, with the values that ask nothing of it. Many clients send these.
 _NEUTRAL_VALUES: dict[str, list[object]] = {
-    "add_generation_prompt": [True],
     "best_of": [1],
-    "chat_template_kwargs": [{}],
-    "continue_final_message": [False],
     "echo": [False],
     "function_call": ["none", "auto"],
     "functions": [[]],
@@ -72,6 +69,9 @@ class ChatRequest(Parameters):
     return_token_ids: bool = False
     cache_salt: str | None = None
     mm_processor_kwargs: dict[str, Any] = Field(default={}, max_length=64)
+    chat_template_kwargs: dict[str, Any] = Field(default={}, max_length=64)
+    add_generation_prompt: bool | None = None  # by default, unless the last message is continued
+    continue_final_message: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -88,7 +88,22 @@ class ChatRequest(Parameters):
         """Call this off the event loop: checking a `response_format` schema can be slow."""
         self._refuse_what_cannot_be_honoured()
         messages = (message.to_message(f"messages[{i}]") for i, message in enumerate(self.messages))
-        return Chat(tuple(messages), self.to_sampling(), self.cache_salt, self.mm_processor_kwargs)
+        return Chat(
+            tuple(messages),
+            self.to_sampling(),
+            self.cache_salt,
+            self.mm_processor_kwargs,
+            self.chat_template_kwargs,
+            self._ending(),
+        )
+
+    def _ending(self) -> Ending:
+        if not self.continue_final_message:
+            return "closed" if self.add_generation_prompt is False else "new turn"
+        if self.add_generation_prompt:
+            name = "continue_final_message"
+            raise RequestError(f"{name}: add_generation_prompt must then be false", param=name)
+        return "continued"
 
     def _refuse_what_cannot_be_honoured(self) -> None:
         for name, value in (self.model_extra or {}).items():

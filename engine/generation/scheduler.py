@@ -46,6 +46,7 @@ class Scheduler:
         metrics.prefix_capacity.set(size * memory.prefix_tokens)
         metrics.prefix_bytes.set_function(lambda: size * len(self._prefixes))
         metrics.kv_capacity.set(size * memory.running_tokens)
+        metrics.kv_tokens.set(memory.running_tokens + memory.prefix_tokens)
         metrics.kv_bytes.set_function(lambda: size * (self._slots.in_use - len(self._prefixes)))
 
     @property

@@ -1,15 +1,20 @@
 """From messages to token ids, through the model's own chat template."""
 
+import inspect
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jinja2 import TemplateError
+from transformers import ProcessorMixin
 
 from ..errors import RequestError, one_line
 from ..records import Chat, EncodedMedia, Kind, MediaRef, Message, Prompt
 from .loading import LoadedModel
 from .prompt_tokenizer import PromptTokenizer
+
+_LONGEST_VARIABLES = 65_536
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,10 @@ class PromptBuilder:
         self._tokenizer = PromptTokenizer(
             processor.tokenizer, str(processor.chat_template), self._placeholders.values()
         )
+        self._template_words = frozenset(re.findall(r"\w+", str(processor.chat_template)))
+        # These would reach transformers as options, or replace what it gives the template.
+        options = inspect.signature(ProcessorMixin.apply_chat_template).parameters
+        self._reserved = {"messages", *options, *processor.tokenizer.special_tokens_map}
         self._max_characters = model.context_length * self._tokenizer.longest_token
 
     def draft(self, chat: Chat) -> Draft:
@@ -42,7 +51,7 @@ class PromptBuilder:
         characters = sum(len(part) for part in parts if isinstance(part, str))
         if characters > self._max_characters:
             raise self._too_long(f"the prompt has {characters:,} characters")
-        text = self._render(chat.messages)
+        text = self._render(chat)
         media = self._in_prompt_order(chat.media, text)
         draft = Draft(text, self._tokenizer.encode(text), media, chat.sampling.max_tokens)
         self.require_room(draft, len(draft.token_ids))
@@ -70,17 +79,40 @@ class PromptBuilder:
         if not self.has_room(draft, prompt_tokens):
             raise self._too_long(f"the prompt alone has at least {prompt_tokens:,} tokens")
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, chat: Chat) -> str:
+        variables = self._variables(chat.template_kwargs)
         try:
             text: str = self._processor.apply_chat_template(
-                [self._for_template(message) for message in messages], add_generation_prompt=True
+                [self._for_template(message) for message in chat.messages],
+                add_generation_prompt=chat.ending == "new turn",
+                continue_final_message=chat.ending == "continued",
+                **variables,
             )
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise RequestError(
                 f"the model's chat template refuses these messages: {one_line(error)}",
                 param="messages",
             ) from error
         return text
+
+    def _variables(self, given: Mapping[str, object]) -> dict[str, object]:
+        """As in vLLM, one that the template never reads is dropped. Text in them stays text."""
+        name = "chat_template_kwargs"
+        if reserved := self._reserved.intersection(given):
+            raise RequestError(f"{name}: a request cannot set {min(reserved)}", param=name)
+        if len(json.dumps(given)) > _LONGEST_VARIABLES:
+            raise RequestError(f"{name}: over {_LONGEST_VARIABLES:,} characters", param=name)
+        return {key: self._escaped(given[key]) for key in self._template_words.intersection(given)}
+
+    def _escaped(self, value: object) -> object:
+        match value:
+            case str():
+                return self._tokenizer.escape(value)
+            case list():
+                return list(map(self._escaped, value))
+            case dict():
+                return {self._escaped(key): self._escaped(each) for key, each in value.items()}
+        return value
 
     def _for_template(self, message: Message) -> dict[str, object]:
         # Always a list of parts: given a bare string, some templates silently drop it.

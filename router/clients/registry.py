@@ -23,11 +23,13 @@ class ClientRegistry:
     def __init__(self, settings: RouterSettings) -> None:
         self.requires_key = bool(settings.api_key or settings.clients)
         self.has_named = False
+        self.aliases = settings.aliases  # here, since they change what a client may use
         self._unnamed = [digest(key.get_secret_value()) for key in settings.api_key]
         self._holders = dict.fromkeys(self._unnamed, ANONYMOUS)
 
-    def configure(self, named: NamedKeys | None) -> None:
-        """Replaces the named clients. None is for settings that do not speak of any."""
+    def configure(self, named: NamedKeys | None, aliases: dict[str, str]) -> None:
+        """Replaces both. None is for settings that do not speak of any client."""
+        self.aliases = aliases
         self.requires_key |= named is not None
         # For good, since the engines still hold the things of a client that has been removed.
         self.has_named |= bool(named)
@@ -39,7 +41,8 @@ class ClientRegistry:
             scope = Scope(ANONYMOUS.name, None, Priority.NORMAL, is_alone)
             anonymous = replace(ANONYMOUS, scope=scope)
         holders = dict.fromkeys(self._unnamed, anonymous) | {
-            digest(key.get_secret_value()): _client(entry, is_alone) for key, entry in entries
+            digest(key.get_secret_value()): _client(entry, is_alone, aliases)
+            for key, entry in entries
         }
         ranks = sorted({each.name: RANKS[each.priority] for each in holders.values()}.values())
         self._holders = {
@@ -65,12 +68,13 @@ class ClientRegistry:
         return next(filter(None, map(self._holders.get, offered_digests(headers))), None)
 
 
-def _client(entry: ClientSettings, is_alone: bool) -> Client:
+def _client(entry: ClientSettings, is_alone: bool, aliases: dict[str, str]) -> Client:
+    models = entry.models and entry.models.union(filter(None, map(aliases.get, entry.models)))
     return Client(
         name=entry.name,
         priority=entry.priority,
         weight=entry.weight,
-        models=entry.models,
+        models=models,
         max_concurrent=entry.max_concurrent,
         tokens_per_minute=entry.tokens_per_minute,
         scope=Scope(entry.name, entry.cache_group, entry.priority, is_alone),

@@ -15,7 +15,7 @@ from .errors import SettingsError
 from .file import ConfigFile
 from .settings import RouterSettings
 
-_LARGEST_KEY_FILE = 8192  # no header can hold more
+_LARGEST_KEY_FILE = 8192  # far more than any key
 
 NamedKeys = dict[SecretStr, ClientSettings]
 

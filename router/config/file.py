@@ -123,6 +123,9 @@ class _Converter:
             return [self.convert(item, (*place, index), in_json=in_json) for index, item in items]
         if not isinstance(node, yaml.MappingNode):
             return self._typed(node, place) if in_json else self._text(node, place)
+        if place == ("aliases",):  # whose names are a user's own, with their dashes
+            entries = self._entries(node).values()
+            return {key.value: self.convert(item, (*place, key.value)) for key, item in entries}
         if len(place) == 1:  # a setting that takes JSON
             return json.dumps(self._mapping(node, place, in_json=True), default=str)
         return self._mapping(node, place, in_json=in_json)

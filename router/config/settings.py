@@ -18,10 +18,11 @@ from ..http.cors import check_origin
 from ..http.routes import check_extra_path
 from ..placement.policies import PolicyName
 from .address import EngineAddress, Key, RankCount
+from .aliases import Aliases
 from .clients import ClientSettings
 
 MIB = 2**20
-FLAGLESS = ("clients", "config_ignores")
+FLAGLESS = ("aliases", "clients", "config_ignores")
 
 
 def _check_names_differ(engines: list[EngineAddress]) -> list[EngineAddress]:
@@ -53,7 +54,8 @@ class RouterSettings(BaseModel):
         default=None, description="Treat each engine as this many ranks of one vLLM server."
     )
     config: Path | None = Field(
-        default=None, description="A YAML file of settings. Its engines and clients reload."
+        default=None,
+        description="A YAML file of settings. Its engines, clients and aliases reload.",
     )
     config_ignores: frozenset[str] = Field(
         default=frozenset(), description="Names in that file that are for the router's caller."
@@ -118,6 +120,9 @@ class RouterSettings(BaseModel):
     )
     clients: list[ClientSettings] = Field(
         default=[], description="Named clients, beside those of the config file."
+    )
+    aliases: Aliases = Field(
+        default={}, description="Further names for models, beside those of the config file."
     )
     engine_api_key: Key | None = Field(default=None, description="The key to send to engines.")
     admin_key: Key | None = Field(

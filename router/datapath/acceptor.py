@@ -21,6 +21,12 @@ _RETRY_AFTER = 0.1
 
 async def listen(host: str, port: int) -> list[socket.socket]:
     """The loop's server only does the binding."""
+    if host == "::" and socket.has_dualstack_ipv6():  # the loop's would take only IPv6
+        listening = socket.create_server(
+            (host, port), family=socket.AF_INET6, backlog=_BACKLOG, dualstack_ipv6=True
+        )
+        listening.setblocking(False)
+        return [listening]
     loop = asyncio.get_running_loop()
     server = await loop.create_server(asyncio.Protocol, host, port, start_serving=False)
     with closing(server):

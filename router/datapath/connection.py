@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from typing import cast
 
 from aiohttp import web
@@ -13,6 +14,7 @@ from aiohttp import web
 from ..http.errors import Refusal
 
 READ_AHEAD = 16 * 1024
+LONGEST_HEAD = 65 * 1024  # so that a cookie of 64 KiB fits beside the usual headers
 _LEAST_PROGRESS = 64 * 1024
 _LONGEST_TURN = 2 * 2**20
 _LOOKS = 4  # at a download's progress, in each span of the client's timeout
@@ -23,12 +25,16 @@ _WIDE = memoryview(bytearray(1024 * 1024))
 _MEDIUM = _WIDE[: 64 * 1024]
 _NARROW = _WIDE[:READ_AHEAD]
 
-# aiohttp has no request to answer until the headers are complete, so this reply is written raw.
-_STALLED = json.dumps(Refusal(408, "upload_stalled", "The headers stalled.").document()).encode()
-_HEAD_TIMED_OUT = (
-    b"HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Type: application/json\r\n"
-    b"Content-Length: %d\r\n\r\n%b" % (len(_STALLED), _STALLED)
-)
+
+def _raw(refusal: Refusal) -> bytes:
+    """aiohttp has no request to answer until the headers are complete."""
+    status, body = HTTPStatus(refusal.status), json.dumps(refusal.document())
+    head = f"HTTP/1.1 {status} {status.phrase}\r\nConnection: close\r\nContent-Length: {len(body)}"
+    return f"{head}\r\nContent-Type: application/json\r\n\r\n{body}".encode()
+
+
+_HEAD_TIMED_OUT = _raw(Refusal(408, "upload_stalled", "The headers stalled."))
+_HEAD_TOO_LONG = _raw(Refusal(431, "headers_too_large", "The headers are over 64 KiB."))
 
 
 class ClientConnection(asyncio.BufferedProtocol):
@@ -47,6 +53,8 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._on_data: Callable[[], None] | None = None
         self._is_in_request = False
         self._head_began: float | None = None
+        self._head_room: int | None = LONGEST_HEAD  # None outside a head, and 0 past its limit
+        self._head_end = b""
         self._head_timer: asyncio.TimerHandle | None = None
         self._upload_timer: asyncio.TimerHandle | None = None
         self._download_timer: asyncio.TimerHandle | None = None
@@ -58,10 +66,12 @@ class ClientConnection(asyncio.BufferedProtocol):
 
     def begin_request(self) -> None:
         """A request's headers are complete, so the bytes that follow are its body."""
-        self._is_in_request, self._head_began = True, None
+        self._is_in_request, self._head_began, self._head_room = True, None, None
 
-    def end_request(self) -> None:
+    def end_request(self, *, is_read: bool) -> None:
+        """Unless its body is all read, what follows is the rest of that."""
         self._is_in_request = False
+        self._head_room, self._head_end = LONGEST_HEAD if is_read else None, b""
 
     @contextmanager
     def uploading(
@@ -108,7 +118,10 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._received += nbytes
         if not self._is_in_request and self._head_began is None:
             self._time_head()
-        self._http.data_received(_WIDE[:nbytes].tobytes())
+        data = _WIDE[:nbytes].tobytes()
+        if self._head_room is not None and not self._fits_head(data, self._head_room):
+            return
+        self._http.data_received(data)
         if self._on_data:
             self._on_data()
             if self._received - self._turn_began > _LONGEST_TURN:
@@ -128,6 +141,16 @@ class ClientConnection(asyncio.BufferedProtocol):
         self.closed.set()
         self._http.connection_lost(exc)
 
+    def _fits_head(self, data: bytes, room: int) -> bool:
+        """aiohttp bounds each header, but not their sum. Past the limit, all is discarded."""
+        if b"\r\n\r\n" in self._head_end + data[:room]:
+            self._head_room = None
+            return True
+        self._head_room, self._head_end = max(0, room - len(data)), data[-3:] * (room > len(data))
+        if room and not self._head_room:
+            self._transport.write(_HEAD_TOO_LONG)  # to close now could reset it on its way
+        return self._head_room > 0
+
     def _time_head(self) -> None:
         """One timer serves many requests, since setting one for each would cost more."""
         loop = asyncio.get_running_loop()
@@ -141,7 +164,8 @@ class ClientConnection(asyncio.BufferedProtocol):
         if (left := self._head_began + self._patience - loop.time()) > 0:
             self._head_timer = loop.call_later(left, self._check_head)
             return
-        if self._received:  # a client that has asked nothing would take it for its next answer
+        # A client that has asked nothing would take it for its next answer.
+        if self._received and self._head_room != 0:
             self._transport.write(_HEAD_TIMED_OUT)
         self._transport.close()
 

@@ -16,6 +16,7 @@ class Exchange(Stream):
 
     request: web.BaseRequest
     id: str
+    path: str  # with no stray slash
     route: str = ""  # set once it is known to be for an engine
     stored_response: str | None = None  # the id in its path
     has_our_key: bool = False  # which must not reach an engine
@@ -26,6 +27,7 @@ class Exchange(Stream):
 
     order: Order | None = None  # of the attempt that is under way, or that gave the answer
     call: Call | None = None
+    opened: web.StreamResponse | None = None  # ahead of an answer, to keep the stream alive
     is_recalled: bool = False
     is_answered: bool = False
     relayed: Relayed | None = None

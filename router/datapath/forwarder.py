@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Mapping
 from typing import Generic
 
 import aiohttp
@@ -9,8 +10,9 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from ..config.settings import RouterSettings
-from ..http.answers import BUSY, is_cache_miss, is_earned
+from ..http.answers import BUSY, as_refusal, is_cache_miss, is_earned, is_too_long
 from ..http.headers import REQUEST_ID
+from ..http.routes import EVENT_PATHS
 from ..http.usage import UsageReader
 from ..messages import Contents, Fault, Handle, Offer, Order, Relayed, Room, Scheduling
 from ..placement.priority import Priority
@@ -23,6 +25,7 @@ from .body_reader import BodyReader
 from .copies import Copies
 from .exchange import Exchange
 from .inspection import Inspector
+from .keep_alive import KeepAlive
 from .relay import WENT_SILENT, relay
 from .spool import Spool
 
@@ -40,15 +43,21 @@ class Forwarder(Generic[Handle]):
         self._spool = Spool()
 
     async def forward(
-        self, exchange: Exchange, handle: Handle, given: CIMultiDict[str]
+        self,
+        exchange: Exchange,
+        handle: Handle,
+        given: CIMultiDict[str],
+        aliases: Mapping[str, str],
     ) -> web.StreamResponse:
         """`given` are the headers for the engine."""
         scheduler, request = self._scheduler, exchange.request
-        outgoing = Outgoing(request.method, request.rel_url.raw_path_qs, given)
-        room = scheduler.room_for(handle)
+        query = request.rel_url.raw_query_string
+        outgoing = Outgoing(request.method, exchange.path + (query and f"?{query}"), given)
+        room, keep_alive = scheduler.room_for(handle), None
         try:
-            contents = await self._read(exchange, outgoing, room)
-            hints = contents.hints
+            contents = await self._read(exchange, outgoing, room, aliases)
+            if (hints := contents.hints).is_streamed and exchange.route in EVENT_PATHS:
+                keep_alive = KeepAlive(exchange)
             if room.is_in_demand and await scheduler.may_spool(handle, hints.model, outgoing.size):
                 outgoing.body = await self._spool.move(outgoing.body, room)
             order = await scheduler.place(handle, contents)
@@ -62,6 +71,8 @@ class Forwarder(Generic[Handle]):
                             seconds = time.monotonic() - sent
                             offer = Offer(hints.model, hints.is_streamed, seconds, contents.opening)
                             self.copies.offer(offer, outgoing)
+                        if keep_alive:
+                            keep_alive.stop()
                         outgoing.body = ()  # no retry can follow, and the reply may stream for long
                         room.shrink_to(0)
                         return await _answer(exchange, call, status, hints.is_streamed)
@@ -69,19 +80,26 @@ class Forwarder(Generic[Handle]):
                 order = await scheduler.move(handle)
         finally:
             outgoing.body = ()  # or a traceback would keep it until the next collection
+            if keep_alive:
+                keep_alive.stop()
 
-    async def _read(self, exchange: Exchange, outgoing: Outgoing, room: Room) -> Contents:
+    async def _read(
+        self, exchange: Exchange, outgoing: Outgoing, room: Room, aliases: Mapping[str, str]
+    ) -> Contents:
         """Gives `outgoing` its body: the client's own bytes, or else those scoped to the client."""
         request, scope = exchange.request, exchange.client.scope
-        body = await self._reader.read(request, room)
+        body, given = await self._reader.read(request, room), request.headers
+        if aliases and (renamed := await self._inspector.rename(given, body, room, aliases)):
+            headers.describe_plain_body(outgoing.headers)
+            body, given = renamed, headers.without_coding(given)
         if scope and body:
-            scoped = await self._inspector.scope(request, body, room, exchange.route, scope)
+            scoped = await self._inspector.scope(given, body, room, exchange.route, scope)
             hints, demand, adapters, opening, outgoing.body = scoped
             headers.describe_scoped_body(outgoing.headers, is_form=bool(opening.delimiter))
             contents = Contents(hints, room.size, demand, opening, tuple(adapters))
         else:
             outgoing.body = (body,)
-            hints = await self._inspector.read_hints(request, body, room)
+            hints = await self._inspector.read_hints(given, body, room)
             contents = Contents(hints, room.size)
 
         if hints.is_background and exchange.route == "/v1/responses":
@@ -123,6 +141,8 @@ async def _begin(exchange: Exchange, call: Call, sent: float) -> tuple[int, Faul
         return status, Fault("comments", status) if has_only_comments else None
     if is_cache_miss(call.start):
         return status, Fault("cache_miss", status)
+    if is_too_long(status, call.start):
+        return status, Fault("too_long", status)
     is_busy = status == BUSY and not is_earned(call.start, time.monotonic() - sent)
     return status, Fault("busy" if is_busy or status == 429 else "error", status)
 
@@ -135,12 +155,14 @@ def _response_id(exchange: Exchange, call: Call) -> str | None:
 async def _answer(
     exchange: Exchange, call: Call, status: int, is_streamed: bool
 ) -> web.StreamResponse:
+    if exchange.opened is not None and not call.has_events:
+        raise as_refusal(status, call.start)
     exchange.is_answered = True
     passed = headers.for_client(call.headers)
     headers.describe(passed, exchange)
     reader, fault, is_over = UsageReader(is_stream=is_streamed), None, False
     try:
-        response, fault = await relay(exchange.request, call, passed, reader)
+        response, fault = await relay(exchange.request, call, passed, reader, exchange.opened)
         exchange.status, is_over = fault.status if fault else status, True
         return response
     finally:

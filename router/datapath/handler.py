@@ -18,13 +18,20 @@ from ..http import cors
 from ..http.browsers import refuse_foreign_pages
 from ..http.errors import Refusal, own_fault
 from ..http.headers import PRIORITY, REQUEST_ID
-from ..http.routes import INFERENCE_PATHS, ONE_MODEL, READ_ONLY_PATHS, STORED_RESPONSE
+from ..http.routes import (
+    INFERENCE_PATHS,
+    ONE_MODEL,
+    READ_ONLY_PATHS,
+    STORED_RESPONSE,
+    without_stray_slashes,
+)
 from ..messages import Arrival, Handle, Outcome, Page, Question, Scheduling
 from ..upstream.pool import Pool
 from . import headers
 from .body_reader import read_small
 from .exchange import Exchange
 from .forwarder import Forwarder
+from .keep_alive import end_with
 from .listener import Listener
 from .status_page import PAGE_PATHS, StatusPage
 
@@ -64,7 +71,10 @@ class DataPath(Listener, Generic[Handle]):
         self._clients = clients
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        exchange = Exchange(request, request.headers.get(REQUEST_ID) or f"{getrandbits(128):032x}")
+        request_id = request.headers.get(REQUEST_ID) or f"{getrandbits(128):032x}"
+        if (path := request.rel_url.raw_path) not in self._paths and path not in PAGE_PATHS:
+            path = without_stray_slashes(path)
+        exchange = Exchange(request, request_id, path)
         if self._origins:
             exchange.permissions = cors.permissions(request, self._origins)
         handle, was_abandoned = None, False
@@ -82,33 +92,35 @@ class DataPath(Listener, Generic[Handle]):
                 self._check_rights(exchange)
                 if (is_short := self.is_nearly_full) or exchange.client.scope:
                     await self._scheduler.admit(handle, is_short)
-                return await self._forwarder.forward(exchange, handle, arrival.headers)
-            response = await self._answer(exchange)
-        except Refusal as refusal:
-            exchange.status, response = refusal.status, refusal.response()
+                aliases = self._clients.aliases
+                return await self._forwarder.forward(exchange, handle, arrival.headers, aliases)
+            return _described(await self._answer(exchange), exchange)
+        except Refusal as error:
+            exchange.status, refusal = error.status, error
         except asyncio.CancelledError:
             was_abandoned = True
-            if not self.is_out_of_grace or request.writer.output_size:
+            if not self.is_out_of_grace or exchange.is_answered:
                 raise
-            exchange.status, response = 503, _stopped(exchange).response()
+            exchange.status, refusal = 503, _stopped(exchange)
         except ConnectionError:
             was_abandoned = True
             return web.Response(status=exchange.status)  # never sent: the client has left
         except Exception as error:
-            exchange.status, response = 500, own_fault(error).response()
-            if request.writer.output_size and request.transport:
+            exchange.status, refusal = 500, own_fault(error)
+            if exchange.is_answered and request.writer.output_size and request.transport:
                 request.transport.abort()  # a reply has begun, and must not look complete
         finally:
             if handle is not None:
                 outcome = Outcome(exchange.id, exchange.status, exchange.relayed, was_abandoned)
                 self._scheduler.finished(handle, outcome)
-        headers.describe(response.headers, exchange)
-        if not request.content.is_eof():
-            response.force_close()
-        return response
+        refusal.__traceback__ = None  # or it and this frame would keep each other, and the body
+        if exchange.opened is None:
+            return _described(refusal.response(), exchange)
+        await end_with(refusal, exchange, exchange.opened)
+        return exchange.opened
 
     def _is_for_an_engine(self, exchange: Exchange) -> bool:
-        path = exchange.request.rel_url.raw_path
+        path = exchange.path
         if cors.is_preflight(exchange.request):
             return False
         if path in self._paths or (path in READ_ONLY_PATHS and exchange.request.method == "GET"):
@@ -137,10 +149,10 @@ class DataPath(Listener, Generic[Handle]):
 
     async def _answer(self, exchange: Exchange) -> web.Response:
         request = exchange.request
-        method, path = request.method, request.rel_url.raw_path
+        method, path = request.method, exchange.path
         if cors.is_preflight(request):
             return web.Response(status=204)
-        if path in PAGE_PATHS and method in ("GET", "HEAD"):
+        if request.rel_url.raw_path in PAGE_PATHS and method in ("GET", "HEAD"):
             return self._page.answer(path)
 
         question = Question(method, path)
@@ -160,11 +172,18 @@ class DataPath(Listener, Generic[Handle]):
             if not self._admin_key:
                 raise Refusal(404, "unknown_path", "The admin API is off without --admin-key.")
             self._admin_key.require(request.headers)
-            names = tuple(request.query or [""]) if request.query_string else ()
-            question = Question(method, path, parameters=names, body=await read_small(request))
+            query = tuple(request.query.items()) or ((("", ""),) if request.query_string else ())
+            question = Question(method, path, parameters=query, body=await read_small(request))
         page = await self._ask(question)
         about = {"Content-Type": page.content_type, "Cache-Control": "no-store"}
         return web.Response(body=page.body, status=page.status, headers=about)
+
+
+def _described(response: web.Response, exchange: Exchange) -> web.Response:
+    headers.describe(response.headers, exchange)
+    if not exchange.request.content.is_eof():
+        response.force_close()
+    return response
 
 
 def _arrival(exchange: Exchange) -> Arrival:

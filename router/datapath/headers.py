@@ -60,10 +60,20 @@ def pass_on_priority(headers: CIMultiDict[str], exchange: Exchange, priority: Pr
         headers[VLLM_PRIORITY] = "-1" if priority is Priority.HIGH else "1"
 
 
-def describe_scoped_body(headers: CIMultiDict[str], *, is_form: bool) -> None:
-    """So that an engine reads it just as the router wrote it."""
+def describe_plain_body(headers: CIMultiDict[str]) -> None:
+    """For one that the router has inflated and changed."""
     for name in ("content-encoding", "content-md5", "content-digest", "digest"):
         headers.popall(name, None)
+
+
+def without_coding(headers: CIMultiDictProxy[str]) -> CIMultiDictProxy[str]:
+    describe_plain_body(plain := headers.copy())
+    return CIMultiDictProxy(plain)
+
+
+def describe_scoped_body(headers: CIMultiDict[str], *, is_form: bool) -> None:
+    """So that an engine reads it just as the router wrote it."""
+    describe_plain_body(headers)
     headers["Content-Type"] = headers.get("content-type", "") if is_form else "application/json"
 
 

@@ -1,15 +1,16 @@
 """Looks inside a body, within the byte budget and without stalling other requests."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from aiohttp import web
+from multidict import CIMultiDictProxy
 
 from ..config.settings import MIB, RouterSettings
 from ..http.codings import BROKEN_CODING, DECODER_MEMORY, Decoder, decoders_for
 from ..http.errors import Refusal
+from ..media.aliases import resolve_alias
 from ..media.hints import RoutingHints, read_hints
 from ..media.multipart import is_form
 from ..media.skeleton import Buffer, Skeleton
@@ -19,6 +20,7 @@ from ..scoping.scope import Scope
 from .body_reader import check_size
 
 T = TypeVar("T")
+Headers = CIMultiDictProxy[str]
 
 _LIGHT_STRUCTURE, _LIGHT_BODY = 64 * 1024, 2 * MIB
 
@@ -34,34 +36,52 @@ class Inspector:
         header = settings.session_header
         self._session_header = None if header.lower() == "none" else header
 
-    async def read_hints(
-        self, request: web.BaseRequest, body: Buffer, reservation: Room
-    ) -> RoutingHints:
+    async def rename(
+        self, given: Headers, body: Buffer, reservation: Room, aliases: Mapping[str, str]
+    ) -> bytes | None:
+        """A plain copy that names the real model, if the body names an alias."""
+
+        def resolve(skeleton: Skeleton, content_type: str, _: str | None) -> bytes | None:
+            try:
+                return resolve_alias(skeleton, content_type, aliases)
+            except ValueError as error:
+                message = f"The body names an alias, but {error}."
+                raise Refusal(400, "unreadable_body", message) from None
+
+        size, renamed = reservation.size, None
+        if plain := await self._inflate(given, body, reservation):
+            renamed = await self._parse(resolve, given, plain, reservation)
+        # The copy is made before it is counted, or every body would have to reserve twice its size.
+        await reservation.grow_to(size := len(renamed) if renamed else size)
+        reservation.shrink_to(size)
+        return renamed
+
+    async def read_hints(self, given: Headers, body: Buffer, reservation: Room) -> RoutingHints:
         """For a body that goes on as it was sent."""
         size = reservation.size
-        if (plain := await self._inflate(request, body, reservation)) is None:
+        if (plain := await self._inflate(given, body, reservation)) is None:
             hints = RoutingHints(is_unread=True)
         else:
-            hints = await self._parse(read_hints, request, plain, reservation)
+            hints = await self._parse(read_hints, given, plain, reservation)
         reservation.shrink_to(size)
         return hints
 
     async def scope(
         self,
-        request: web.BaseRequest,
+        given: Headers,
         body: Buffer,
         reservation: Room,
         route: str,
         scope: Scope,
     ) -> Scoped:
         """Leaves the reservation at what the new body holds."""
-        if (plain := await self._inflate(request, body, reservation)) is None:
+        if (plain := await self._inflate(given, body, reservation)) is None:
             raise Refusal(400, "unreadable_body", "The body is not what its Content-Encoding says.")
 
-        def read(skeleton: Skeleton, content_type: str, session_id: str) -> Scoped:
+        def read(skeleton: Skeleton, content_type: str, session_id: str | None) -> Scoped:
             return scope_body(skeleton, content_type, session_id, route, scope)
 
-        scoped = await self._parse(read, request, plain, reservation)
+        scoped = await self._parse(read, given, plain, reservation)
         written = sum(len(piece) for piece in scoped.rest if type(piece) is bytes)
         # A view of any part keeps all of the original alive.
         size = written + (len(plain) if len(scoped.rest) > 1 or not written else 0)
@@ -71,13 +91,12 @@ class Inspector:
 
     async def _parse(
         self,
-        read: Callable[[Skeleton, str, str], T],
-        request: web.BaseRequest,
+        read: Callable[[Skeleton, str, str | None], T],
+        given: Headers,
         body: Buffer,
         reservation: Room,
     ) -> T:
-        given = request.headers
-        session_id = given.get(self._session_header, "") if self._session_header else ""
+        session_id = given.get(self._session_header, "") if self._session_header else None
         content_type = given.get("content-type", "")
         # Finding a skeleton is quick, and its size tells whether the rest will be.
         is_light = len(body) <= _LIGHT_BODY
@@ -88,11 +107,9 @@ class Inspector:
             return read(skeleton, content_type, session_id)
         return await _in_thread(read, skeleton, content_type, session_id)
 
-    async def _inflate(
-        self, request: web.BaseRequest, body: Buffer, reservation: Room
-    ) -> Buffer | None:
+    async def _inflate(self, given: Headers, body: Buffer, reservation: Room) -> Buffer | None:
         """None if it is broken. Past `--max-body-mb` it is refused, as a plain body would be."""
-        if codings := request.headers.getall("content-encoding", None):
+        if codings := given.getall("content-encoding", None):
             try:
                 for decoder in decoders_for(",".join(codings)):
                     body = await self._decode(body, decoder, reservation)

@@ -15,7 +15,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from ..config.settings import RouterSettings
 from ..config.tls import towards_clients
 from .acceptor import Acceptor
-from .connection import READ_AHEAD, ClientConnection, connection_of
+from .connection import LONGEST_HEAD, READ_AHEAD, ClientConnection, connection_of
 
 _IDLE_FOR = 620  # longer than the load balancers in front, so that they close first
 _QUIET_FOR = 1.0  # after which a kept-alive client is unlikely to be sending its next request
@@ -57,6 +57,8 @@ class Listener(ABC):
             handler_cancellation=True,
             auto_decompress=False,
             read_bufsize=READ_AHEAD // 2,
+            max_line_size=LONGEST_HEAD,
+            max_field_size=LONGEST_HEAD,
             keepalive_timeout=_IDLE_FOR,
             # Most clients read a refusal only once they have sent the whole body, and would
             # see a reset in its place if the router closed first. Until then, it is discarded.
@@ -177,7 +179,7 @@ class Listener(ABC):
             return await self.handle(request)
         finally:
             del self._requests[task]
-            connection.end_request()
+            connection.end_request(is_read=request.content.is_eof())
 
 
 async def _finish(tasks: Collection[asyncio.Task[Any]]) -> None:

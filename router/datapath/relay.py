@@ -9,6 +9,7 @@ from multidict import CIMultiDict
 
 from ..http.answers import failure_in
 from ..http.errors import Refusal
+from ..http.headers import NO_BUFFERING
 from ..http.sse import EventSplitter
 from ..http.usage import UsageReader
 from ..upstream.call import Call
@@ -21,22 +22,23 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # for SO_LINGER: on, for no time
 
 
 async def relay(
-    request: web.BaseRequest, call: Call, headers: CIMultiDict[str], usage: UsageReader
+    request: web.BaseRequest,
+    call: Call,
+    headers: CIMultiDict[str],
+    usage: UsageReader,
+    opened: web.StreamResponse | None,
 ) -> tuple[web.StreamResponse, Refusal | None]:
     """Returns the response, and what went wrong with it on the engine's side."""
-    has_length = "content-length" in headers
+    has_length = "content-length" in headers and opened is None
     if has_length and call.content.at_eof():
         usage.feed(call.start)
         return web.Response(status=call.status, headers=headers, body=call.start), None
 
-    is_events = headers.get("content-type", "").startswith("text/event-stream") and not (
-        has_length or "content-encoding" in headers
-    )
-    events = EventSplitter() if is_events else None
-    response = web.StreamResponse(status=call.status, headers=headers)
-    if ends_with_connection := not has_length and request.version < HttpVersion11:
-        response.force_close()
-    await response.prepare(request)
+    events = EventSplitter() if call.has_events and not has_length else None
+    if not has_length:
+        headers.update(NO_BUFFERING)
+    response = await start_stream(request, call.status, headers) if opened is None else opened
+    ends_with_connection = not has_length and request.version < HttpVersion11
     if (transport := request.transport) is None:
         raise ConnectionResetError("the client has left")
     is_chunked = "transfer-encoding" in response.headers
@@ -47,7 +49,9 @@ async def relay(
         call.saw_last_event = bool(events and events.has_ended)
 
     if events and not fault:
-        rest = events.finish(is_framed="transfer-encoding" in call.headers)
+        rest = events.finish(
+            is_framed="transfer-encoding" in call.headers or "content-length" in call.headers
+        )
         if rest is None:
             fault = WAS_CUT
         elif rest:
@@ -59,6 +63,16 @@ async def relay(
     elif fault:
         transport.close()  # without the last chunk, for clients that read no events
     return response, fault
+
+
+async def start_stream(
+    request: web.BaseRequest, status: int, headers: CIMultiDict[str]
+) -> web.StreamResponse:
+    response = web.StreamResponse(status=status, headers=headers)
+    if "content-length" not in headers and request.version < HttpVersion11:
+        response.force_close()
+    await response.prepare(request)
+    return response
 
 
 class _BodyWriter:

@@ -9,7 +9,6 @@ from typing import Any, Generic, Protocol, TypeVar
 from ..http.errors import Refusal
 from .engine import Engine, State
 from .fleet import Fleet
-from .listing import Listing
 
 _NAMES_SHOWN, _NAMES_KEPT = 50, 4096
 
@@ -125,9 +124,13 @@ class Catalog:
             _trim(self._aliases)
         return self._is_alias(model)
 
+    def may_be_resolved(self, model: str | None) -> bool:
+        """Whether it is a name that nobody lists, but that an engine may find as an adapter."""
+        return bool(self._resolvers) and self._is_unlisted(model)
+
     def is_unknown(self, model: str | None) -> bool:
         """A request that is already waiting ends only then, and not when its engines leave."""
-        return model is not None and self._index.get(model) is None and not self._is_alias(model)
+        return not self._resolvers and self._is_unlisted(model)
 
     def engines_for(self, model: str | None) -> Sequence[Engine]:
         """Those that may serve it, whether or not they can now. Raises a Refusal if unknown."""
@@ -137,6 +140,8 @@ class Catalog:
             return engines
         if self._is_alias(model):
             return self._fleet.engines
+        if self._resolvers:
+            return self._resolvers
         raise self.not_found(model)
 
     def pool_of(self, model: str | None) -> str | None:
@@ -154,27 +159,29 @@ class Catalog:
         message = f"No engine serves the model {model[:200]!r}. {self._index.describe_models()}"
         return Refusal(404, "model_not_found", message)
 
+    def _is_unlisted(self, model: str | None) -> bool:
+        return model is not None and self._index.get(model) is None and not self._is_alias(model)
+
     def _is_alias(self, model: str) -> bool:
         return self._aliases.get(model) == self._index.models
 
     def _rebuild(self) -> None:
         listings = dict.fromkeys(engine.listing for engine in self._fleet.engines if engine.listing)
-        for model in dict.fromkeys(model for each in listings for model in _lasting(each)):
+        for model in dict.fromkeys(model for each in listings for model in each.bases):
             self._ever_listed.pop(model, None)
             self._ever_listed[model] = None
         _trim(self._ever_listed)
+        self.contexts_differ = len({each.context for each in listings}) > 1
+        # Where vLLM has adapters, a resolver may load a further one when a request first names it.
+        adapted = {each.bases for each in listings if len(each.bases) < len(each.models)}
+        akin = {each for each in listings if each.kind == "vllm" and each.bases in adapted}
+        self._resolvers = [engine for engine in self._fleet.engines if engine.listing in akin]
         self._pools: dict[Engine, str] = {}  # made when first needed
         self._index = ModelIndex(
             self._fleet.engines,
             lambda engine: engine.listing.models if engine.listing else None,
             self._ever_listed,
         )
-
-
-def _lasting(listing: Listing) -> Iterable[str]:
-    """Leaves out vLLM's adapters. It refuses one that it lacks, or has a resolver load it."""
-    is_vllm = listing.kind == "vllm"
-    return (name for name, is_adapter in listing.models.items() if not (is_vllm and is_adapter))
 
 
 def _trim(names: dict[str, Any]) -> None:

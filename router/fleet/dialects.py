@@ -77,6 +77,8 @@ DIALECTS = (
             "waiting": "requests_waiting",
             "kv_bytes": "kv_cache_bytes",
             "kv_capacity_bytes": "kv_cache_capacity_bytes",
+            "kv_tokens": "kv_cache_capacity_tokens",
+            "seats": "seats",
         },
         progress=("generation_tokens_total", "prompt_tokens_total"),
         mm_cache="encoder",

@@ -38,6 +38,7 @@ class Engine:
         self.trouble = ""  # why it is not up
         self.since = time.monotonic()  # when it last stopped being up, or else joined
         self.is_drained = False
+        self.is_paused = False  # with one of its models
         self.capacity: float = 0  # a hard limit, from its state and `--max-in-flight`
         self.in_flight = 0
         self.probed_at = inf  # when it was sent the probe that it has yet to answer
@@ -68,6 +69,11 @@ class Engine:
     def is_reachable(self) -> bool:
         """Whether it can answer a request that runs no model."""
         return self.state in (State.UP, State.ON_TRIAL, State.ASLEEP) and not self.is_drained
+
+    @property
+    def context(self) -> float:
+        """In tokens. One that states none may have any."""
+        return (self.listing and self.listing.context) or inf
 
     @property
     def has_room(self) -> bool:

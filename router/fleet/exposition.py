@@ -33,6 +33,7 @@ class Reading:
     waiting: int | None = None
     kv_usage: float | None = None  # the share of its KV memory that running requests hold
     kv_tokens: int | None = None  # the size of that memory
+    seats: int | None = None  # the most requests that it runs at once
     prefix_caching: bool | None = None
     block_size: int | None = None
     deferred: int | None = None
@@ -109,6 +110,7 @@ class Exposition:
             waiting=_whole(over_ranks("waiting", sum)),
             kv_usage=over_ranks("kv_usage", fmean),
             kv_tokens=_whole(over_ranks("kv_tokens", sum)),
+            seats=_whole(over_ranks("seats", sum)),
             prefix_caching=None if caching is None else caching == b"True",
             block_size=_whole(_label(ranks[0].config, "block_size")),
             deferred=_whole(over_ranks("deferred", sum)),

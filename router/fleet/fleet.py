@@ -22,6 +22,7 @@ class Fleet:
         self.engines: list[Engine] = []
         self.servers: dict[str, list[Engine]] = {}  # a server's engines are its ranks
         self.observers: list[Callable[[], None]] = []
+        self.paused_models: set[str] = set()
         self.on_trial: dict[Engine, None] = {}
         # The queue and the judge count in these: seconds, unless the whole router is sped up.
         self.time_unit = time_unit
@@ -75,8 +76,8 @@ class Fleet:
             self._move(engine, engine.state, "it does not list its models")
         elif engine.state in (State.STARTING, State.DOWN, State.LISTING):
             self.bring_up(engine)
-        elif before is None or (before is not listing and before.models != listing.models):
-            self._notify()
+        elif before is None or (before is not listing and _terms(before) != _terms(listing)):
+            self._update_capacity(engine)
 
     def mark_down(self, engine: Engine, cause: str) -> None:
         state = State.DOWN if engine.has_started else State.STARTING
@@ -87,6 +88,13 @@ class Fleet:
         log.info("%s is %s", engine.name, "drained" if is_drained else "resumed")
         engine.is_drained = is_drained
         self._update_capacity(engine)
+
+    def set_paused(self, model: str, is_paused: bool) -> None:
+        """Its engines take no request meanwhile, since their other models share its weights."""
+        (self.paused_models.add if is_paused else self.paused_models.discard)(model)
+        with self.one_change():
+            for engine in self.engines:
+                self._update_capacity(engine)
 
     def set_asleep(self, engine: Engine, is_asleep: bool) -> None:
         if is_asleep and engine.state in (State.UP, State.EJECTED, State.ON_TRIAL):
@@ -132,7 +140,11 @@ class Fleet:
         self._update_capacity(engine)
 
     def _update_capacity(self, engine: Engine) -> None:
-        engine.capacity = 0 if engine.is_drained else self._capacities.get(engine.state, 0)
+        models = engine.listing.models if engine.listing else ()
+        engine.is_paused = any(model in models for model in self.paused_models)
+        engine.capacity = (
+            0 if engine.is_drained or engine.is_paused else self._capacities.get(engine.state, 0)
+        )
         self._notify()
 
     def _notify(self) -> None:
@@ -140,3 +152,7 @@ class Fleet:
         if not self._is_changing:
             for observe in self.observers:
                 observe()
+
+
+def _terms(listing: Listing) -> object:
+    return listing.models, listing.context

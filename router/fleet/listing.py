@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,7 +18,14 @@ class Listing:
     models: dict[str, bool] = field(default_factory=dict)  # each with whether it is an adapter
     needs_clients_key: bool = False
     kind: Kind | None = None
+    context: int | None = None  # in tokens, for a prompt and its answer
     body: bytes = b""  # the latest that one of them sent
+
+    @cached_property
+    def bases(self) -> frozenset[str]:
+        """Its models, less vLLM's adapters. vLLM refuses one that it lacks, or has it loaded."""
+        is_vllm = self.kind == "vllm"
+        return frozenset(name for name, adapter in self.models.items() if not (is_vllm and adapter))
 
     def cards(self) -> dict[str, Any]:
         """All that the engine said of each model. Only a client's question needs that."""
@@ -31,6 +39,7 @@ class _Card(msgspec.Struct, gc=False):
     id: Any
     parent: Any = None
     owned_by: Any = None
+    max_model_len: Any = None
 
 
 class _List(msgspec.Struct):
@@ -52,7 +61,9 @@ class Listings:
             cards = []
         models = {card.id: bool(card.parent) for card in cards if isinstance(card.id, str)}
         kind = OWNERS.get(str(cards[0].owned_by)) if models else None
-        key = kind, frozenset(models.items())
-        listing = self._known.setdefault(key, Listing(models, kind=kind))
+        lengths = (card.max_model_len for card in cards if type(card.max_model_len) is int)
+        context = max(lengths, default=None)
+        key = kind, context, frozenset(models.items())
+        listing = self._known.setdefault(key, Listing(models, kind=kind, context=context))
         listing.body = body
         return listing

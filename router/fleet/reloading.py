@@ -1,4 +1,4 @@
-"""Keeps the engines and the named clients as the config file and the key files have them."""
+"""Keeps the engines, named clients and aliases as the config file and the key files have them."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from ..config.aliases import Aliases
 from ..config.client_keys import NamedKeys, key_files, read_key_file, read_named_keys
 from ..config.errors import SettingsError
 from ..config.file import ConfigFile, check_names, parse_config, read_bytes
@@ -26,6 +27,12 @@ class _Engines(BaseModel):
     engines: Addresses
 
 
+class _Aliases(BaseModel):
+    """The aliases of a config file."""
+
+    aliases: Aliases
+
+
 @dataclass(frozen=True)
 class _Reading:
     """What the files held at one moment or, for one that could not be read, why not."""
@@ -41,14 +48,14 @@ class Reloader:
         self,
         membership: Membership,
         settings: RouterSettings,
-        on_clients: Callable[[NamedKeys | None], None],
+        on_clients: Callable[[NamedKeys | None, dict[str, str]], None],
     ) -> None:
         """Raises SettingsError if the files are not fit to start with."""
         self._path = path = settings.config
         self._membership = membership
         self._settings = settings
         self._on_clients = on_clients
-        self._live = {"engines", "clients"} - self._settings.config_ignores
+        self._live = {"engines", "clients", "aliases"} - self._settings.config_ignores
         self._has_engines = False
         self.fault: str | None = None
         content = read_bytes(path) if path else b""
@@ -88,7 +95,7 @@ class Reloader:
             log.error("Keeping the running engines and clients: %s", error)
             self.fault = str(error)
             with suppress(SettingsError):  # a broken edit must not hold up a key's rotation
-                self._on_clients(read_named_keys(self._settings, self._running))
+                self._apply_names(self._running)
             return
         self.fault = None
         log.info("Reloaded %s", self._path or "the key files")
@@ -110,11 +117,21 @@ class Reloader:
         if file:
             check_names(file, _NAMES | self._settings.config_ignores)
         addresses = self._engines_of(file) if file and "engines" in self._live else None
-        self._on_clients(read_named_keys(self._settings, file))
+        self._apply_names(file)
         if addresses is not None:
             self._has_engines = True
             self._membership.configure(addresses)
         self._running = file
+
+    def _apply_names(self, file: ConfigFile | None) -> None:
+        aliases = self._settings.aliases
+        if file and (listed := file.values.get("aliases")) is not None:
+            try:
+                own = _Aliases.model_validate({"aliases": listed}).aliases
+                aliases = _Aliases(aliases=own | aliases).aliases
+            except ValidationError as error:
+                raise file.explain(error) from None
+        self._on_clients(read_named_keys(self._settings, file), aliases)
 
     def _engines_of(self, file: ConfigFile) -> Addresses | None:
         if file.values.get("engines") is None:

@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from .errors import Refusal
+
 OK, FAILED, BUSY = 200, 500, 503
 
 _AT_ONCE = 2  # seconds
@@ -22,6 +24,7 @@ _SAYS_BUSY = re.compile(
     r"|The request is aborted by a higher priority request)"
 )
 _EARNED_503 = re.compile(rb"Request running timeout reached|Using priority is disabled")
+_TOO_LONG = re.compile(rb"maximum (?:context|model) length|the model's context length")
 _ANTHROPIC_STATUSES = {
     "invalid_request_error": 400,
     "authentication_error": 401,
@@ -85,6 +88,20 @@ def is_earned(reply: bytes, seconds: float) -> bool:
 def is_cache_miss(reply: bytes) -> bool:
     """vLLM's error for a `uuid` that has no payload and is not in its cache."""
     return b"Cache miss for " in reply and b"data is not provided" in reply
+
+
+def is_too_long(status: int, reply: bytes) -> bool:
+    """Whether it is the error for a request that does not fit the engine's context."""
+    return status == 400 and bool(_TOO_LONG.search(reply))
+
+
+def as_refusal(status: int, reply: bytes) -> Refusal:
+    """A reply that is no stream, for a client whose stream has already begun."""
+    match _load(reply):
+        case {"error": {"message": str(message)}} | {"message": str(message)} if status >= 400:
+            return Refusal(status, "engine_error", message)
+    message = f"The engine answered {status}, and not with a stream."
+    return Refusal(status if status >= 400 else 502, "engine_error", message)
 
 
 def _parse(events: bytes) -> Iterator[Any]:

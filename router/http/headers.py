@@ -10,6 +10,8 @@ SESSION_ID = istr("x-session-id")
 SGLANG_PRIORITY = istr("x-override-priority")
 VLLM_PRIORITY = istr("X-Vllm-Priority")
 
+NO_BUFFERING = {"X-Accel-Buffering": "no"}  # or nginx would pass a stream on in lumps
+
 KEY_HEADERS = ("authorization", "x-api-key")
 
 # These describe one connection, so a proxy must not pass them on (RFC 9110, section 7.6.1).

@@ -1,6 +1,7 @@
 """Which paths reach an engine.
 
-A path must match to the letter, before any decoding, so no spelling of another route gets through.
+A path must match before any decoding, and an engine gets the spelling that is listed here. So no
+spelling of another route gets through.
 """
 
 import re
@@ -17,7 +18,7 @@ INFERENCE_PATHS = frozenset(
         *("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", "/v2/embed"),
         *("/pooling", "/classify", "/tokenize", "/detokenize", "/invocations"),
         *("/v1/chat/completions/batch", "/inference/v1/generate"),
-        *("/cohere/v2/chat", "/generative_scoring", "/v1/decisions"),
+        *("/cohere/v2/chat", "/generative_scoring", "/v1/decisions", "/v1/systemone"),
         *("/v1/chat/completions/render", "/v1/completions/render"),
         *("/v1/messages/render", "/v1/responses/render"),
         *("/v1/chat/completions/derender", "/v1/completions/derender"),
@@ -33,6 +34,14 @@ NO_MODEL_PATHS = frozenset(
     path
     for path in INFERENCE_PATHS
     if path.endswith(("tokenize", "render", "input_tokens", "count_tokens", "apply-template"))
+)
+# On these, `stream` asks for server-sent events.
+EVENT_PATHS = frozenset(
+    {
+        *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
+        *("/inference/v1/generate", "/cohere/v2/chat", "/generate"),
+        *("/completion", "/completions", "/chat/completions", "/infill"),
+    }
 )
 # Only for GET: on llama.cpp, a POST to `/props` changes the server.
 READ_ONLY_PATHS = frozenset(
@@ -55,6 +64,13 @@ _CHANGES_A_SERVER = re.compile(
     r"|\w*transfer_engine_info)/?$",
     re.IGNORECASE,
 )
+
+
+def without_stray_slashes(path: str) -> str:
+    """Such as a client leaves when it joins a base URL to a path. A model's name may hold any."""
+    if path.startswith(ONE_MODEL) and path.removeprefix(ONE_MODEL).strip("/"):
+        return path
+    return "/" + "/".join(filter(None, path.split("/")))
 
 
 def check_extra_path(path: str) -> str:

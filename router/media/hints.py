@@ -46,9 +46,12 @@ class RoutingHints:
 
 
 def read_hints(
-    body: Buffer | Skeleton, content_type: str = "", session_id: str = ""
+    body: Buffer | Skeleton, content_type: str = "", session_id: str | None = ""
 ) -> RoutingHints:
-    """Never fails: a body that cannot be read gives no hints, and says so."""
+    """Never fails: a body that cannot be read gives no hints, and says so.
+
+    `session_id` is the header's, or None to ignore sessions, the body's too.
+    """
     skeleton = body if isinstance(body, Skeleton) else Skeleton(body)
     with suppress(ValueError, RecursionError):
         if is_form(content_type):
@@ -57,7 +60,9 @@ def read_hints(
     return RoutingHints(session=session_key(session_id, None), is_unread=bool(skeleton.body))
 
 
-def hints_of_form(form: Form, session_id: str, cache_salt: str | None = None) -> RoutingHints:
+def hints_of_form(
+    form: Form, session_id: str | None, cache_salt: str | None = None
+) -> RoutingHints:
     """Raises ValueError if it names several models, since servers differ in which they take."""
     names = {bytes(each.content[:_LONGEST_NAME]) for each in form.fields if each.name == b"model"}
     if len(names) > 1:
@@ -75,7 +80,7 @@ def hints_of_form(form: Form, session_id: str, cache_salt: str | None = None) ->
 
 
 def hints_of_document(
-    document: dict[str, Any], skeleton: Skeleton, session_id: str
+    document: dict[str, Any], skeleton: Skeleton, session_id: str | None
 ) -> RoutingHints:
     """Raises ValueError for a long string with a bad escape, or a `model` that is no text."""
     if not isinstance(document.get("model"), str | None):
@@ -83,6 +88,10 @@ def hints_of_document(
     salt = None
     if type(cache_salt := document.get("cache_salt")) is str and cache_salt:
         salt = digest_salt(skeleton.text(cache_salt))
+    if session_id is not None:  # in vLLM's order
+        session_id = _name(document.get("session_id"), skeleton) or session_id
+        if not session_id and isinstance(extras := document.get("vllm_xargs"), dict):
+            session_id = _name(extras.get("session_id"), skeleton)
     finder = MediaFinder(skeleton, salt)
     media = finder.find_in_request(document)
     opening = read_opening(document, skeleton)
@@ -113,7 +122,7 @@ def hints_of_document(
     return hints
 
 
-def session_key(session_id: str, salt: int | None) -> int | None:
+def session_key(session_id: str | None, salt: int | None) -> int | None:
     return salted(digest_text("session", session_id), salt) if session_id else None
 
 

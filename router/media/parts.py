@@ -22,7 +22,9 @@ _SOURCES = ("url", "data", "file_data")
 _ANTHROPIC_SOURCES = ("base64", "url", "file")
 _MEDIA_TYPES = _MEDIA_FIELDS | {"input_image", "input_file", "computer_screenshot", "image"}
 _SIGNS_OF_MEDIA = _MEDIA_FIELDS | {"source", "uuid", "file_id"}
-_PLACES_OF_MEDIA = frozenset({"images", "input", "features"})  # only at the top of a request
+_PLACES_OF_MEDIA = frozenset(
+    {"images", "videos", "audio", "input", "features"}
+)  # only at the top of a request
 _CONTAINERS = (list, dict)
 # Of lists and objects round a payload. With no bound, nested parts would each be searched anew.
 _DEEPEST_PAYLOAD = 4
@@ -58,18 +60,21 @@ class MediaFinder:
         found = self.find(document)
         if _PLACES_OF_MEDIA.isdisjoint(document):
             return found
-        holders: list[Any] = []
-        if isinstance(images := document.get("images"), list):  # Cohere's embeddings
-            holders.append(images)
+        lists = map(document.get, ("images", "videos", "audio"))  # Cohere's, and /v1/systemone
+        holders: list[Any] = [each for each in lists if isinstance(each, list)]
         if isinstance(items := document.get("input"), list):  # SGLang's embeddings
             untyped = (item for item in items if isinstance(item, dict) and "type" not in item)
             holders += (item.get(name) for item in untyped for name in ("image", "video"))
         found += self._media_in(holders)
         match document.get("features"):
-            case {"mm_hashes": dict(by_modality)}:  # vLLM's token API
-                lists = (each for each in by_modality.values() if isinstance(each, list))
-                names = (name for names in lists for name in names if isinstance(name, str))
-                found += (Media(self._key_of_name("uuid", name), has_uuid=True) for name in names)
+            case dict({"mm_hashes": dict(by_modality)}) as features:  # vLLM's token API
+                found += (
+                    Media(self._key_of_name("uuid", name), True, _is_sent(features, kind, place))
+                    for kind, names in by_modality.items()
+                    if isinstance(names, list)
+                    for place, name in enumerate(names)
+                    if isinstance(name, str)
+                )
         return found
 
     def find(self, root: Any) -> list[Media]:
@@ -140,6 +145,15 @@ def has_payload(holder: Any) -> bool:
     if isinstance(holder, dict):
         return any(value for name, value in holder.items() if name not in ("detail", "format"))
     return bool(holder)
+
+
+def _is_sent(features: dict[str, Any], modality: str, place: int) -> bool:
+    """Whether that item comes with its tensors, or says where they are. If not, it is cached."""
+    for name in ("kwargs_data", "kwargs_refs", "mm_metadata"):
+        items = by_kind.get(modality) if isinstance(by_kind := features.get(name), dict) else None
+        if isinstance(items, list) and any(items[place : place + 1]):
+            return True
+    return False
 
 
 def _kind(part: dict[str, Any]) -> str | None:

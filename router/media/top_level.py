@@ -15,7 +15,7 @@ _LONE_SURROGATE = re.compile(
 _NAMES = (
     *("model", "background", "request_id", "previous_response_id", "prompt_cache_key"),
     *("messages", "input", "features", "images", "image_data", "video_data", "audio_data"),
-    *("stream", "cache_salt", "prompt", "token_ids", "input_ids"),
+    *("stream", "cache_salt", "prompt", "token_ids", "input_ids", "session_id"),
 )
 _ALL = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _FOR_ROUTING = msgspec.json.Decoder(

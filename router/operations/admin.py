@@ -8,15 +8,15 @@ from urllib.parse import unquote
 
 from pydantic import ValidationError
 
+from ..clients.registry import ClientRegistry
 from ..config.address import EngineAddress
 from ..config.file import shown
 from ..fleet.engine import Engine
-from ..fleet.fleet import Fleet
 from ..fleet.membership import Membership
 from ..http.errors import Refusal
 from ..messages import Question
-from ..placement.policy import Policy
 from ..queue.dispatcher import Dispatcher
+from ..scheduler.scheduler import Scheduler
 from ..upstream.pool import Pool
 from .cache_reset import reset_caches
 from .status import describe
@@ -25,30 +25,28 @@ log = logging.getLogger(__name__)
 
 Answer = tuple[dict[str, Any], int]  # a document, and its status
 
+_LOOK_EVERY = 0.02
+
 
 class Admin:
     """Answers `/admin/…`. Its caller has checked the key."""
 
     def __init__(
-        self,
-        fleet: Fleet,
-        membership: Membership,
-        pool: Pool,
-        dispatcher: Dispatcher,
-        policy: Policy,
+        self, scheduler: Scheduler, membership: Membership, pool: Pool, clients: ClientRegistry
     ) -> None:
-        self._fleet = fleet
-        self._membership = membership
-        self._pool = pool
-        self._dispatcher = dispatcher
-        self._policy = policy
+        self._fleet, self._dispatcher = scheduler.fleet, scheduler.dispatcher
+        self._catalog, self._policy = scheduler.catalog, scheduler.policy
+        self._membership, self._pool, self._clients = membership, pool, clients
 
     async def answer(self, question: Question) -> Answer:
         call, body = (question.method, *map(unquote, question.path.split("/")[2:])), question.body
-        # Ignored, `pause?model=x` would pause the whole fleet.
-        if question.parameters:
-            name = shown(question.parameters[0])
-            raise Refusal(400, "unknown_parameter", f"The admin API has no parameter {name}.")
+        model = None
+        for name, value in question.parameters:
+            # If it were ignored, `pause?modle=x` would pause the whole fleet.
+            if name != "model" or model is not None or call[1:] not in (("pause",), ("resume",)):
+                message = f"This call of the admin API has no parameter {shown(name)}."
+                raise Refusal(400, "unknown_parameter", message)
+            model = self._clients.aliases.get(value, value)
         if call != ("POST", "engines") and body.strip() not in (b"", b"{}"):
             raise Refusal(400, "unknown_parameter", "This call of the admin API takes no body.")
         match call:
@@ -67,6 +65,10 @@ class Admin:
                 return self._list()
             case "POST", "reset-caches":
                 return await self._reset_caches()
+            case "POST", "pause" if model is not None:
+                return await self._pause_model(model)
+            case "POST", "resume" if model is not None:
+                return self._resume_model(model)
             case "POST", "pause":
                 return await _pause(self._dispatcher)
             case "POST", "resume":
@@ -104,6 +106,25 @@ class Admin:
         if engines := [e for e in self._fleet.engines if name in (e.name, e.location.name)]:
             return engines
         raise Refusal(404, "unknown_engine", f"There is no engine {name[:200]!r}.")
+
+    async def _pause_model(self, model: str) -> Answer:
+        if model not in self._catalog.listed:
+            raise self._catalog.not_found(model)
+        log.info("The admin API pauses %r", model)
+        self._fleet.set_paused(model, True)
+        engines = self._catalog.listed[model]
+        while any(engine.in_flight for engine in engines):
+            await asyncio.sleep(_LOOK_EVERY)
+            if model not in self._fleet.paused_models:
+                raise Refusal(409, "resumed", "The model was resumed before it was idle.")
+        return {"paused": True, "model": model}, 200
+
+    def _resume_model(self, model: str) -> Answer:
+        if model not in self._fleet.paused_models and model not in self._catalog.listed:
+            raise self._catalog.not_found(model)
+        log.info("The admin API resumes %r", model)
+        self._fleet.set_paused(model, False)
+        return {"paused": False, "model": model}, 200
 
     async def _reset_caches(self) -> Answer:
         servers = [ranks[0] for ranks in self._fleet.servers.values()]

@@ -1,6 +1,7 @@
 """The models of the whole fleet that a client may use, for `/v1/models`."""
 
 import asyncio
+from collections.abc import Mapping
 from typing import Any
 
 from multidict import CIMultiDict
@@ -17,7 +18,7 @@ _PATIENCE = 5
 
 
 async def gather_cards(
-    fleet: Fleet, pool: Pool, given: CIMultiDict[str], client: Client
+    fleet: Fleet, pool: Pool, given: CIMultiDict[str], client: Client, aliases: Mapping[str, str]
 ) -> dict[str, Any]:
     """Servers that hide their list from the router are asked with the client's own key."""
     cards: dict[str, Any] = {}
@@ -38,4 +39,9 @@ async def gather_cards(
     if not cards and statuses & {401, 403}:
         message = "The engines refuse this key."
         raise Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
-    return {name: card for name, card in cards.items() if client.may_use(name)}
+    allowed = {name: card for name, card in cards.items() if client.may_use(name)}
+    listed = {name: card for name, card in allowed.items() if name not in aliases}
+    for alias, model in aliases.items():
+        if card := allowed.get(model) or allowed.get(f"{model}:latest"):
+            listed[alias] = card | {"id": alias}
+    return listed

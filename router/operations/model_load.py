@@ -49,7 +49,9 @@ def model_loads(scheduler: Scheduler, caches: FleetCacheStats) -> dict[str, Mode
 
 
 def _fullness(engine: Engine, caches: FleetCacheStats) -> float:
-    """Of its KV memory or of `--max-in-flight`. The router's own limit only follows the load."""
+    """Of its KV memory, its seats or `--max-in-flight`. The router's limit only follows load."""
     stats = caches.stats.get(engine)
     kv_usage = (stats and stats.latest.kv_usage) or 0.0
-    return min(1.0, max(kv_usage, engine.in_flight / engine.capacity))
+    seats = stats and stats.latest.seats
+    seated = (stats.latest.running or 0) / seats if stats and seats else 0.0
+    return min(1.0, max(kv_usage, seated, engine.in_flight / engine.capacity))

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from ..clients.registry import ClientRegistry
 from ..http.errors import Refusal
 from ..http.routes import ONE_MODEL
 from ..messages import Page, Question
@@ -23,6 +24,7 @@ class OwnRoutes:
     """These are in the scheduler's process, so every worker gives the same answer."""
 
     scheduler: Scheduler
+    clients: ClientRegistry
     pool: Pool
     admin: Admin
     status: Status
@@ -49,7 +51,9 @@ class OwnRoutes:
             case path if question.viewer.client and question.headers is not None:
                 self._require_ready()
                 client = question.viewer.client
-                cards = await gather_cards(fleet, self.pool, question.headers, client)
+                cards = await gather_cards(
+                    fleet, self.pool, question.headers, client, self.clients.aliases
+                )
                 if path == "/v1/models":
                     return _json({"object": "list", "data": list(cards.values())})
                 name = unquote(path.removeprefix(ONE_MODEL))

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from math import inf
 from typing import Any
 
+from ..clients.registry import ClientRegistry
 from ..clients.viewer import Viewer
 from ..fleet.engine import Engine, State
 from ..placement.policy import Reason
@@ -61,6 +62,7 @@ class Status:
 
     policy: str
     scheduler: Scheduler
+    clients: ClientRegistry
     caches: FleetCacheStats
     decisions: SlidingCounter
     usage: UsageLedger
@@ -95,6 +97,8 @@ class Status:
             "policy": self.policy,
             "paused": self.scheduler.dispatcher.is_paused,
             "paused_since": None if paused_since is None else int(time.time() - now + paused_since),
+            "paused_models": sorted(self.scheduler.fleet.paused_models),
+            "aliases": self.clients.aliases,
             "window_seconds": WINDOW,
             "requests": outcomes.of_fleet().document(),
             "queued_requests": self.scheduler.dispatcher.waiting,

@@ -32,7 +32,10 @@ class Tracing(Observer):
     def on_attempt(self, request: Request) -> None:
         span = self._span_of(request)
         span.add_event("limpet.attempt", _placement(request))
-        request.added_headers = request.added_headers or {}
+        # The client's state belongs to the client's trace. If that was invalid, the span began a
+        # new one, and the W3C's rules say to drop the state. Otherwise it is put back below.
+        is_w3c = "tracestate" in propagate.get_global_textmap().fields
+        request.added_headers = {"tracestate": ""} if is_w3c else {}
         propagate.inject(request.added_headers, set_span_in_context(span))
 
     def on_retry(self, request: Request, cause: RetryCause) -> None:
@@ -73,7 +76,8 @@ class _HeaderGetter(Getter[CIMultiDict[str]]):
     """Gives propagators every line of a repeated header, which `tracestate` may be."""
 
     def get(self, carrier: CIMultiDict[str], key: str) -> list[str] | None:
-        return carrier.getall(key, None)
+        lines = carrier.getall(key, None)
+        return None if key == "traceparent" and lines and lines[1:] else lines  # two are invalid
 
     def keys(self, carrier: CIMultiDict[str]) -> list[str]:
         return list(carrier)

@@ -144,6 +144,11 @@ def _on_engines(wanted: Sequence[Engine], total: int) -> list[Finding]:
         longest = max(missed or absent, key=seconds_out)
         cause = f"{longest.name} is {longest.state}, {describe_outage(longest)}."
         findings.append(Finding(verdict, cause))
+    if paused := sum(engine.is_paused for engine in wanted):
+        cause = f"A model is paused on {counted(paused, 'engine')}, and its requests wait."
+        findings.append(
+            Finding(Verdict.PAUSED if paused == len(wanted) else Verdict.SERVING, cause)
+        )
     if asleep := sum(engine.state is State.ASLEEP for engine in wanted):
         cause = f"{counted(asleep, 'engine')} {'is' if asleep == 1 else 'are'} asleep."
         if any(engine.capacity for engine in wanted):

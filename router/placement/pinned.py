@@ -1,6 +1,5 @@
 """Plans for requests that only one engine can answer. They wait for it, whatever its load."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,9 +12,9 @@ class Pinned(Plan):
 
     __slots__ = ()
 
-    @abstractmethod
     def target(self, engines: Sequence[E], usable: Sequence[E]) -> E | None:
         """The engine that the request must wait for, if any of `engines` qualifies."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,7 +46,7 @@ class Choice(NamedTuple, Generic[E]):
     reason: Reason
 
 
-class Plan(Protocol):
+class Plan:
     """One request's preferences. It is asked again if the request must wait or move."""
 
     def choose(self, engines: Sequence[E], usable: Sequence[E]) -> Choice[E] | None:
@@ -54,6 +54,7 @@ class Plan(Protocol):
 
         The caller must count the request in the engine's load before the next choice.
         """
+        raise NotImplementedError
 
     def worth_waiting_for(self, engines: Sequence[E], usable: Sequence[E]) -> E | None:
         """One of `engines` that holds much more of the prompt than any that is `usable`."""

@@ -225,4 +225,5 @@ class Dispatcher:
 
 
 def _would_queue(engine: Engine) -> bool:
-    return engine.capacity == inf or (engine.state is State.ASLEEP and not engine.is_drained)
+    is_resting = engine.is_paused or engine.state is State.ASLEEP
+    return engine.capacity == inf or (is_resting and not engine.is_drained)

@@ -25,7 +25,7 @@ class Ticket(Generic[E]):
 
     busy: set[E] = field(default_factory=set)  # they answered 429 or 503: skipped until a back-off
     shunned: set[E] = field(default_factory=set)  # they failed it: skipped if there are others
-    missed: set[E] = field(default_factory=set)  # they lack its uuid: never tried again
+    missed: set[E] = field(default_factory=set)  # they lack what it needs: never tried again
     awaited: E | None = None  # the one engine that can answer it, or that holds its prompt
 
     choice: Choice[E] | None = None  # while it has a slot

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 from ..fleet.engine import Engine
 from ..http.routes import NO_MODEL_PATHS, READ_ONLY_PATHS
@@ -16,7 +16,7 @@ from ..queue.ticket import Ticket
 from ..scoping.bodies import Opening, Uncached
 from .budget import Reservation
 
-RetryCause = Literal["unreachable", "died", "busy", "error", "cache_miss", "silent"]
+RetryCause = Literal["unreachable", "died", "busy", "error", "cache_miss", "too_long", "silent"]
 
 _RUN_NO_MODEL = NO_MODEL_PATHS | READ_ONLY_PATHS
 _NOTHING = Usage(0)
@@ -50,11 +50,14 @@ class Attempt:
             self.stream.recall(self.is_answered)
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False)
 class Request(Arrival):
     """A request and its outcome so far. The scheduler fills it in, and observers read it."""
 
     stream: Stream
+    runs_model: bool  # false for tokenizing, and for fetching or cancelling a stored response
+    is_telling: bool  # its fate says something of an engine's health: even a hung one can tokenize
+    at_most_once: bool = False  # an engine works on it whatever becomes of the connection
     hints: RoutingHints | None = None
     demand: Demand | None = None
     opening: Opening | None = None
@@ -83,24 +86,15 @@ class Request(Arrival):
     uncached: Uncached | None = None
     is_in_background: bool = False  # its reply is over, but an engine still works on it
 
+    @classmethod
+    def of(cls, arrival: Arrival, stream: Stream) -> Self:
+        runs_model = not (arrival.stored_response or arrival.route in _RUN_NO_MODEL)
+        is_telling = runs_model and arrival.method == "POST"
+        return cls(*vars(arrival).values(), stream, runs_model, is_telling)
+
     @property
     def age(self) -> float:
         return time.monotonic() - self.arrived
-
-    @property
-    def runs_model(self) -> bool:
-        """False for tokenizing, and for fetching or cancelling a stored response."""
-        return not (self.stored_response or self.route in _RUN_NO_MODEL)
-
-    @property
-    def is_telling(self) -> bool:
-        """Whether its fate says anything of an engine's health. Even a hung one can tokenize."""
-        return self.method == "POST" and self.runs_model
-
-    @property
-    def at_most_once(self) -> bool:
-        """An engine works on a background response whatever becomes of the connection."""
-        return bool(self.hints and self.hints.is_background) and self.route == "/v1/responses"
 
     @property
     def output_tokens(self) -> int:
@@ -109,8 +103,8 @@ class Request(Arrival):
     @property
     def tokens(self) -> int:
         """What it cost: by the engine's count, or else by the router's estimate."""
-        prompt = max((self.usage or _NOTHING).prompt, (self.estimate or _NOTHING).prompt)
-        return prompt + self.output_tokens
+        usage, estimate = self.usage or _NOTHING, self.estimate or _NOTHING
+        return max(usage.prompt, estimate.prompt) + max(usage.output, estimate.output)
 
 
 class Observer:

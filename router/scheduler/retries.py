@@ -1,13 +1,15 @@
 """Which failures move a request to another engine, and who is to blame for them."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+from ..fleet.catalog import Catalog
 from ..fleet.engine import Engine, State
 from ..health.judge import Judge
 from ..health.record import Failure
 from ..http.errors import Refusal
+from ..media.hints import RoutingHints
 from ..messages import Fault, Outcome
 from ..placement.pinned import Pinned, PinnedToEngine
 from ..queue.dispatcher import Dispatcher
@@ -25,6 +27,7 @@ _MOST_RECALLED = 2  # times, so that a request that hangs engines cannot hang th
 class Retries:
     """Weighs each request's latest attempt, and leaves notes on its ticket and with the judge."""
 
+    catalog: Catalog
     dispatcher: Dispatcher
     judge: Judge
     trials: Trials
@@ -60,6 +63,14 @@ class Retries:
             self.judge.records[engine].on_refusal(attempt, fault.status or 0, time.monotonic())
         return None if request.at_most_once else self._after_refusal(request, ticket, fault)
 
+    def shun_short_contexts(self, ticket: Ticket[Engine], hints: RoutingHints) -> None:
+        """By its text alone, since models differ widely in the tokens that they give an image."""
+        engines = self.catalog.engines_for(ticket.model)
+        tokens = sum(block.tokens for block in hints.blocks if block.media is None)
+        needed = min(tokens, max((engine.context for engine in engines), default=0))
+        if not isinstance(ticket.plan, Pinned):
+            ticket.shunned.update(engine for engine in engines if engine.context < needed)
+
     def may_be_recalled(self, request: Request, ticket: Ticket[Engine]) -> bool:
         if request.at_most_once or isinstance(ticket.plan, PinnedToEngine):
             return False
@@ -90,6 +101,17 @@ class Retries:
         if fault.kind == "cache_miss":
             ticket.missed.add(engine)
             return "cache_miss" if self.dispatcher.has_other_engine(ticket, engine) else None
+        if fault.kind == "too_long":
+            return (
+                "too_long"
+                if self._rule_out(ticket, lambda e: e.context <= engine.context)
+                else None
+            )
+        if status == 404 and ticket.model and self.catalog.may_be_resolved(ticket.model):
+            bases = engine.listing and engine.listing.bases
+            if self._rule_out(ticket, lambda e: (e.listing and e.listing.bases) == bases):
+                return "error"  # it may be an adapter of another model
+            raise self.catalog.not_found(ticket.model)
         if fault.kind == "busy":
             ticket.busy.add(engine)
             return "busy"
@@ -105,6 +127,14 @@ class Retries:
         is_basic = request.route in _BASIC_ROUTES and not models.get(ticket.model or "")
         _move_from(request, ticket, is_suspect=status != 404 or is_basic)
         return "error"
+
+    def _rule_out(self, ticket: Ticket[Engine], is_alike: Callable[[Engine], bool]) -> bool:
+        """Keeps it from all that would refuse it alike. Returns whether another can take it now."""
+        if isinstance(ticket.plan, Pinned) or self.catalog.is_unknown(ticket.model):
+            return False
+        engines = self.catalog.engines_for(ticket.model)
+        ticket.missed.update(filter(is_alike, engines))
+        return any(engine.healthy and engine not in ticket.missed for engine in engines)
 
     def _survive(self, request: Request, ticket: Ticket[Engine], engine: Engine) -> RetryCause:
         if request.has_killed or request.at_most_once:

@@ -59,7 +59,7 @@ class Scheduler(Scheduling[Request]):
         self.judge = Judge(fleet, ask_for_reading)
         self.observers: list[Observer] = []
         self._trials = Trials(self.catalog, self.dispatcher, self.judge, pool)
-        self._retries = Retries(self.dispatcher, self.judge, self._trials)
+        self._retries = Retries(self.catalog, self.dispatcher, self.judge, self._trials)
         self._quotas, self._uuids, self._owners = Quotas(), UuidOwners(), ResponseOwners(pool)
         interval = settings.health_interval / 2
         self._background = BackgroundResponses(pool, interval, settings.request_timeout)
@@ -75,10 +75,10 @@ class Scheduler(Scheduling[Request]):
         self.judge.on_gauges(engine, gauges, time.monotonic())
 
     async def arrived(self, arrival: Arrival, stream: Stream) -> Request:
-        return Request(**vars(arrival), stream=stream)
+        return Request.of(arrival, stream)
 
     async def admit(self, request: Request, is_short_of_sockets: bool) -> None:
-        if is_short_of_sockets and self.dispatcher.is_paused:
+        if is_short_of_sockets and (self.dispatcher.is_paused or self.fleet.paused_models):
             # Held requests would take the last sockets, and `/admin/resume` could never connect.
             message = "The router is paused, and has too few open files to hold more requests."
             raise Refusal(503, "paused_and_full", message, {"Retry-After": "2"})
@@ -103,6 +103,7 @@ class Scheduler(Scheduling[Request]):
     async def place(self, request: Request, contents: Contents) -> Order:
         hints, client = contents.hints, request.client
         request.hints, request.demand, request.opening = hints, contents.demand, contents.opening
+        request.at_most_once = hints.is_background and request.route == "/v1/responses"
         for adapter in contents.adapters:
             client.require_model(adapter)
         if hints.previous_response:
@@ -122,6 +123,8 @@ class Scheduler(Scheduling[Request]):
             has_rivals=client.may_be_passed(request.priority),
             runs_model=request.runs_model,
         )
+        if self.catalog.contexts_differ:
+            self._retries.shun_short_contexts(request.ticket, hints)
         return await self.move(request)
 
     async def move(self, request: Request) -> Order:
@@ -180,7 +183,8 @@ class Scheduler(Scheduling[Request]):
     def answered(self, request: Request, status: int, response_id: str | None) -> None:
         now, attempt = self._note_reply(request, status), request.attempts[-1]
         attempt.is_answered, request.first_byte_after = True, now - request.arrived
-        self._give_back_disk(request)
+        if request.spooled:
+            self._give_back_disk(request)
         if status < 400 and request.is_telling:
             _ticket_of(request).plan.on_answer()
             self._retries.on_served(request, now)
@@ -194,7 +198,8 @@ class Scheduler(Scheduling[Request]):
         request.id, request.status = outcome.id, outcome.status
         if request.reservation:
             request.reservation.shrink_to(0)
-        self._give_back_disk(request)
+        if request.spooled:
+            self._give_back_disk(request)
         if request.ticket:
             request.queued_for += request.ticket.waited
             if request.attempts and request.attempts[-1].may_move:  # it is still on an engine
@@ -221,7 +226,8 @@ class Scheduler(Scheduling[Request]):
         may_be_alias = client.models is None
         if model and not catalog.serves(model, may_be_alias=may_be_alias):
             await self._relist()
-            if not catalog.serves(model, may_be_alias=may_be_alias):
+            is_served = catalog.serves(model, may_be_alias=may_be_alias)
+            if not (is_served or catalog.may_be_resolved(model)):
                 raise catalog.not_found(model)
 
     async def _plan(self, request: Request, hints: RoutingHints) -> Plan:
@@ -273,7 +279,7 @@ class Scheduler(Scheduling[Request]):
 
     def _close(self, request: Request) -> None:
         if request.ticket:
-            self.dispatcher.release(request.ticket, request.tokens)
+            self.dispatcher.release(request.ticket, request.tokens if request.ticket.charged else 0)
         self._quotas.settle(request)
         for observer in self.observers:
             observer.on_finish(request)

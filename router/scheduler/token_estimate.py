@@ -17,7 +17,9 @@ def count_tokens(request: Request, relayed: Relayed) -> None:
     request.usage = usage = relayed.usage
     # A background response's first reply only echoes the request, whatever it seems to count.
     is_unfinished = request.at_most_once and not relayed.saw_last_event
-    if is_unfinished or not (usage and relayed.is_whole):
+    # Only a quota, or a share of a fleet for which others wait, needs a count.
+    is_needed = request.demand or (request.ticket and request.ticket.charged)
+    if is_unfinished or (is_needed and not (usage and relayed.is_whole)):
         size = relayed.size if relayed.is_whole else None
         request.estimate = estimate_usage(request, relayed.events, size)
     if relayed.is_whole and request.demand:

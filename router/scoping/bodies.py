@@ -90,7 +90,7 @@ class Scoped(NamedTuple):
 
 
 def scope_body(
-    skeleton: Skeleton, content_type: str, session_id: str, route: str, scope: Scope
+    skeleton: Skeleton, content_type: str, session_id: str | None, route: str, scope: Scope
 ) -> Scoped:
     """Raises a Refusal unless the router can read all that an engine might."""
     try:
@@ -107,7 +107,9 @@ def scope_body(
     raise Refusal(400, "unreadable_body", message)
 
 
-def _scope_form(skeleton: Skeleton, content_type: str, session_id: str, opening: Opening) -> Scoped:
+def _scope_form(
+    skeleton: Skeleton, content_type: str, session_id: str | None, opening: Opening
+) -> Scoped:
     form = split_form(skeleton.body, content_type)
     if own := _SCOPING_FIELDS.intersection(each.name for each in form.fields):
         raise ValueError(f"a form may not set {min(own).decode()}")
@@ -119,7 +121,7 @@ def _scope_form(skeleton: Skeleton, content_type: str, session_id: str, opening:
     return Scoped(hints, Demand(hints.tokens), (), opening, [rest])
 
 
-def _scope_document(skeleton: Skeleton, session_id: str, opening: Opening) -> Scoped:
+def _scope_document(skeleton: Skeleton, session_id: str | None, opening: Opening) -> Scoped:
     document, scope, fields = skeleton.parse(), opening.scope, opening.fields
     if not skeleton.is_whole:
         raise ValueError("it is too intricate: over 100,000 values, or 8 MiB outside long strings")

@@ -6,7 +6,7 @@ An engine that the router does not recognise is sent vLLM's fields, as most serv
 from ..http.routes import NO_MODEL_PATHS
 
 _VLLM_IGNORES_SALT = ("/cohere/", "/v2/embed", "/v1/audio/")
-_VLLM_DROPS_UUIDS = "/v1/messages"
+_VLLM_DROPS_UUIDS = ("/v1/messages", "/v1/systemone")
 _SGLANG_TAKES_SALT = NO_MODEL_PATHS | {
     *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
     *("/generate", "/invocations"),

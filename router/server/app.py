@@ -115,8 +115,8 @@ class Router:
         scraper.on_fresh_reading = lambda engine, new: dispatcher.read_gauges(engine, new.gauges)
         metrics = Metrics(scheduler, caches, services, self._config_fault)
 
-        def on_clients(named: NamedKeys | None) -> None:
-            clients.configure(named)
+        def on_clients(named: NamedKeys | None, aliases: dict[str, str]) -> None:
+            clients.configure(named, aliases)
             metrics.usage.set_clients(entry.name for entry in (named or {}).values())
             if self._front:
                 self._front.set_clients(clients)
@@ -138,6 +138,7 @@ class Router:
         status = Status(
             settings.policy,
             scheduler,
+            clients,
             caches,
             metrics.recent_decisions,
             metrics.usage,
@@ -146,8 +147,8 @@ class Router:
             is_stopping=lambda: self._is_draining,
             config_fault=self._config_fault,
         )
-        admin = Admin(fleet, membership, pool, dispatcher, scheduler.policy)
-        return OwnRoutes(scheduler, pool, admin, status, metrics, lambda: self.ready)
+        admin = Admin(scheduler, membership, pool, clients)
+        return OwnRoutes(scheduler, clients, pool, admin, status, metrics, lambda: self.ready)
 
     async def _listen(self) -> list[socket.socket]:
         settings = self._settings

@@ -84,6 +84,12 @@ class Call:
         elif connection:
             connection.abort()
 
+    @property
+    def has_events(self) -> bool:
+        """Whether the reply is server-sent events that the router can read."""
+        is_events = self.headers.get("content-type", "").startswith("text/event-stream")
+        return is_events and "content-encoding" not in self.headers
+
     async def begin(self) -> None:
         """Raises Unreachable, Died, or aiohttp's SocketTimeoutError."""
         await self._reach()
@@ -167,7 +173,11 @@ async def fetch(
 
 def _head(outgoing: Outgoing, engine: Upstream) -> bytes:
     headers = outgoing.headers.copy()
-    headers.update(engine.headers)
+    for name, value in engine.headers.items():
+        if value:
+            headers[name] = value
+        else:
+            headers.popall(name, None)
     if (size := outgoing.size) or outgoing.method != "GET":
         headers["Content-Length"] = str(size)
     request_line = f"{outgoing.method} {engine.base_path}{outgoing.target} HTTP/1.1"

@@ -21,7 +21,7 @@ async def true_status(call: Call) -> int:
         return call.status
     if call.status != OK:
         return status_of_refusal(call.status, call.start)
-    if not call.headers.get("content-type", "").startswith("text/event-stream"):
+    if not call.has_events:
         return status_of_answer(call.start)
     splitter = EventSplitter()
     return status_of_events(splitter.feed(call.start)) or await _hold(call, splitter)

@@ -90,7 +90,7 @@ class SchedulerEnd:
 
     def arrived(self, number: int, arrival: Arrival) -> None:
         stream = self._streams[number] = _Mirror(self.channel, number)
-        self._requests[number] = Request(**vars(arrival), stream=stream)
+        self._requests[number] = Request.of(arrival, stream)
 
     async def admit(self, number: int, is_short_of_sockets: bool) -> None:
         await self._scheduler.admit(self._requests[number], is_short_of_sockets)

@@ -185,3 +185,14 @@ def test_the_log_level_reaches_the_engines(up, monkeypatch):
     assert plan.engines[0].environment["LIMPET_LOG_LEVEL"] == "ERROR"
     assert passed_on(up(f"{VLLM} --log-level error")) == ["--log-level", "ERROR"]
     assert passed_on(up(VLLM, LIMPET_LOG_LEVEL="debug")) == []
+
+
+@pytest.mark.parametrize("nodes", ["0 0 1 1", "[0,0,1,1]"])
+def test_each_engine_gets_its_own_part_of_what_goes_by_gpu(up, nodes):
+    flags = f"--numa-bind --numa-bind-nodes {nodes} --numa_bind_cpus 0-3 4,5 6 7"
+    plan = up(f"{VLLM} -dp 2 -tp 2 {flags} --mm-shm-cache-buffer-name=pages")
+    assert [" ".join(engine.command[3:-4]) for engine in plan.engines] == [
+        f"-tp 2 --numa-bind --mm-shm-cache-buffer-name pages-engine-{number} "
+        f"--numa-bind-nodes {number} {number} --numa-bind-cpus {cpus}"
+        for number, cpus in enumerate(["0-3 4,5", "6 7"])
+    ]

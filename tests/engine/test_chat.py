@@ -10,6 +10,8 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, GenerationConfig
 
+from limpet.router.fleet.exposition import Exposition
+
 from .pictures import noise, user
 from .tiny_model import CONTEXT_LENGTH
 
@@ -246,3 +248,30 @@ async def test_the_defaults_that_vllm_router_adds_to_a_request_are_accepted(engi
     added = dict.fromkeys(["no_stop_trim", "return_hidden_states", "continue_final_message"], False)
     added |= dict.fromkeys(["separate_reasoning", "stream_reasoning", "include_reasoning"], True)
     assert await engine.say(user("Hi"), extra_body=added) == await engine.say(user("Hi"))
+
+
+async def test_a_last_message_can_be_continued_as_in_vllm(engine):
+    async def prompt(*messages, **fields):
+        body = {"messages": messages, "max_tokens": 1, "return_token_ids": True, **fields}
+        async with engine.http.post("/v1/chat/completions", json=body) as reply:
+            return bytes(
+                n for n in (await reply.json())["prompt_token_ids"] if n < 256
+            ), reply.status
+
+    question, begun = user("Hi"), {"role": "assistant", "content": "Well"}
+    asked, _ = await prompt(question)
+    for fields in ({}, {"add_generation_prompt": False}):
+        continued, _ = await prompt(question, begun, continue_final_message=True, **fields)
+        assert len(continued) == len(asked) + len("Well")
+    closed, _ = await prompt(question, add_generation_prompt=False)
+    assert len(closed) == len(asked) - len("assistant:")
+    both = {"continue_final_message": True, "add_generation_prompt": True}
+    with pytest.raises(openai.BadRequestError, match="add_generation_prompt"):
+        await engine.chat(question, extra_body=both)
+
+
+async def test_it_publishes_its_size_for_the_router(engine):
+    async with engine.http.get("/metrics") as response:
+        reading = Exposition(await response.read()).reading()
+    assert reading.kv_tokens >= CONTEXT_LENGTH
+    assert reading.seats >= 1

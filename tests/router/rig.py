@@ -47,6 +47,8 @@ class FakeEngine:
         self.host = "127.0.0.1"
         self.health = self.listing = 200
         self.models = ["m"]
+        self.adapters = {}  # each with its base
+        self.card = {}  # further fields of each model
         self.owner = "a test"
         self.key = None
         self.metrics = ""
@@ -78,7 +80,9 @@ class FakeEngine:
         self.answer = answer
 
     async def start(self, **listening):
-        self._server = web.Server(self._handle, handler_cancellation=True, auto_decompress=False)
+        self._server = web.Server(
+            self._handle, handler_cancellation=True, auto_decompress=False, max_field_size=2**17
+        )
         self._listener = await asyncio.get_running_loop().create_server(
             self._server, self.host, self.port, backlog=4096, **listening
         )
@@ -98,7 +102,8 @@ class FakeEngine:
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path == "/v1/models":
-            cards = [{"id": model, "owned_by": self.owner} for model in self.models]
+            cards = [{"id": model, "owned_by": self.owner, **self.card} for model in self.models]
+            cards += ({"id": name, "parent": base} for name, base in self.adapters.items())
             return web.json_response({"object": "list", "data": cards}, status=self.listing)
         if request.headers.get("X-Request-Id") == "limpet-probe":
             self.probes += 1

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 from aiohttp import web
 
@@ -21,7 +23,7 @@ async def test_it_is_off_without_a_key_and_closed_to_clients_with_one(rig):
 
 @pytest.mark.parametrize(
     ("path", "body"),
-    [("pause?model=x", None), ("pause", {"model": "x"}), ("engines/e0/drain?wait", None)],
+    [("pause?engine=x", None), ("pause", {"model": "x"}), ("engines/e0/drain?wait", None)],
 )
 async def test_a_parameter_that_it_does_not_know_is_refused(rig, path, body):
     await rig.start(1, admin_key=ADMIN_KEY)
@@ -118,3 +120,31 @@ async def test_a_cache_reset_reaches_every_engine_and_reports_each_answer(rig):
     assert (status, document["success"], fine) == (502, False, None)
     for error, cause in zip(errors, ["development mode", "declined", "refused"], strict=True):
         assert cause in error
+
+
+async def test_a_models_pause_waits_for_its_own_work_and_outlasts_a_restart(rig):
+    rig.engines = ours, theirs = [await rig.new_engine(name, models=[name]) for name in "ab"]
+    await rig.new_router(admin_key=ADMIN_KEY, aliases={"policy": "a"}, queue_timeout=0)
+    release, _ = ours.hold(), theirs.hold()
+    for model in "ab":
+        rig.post_soon(chat(model=model))
+    await until(lambda: ours.open_requests and theirs.open_requests)
+    pausing = asyncio.create_task(rig.admin("POST", "pause?model=policy"))
+    await rig.until_metric("limpet_in_flight_limit", 0, engine="a")
+    assert not pausing.done()
+    release.set()
+    assert await pausing == (200, {"paused": True, "model": "a"})
+
+    held = rig.post_soon(chat(model="a"))
+    for health, healthy in ((503, 1), (200, 2)):
+        ours.health = health
+        await rig.until_healthy(healthy)
+    await rig.admin("POST", "resume")  # another team's, of the whole fleet
+    status = await (await rig.client.get("/status.json")).json()
+    assert (status["paused_models"], status["queued_requests"]) == (["a"], 1)
+    await rig.admin("POST", "resume?model=a")
+    assert (await held).status == 200
+    for call in ("pause?model=c", "pause?model=", "resume?model=c"):
+        assert (await rig.admin("POST", call))[0] == 404
+    for call in ("pause?modle=a", "pause?model=a&model=b", "reset-caches?model=a"):
+        assert (await rig.admin("POST", call))[0] == 400

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.bodies import chat, image
+from limpet.router.media.hints import read_hints
+from tests.bodies import chat, encode, image
 from tests.router.rig import placed
 
 
@@ -22,3 +23,14 @@ async def test_with_none_the_copies_of_a_prompt_stay_together(rig, none):
         for n in range(10)
     ]
     assert {placed(reply)[0] for reply in replies} == {rig.ranking(image(1))[0].name}
+
+
+def test_the_bodys_session_outranks_the_header_as_in_vllm():
+    def session(header, **fields):
+        return read_hints(encode(chat(**fields)), session_id=header).session
+
+    extras = {"session_id": "c"}
+    assert session("b", session_id="a", vllm_xargs=extras) == session("a") is not None
+    assert session("b", session_id="", vllm_xargs=extras) == session("b")
+    assert session("", vllm_xargs=extras) == session("c")
+    assert session(None, session_id="a") is None

@@ -267,3 +267,25 @@ async def test_a_broken_collector_holds_up_nothing_and_is_reported_once(rig, pro
     assert await asyncio.to_thread(server.stop) == 0
     assert 1 <= server.output.count("OpenTelemetry: ") <= 2  # the exporter, and its full queue
     assert not hangs or "The last spans are lost" in server.output
+
+
+@pytest.mark.parametrize(
+    ("parents", "state"),
+    [
+        (["broken"], "a=1"),
+        ([], "a=1"),
+        ([TRACEPARENT, TRACEPARENT], "a=1"),
+        ([TRACEPARENT], "not a list"),
+    ],
+)
+async def test_a_state_that_is_invalid_or_has_no_valid_parent_is_dropped(collector, parents, state):
+    async with Rig() as rig:
+        [engine] = (await rig.start(1)).engines
+        sent = [*(("traceparent", each) for each in parents), ("tracestate", state)]
+        await rig.post(chat(), headers=sent)
+    [span], passed = collector.spans, engine.received[0].headers
+    assert passed.getall("traceparent") == [
+        f"00-{span.trace_id.hex()}-{span.span_id.hex()}-{passed['traceparent'][-2:]}"
+    ]
+    assert (span.trace_id.hex() == TRACE) == (parents == [TRACEPARENT])
+    assert "tracestate" not in passed

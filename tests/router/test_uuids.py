@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
-from tests.bodies import image, image_part, user
+from tests.bodies import data_url, image, image_part, user
 from tests.router.faults import until_nothing_is_held
 from tests.router.rig import placed
 
@@ -75,3 +75,30 @@ async def test_a_miss_everywhere_is_passed_on_after_one_try_each(rig):
     assert (reply.status, await reply.json()) == (400, MISS)
     assert [len(engine.received) for engine in rig.engines] == [1, 1, 1, 0]
     await until_nothing_is_held(rig)
+
+
+@pytest.mark.parametrize(
+    ("payloads", "is_pinned"),
+    [
+        ({}, True),
+        ({"kwargs_data": None}, True),
+        ({"kwargs_data": {"image": ["tensors", None]}}, True),
+        ({"kwargs_data": {"image": ["tensors", "tensors"]}}, False),
+        (
+            {"kwargs_data": {"image": ["tensors", None]}, "kwargs_refs": {"image": [None, "a"]}},
+            False,
+        ),
+    ],
+)
+async def test_a_token_request_whose_media_is_only_in_a_cache_is_pinned(rig, payloads, is_pinned):
+    await rig.start(2)
+    body = {"token_ids": [1], "features": {"mm_hashes": {"image": ["a", "b"]}, **payloads}}
+    reply = await rig.post(body, path="/inference/v1/generate")
+    assert (reply.headers["x-limpet-reason"] == "pinned") == is_pinned
+
+
+async def test_systemone_goes_to_its_images_home(rig):
+    await rig.start(3)
+    for seed in range(6):
+        reply = await rig.post({"images": [data_url(image(seed))]}, path="/v1/systemone")
+        assert reply.headers["x-limpet-engine"] == rig.ranking(image(seed))[0].name

@@ -1,0 +1,163 @@
+"""`limpet admin`"""
+
+import asyncio
+import json
+import ssl
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Annotated, Any, NamedTuple
+from urllib.parse import quote
+
+import aiohttp
+import click
+import uvloop
+from pydantic import AfterValidator, BaseModel, Field
+from yarl import URL
+
+from limpet.router.config.address import Key
+
+from .options import Given, options_of
+from .router_status import base_url, explain_failure
+from .terminal import printable
+
+_CONNECTS_WITHIN = 10
+_LOOK_EVERY = 0.2
+
+
+class Routers(BaseModel):
+    """Those to tell. What the admin API changes is one router's alone, so each must hear."""
+
+    router: list[Annotated[str, AfterValidator(base_url)]] = Field(
+        default=["http://127.0.0.1:8000"], description="A router's URL. Repeat for each."
+    )
+    admin_key: Key | None = Field(default=None, description="Their admin key.")
+
+
+class _Call(NamedTuple):
+    """A POST to the admin API, and what to say when it succeeds."""
+
+    path: str
+    success: str
+    model: str | None = None
+    awaited: str | None = None  # an engine that must then become idle
+
+
+class _Failed(Exception):
+    """Its text follows the router's name in the report."""
+
+
+_model_option: Callable[[Any], Any] = click.option(
+    "--model", help="Only this model's engines. By default, the whole fleet."
+)
+
+
+@click.group()
+def admin() -> None:
+    """Steer one router or several. Exits with 1 unless all of them did as they were told."""
+
+
+@admin.command()
+@_model_option
+@options_of(Routers)
+def pause(model: str | None, **flags: Any) -> None:
+    """Hold new requests, and return once none is on an engine."""
+    _tell_all(flags, _Call("pause", "paused, and idle", model))
+
+
+@admin.command()
+@_model_option
+@options_of(Routers)
+def resume(model: str | None, **flags: Any) -> None:
+    """Let held requests go."""
+    _tell_all(flags, _Call("resume", "resumed", model))
+
+
+@admin.command()
+@click.argument("engine")
+@options_of(Routers)
+def drain(engine: str, **flags: Any) -> None:
+    """Give ENGINE no new requests, and return once it has finished its others."""
+    path = f"engines/{quote(engine, safe='')}/drain"
+    _tell_all(flags, _Call(path, f"{engine} is drained, and idle", awaited=engine))
+
+
+@admin.command()
+@click.argument("engine")
+@options_of(Routers)
+def undrain(engine: str, **flags: Any) -> None:
+    """Give ENGINE requests again."""
+    _tell_all(flags, _Call(f"engines/{quote(engine, safe='')}/resume", f"{engine} is undrained"))
+
+
+@admin.command("reset-caches")
+@options_of(Routers)
+def reset_caches(**flags: Any) -> None:
+    """Empty every engine's caches."""
+    _tell_all(flags, _Call("reset-caches", "the caches are empty"))
+
+
+def _tell_all(flags: dict[str, Any], call: _Call) -> None:
+    routers = Given(flags).parse(Routers)
+    if not routers.admin_key:
+        raise click.UsageError("give --admin-key, or set LIMPET_ADMIN_KEY")
+    urls = list(dict.fromkeys(routers.router))
+    if failures := uvloop.run(_call_each(urls, routers.admin_key.get_secret_value(), call)):
+        click.echo(f"It failed on {failures} of {len(urls)} routers.", err=True)
+        sys.exit(1)
+
+
+async def _call_each(urls: list[str], key: str, call: _Call) -> int:
+    """All at once, since one router may never be idle while another still sends."""
+
+    async def has_failed(url: str) -> bool:
+        try:
+            await _make(call, session, url)
+        except _Failed as failure:
+            outcome = f"FAILED: {failure}"
+        else:
+            outcome = call.success
+        click.echo(printable(f"{URL(url).with_user(None)}: {outcome}"))
+        return outcome is not call.success
+
+    async with aiohttp.ClientSession(
+        headers={"x-api-key": key},
+        timeout=aiohttp.ClientTimeout(connect=_CONNECTS_WITHIN),  # a pause takes as long as it must
+        connector=aiohttp.TCPConnector(ssl=ssl.create_default_context(), limit=0),
+    ) as session:
+        return sum(await asyncio.gather(*map(has_failed, urls)))
+
+
+async def _make(call: _Call, session: aiohttp.ClientSession, router: str) -> None:
+    url = URL(f"{router.rstrip('/')}/admin/{call.path}", encoded=True)
+    query = {} if call.model is None else {"model": call.model}
+    document = await _ask(session, "POST", url.with_query(query))
+    while call.awaited and any(
+        engine["in_flight"] and call.awaited in (engine["name"], engine["name"].rpartition("@")[0])
+        for engine in document["engines"]
+    ):
+        await asyncio.sleep(_LOOK_EVERY)
+        document = await _ask(session, "GET", URL(router) / "admin/engines")
+
+
+async def _ask(session: aiohttp.ClientSession, method: str, url: URL) -> Any:
+    try:  # The key is for this address alone, so no redirect is followed.
+        async with session.request(method, url, allow_redirects=False) as reply:
+            status, body = reply.status, await reply.read()
+    except (aiohttp.ClientError, TimeoutError, UnicodeError) as error:
+        raise _Failed(f"it {explain_failure(error)}") from None
+    with suppress(ValueError, TypeError, KeyError, AttributeError):
+        document = json.loads(body)
+        if status == 200 and document.keys() & {"engines", "paused"}:
+            return document
+        raise _Failed("; ".join(_causes(document)))
+    raise _Failed(f"it does not answer as a Limpet router: HTTP {status}")
+
+
+def _causes(document: Any) -> Iterator[str]:
+    if "error" in document:
+        yield document["error"]["message"]
+        return
+    for engine in document["engines"]:
+        errors = dict.fromkeys(each["error"] for each in engine["routes"].values() if each["error"])
+        yield from (f"{engine['name']}: {error}" for error in errors)
