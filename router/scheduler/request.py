@@ -90,7 +90,8 @@ class Request(Arrival):
     def of(cls, arrival: Arrival, stream: Stream) -> Self:
         runs_model = not (arrival.stored_response or arrival.route in _RUN_NO_MODEL)
         is_telling = runs_model and arrival.method == "POST"
-        return cls(*vars(arrival).values(), stream, runs_model, is_telling)
+        fields = [*vars(arrival).values(), stream, runs_model, is_telling]  # quicker than by name
+        return cls(*fields)
 
     @property
     def age(self) -> float:
