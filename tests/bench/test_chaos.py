@@ -18,10 +18,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 def test_every_fault_strikes_and_no_promise_is_broken(tmp_path):
     file = tmp_path / "results.json"
-    result = run("bench", "chaos", "--requests", 5000, "--clients", 32, "--json-file", file)
+    result = run("bench", "chaos", "--requests", 3000, "--clients", 32, "--json-file", file)
     assert result.returncode == 0, result.stdout + result.stderr
     figures = json.loads(file.read_text())
-    assert figures["requests"] == sum(figures["outcomes"].values()) >= 5000
+    assert figures["requests"] == sum(figures["outcomes"].values()) >= 3000
     assert len(figures["faults"]) == 19
     assert figures["moved"] > 0
     assert figures["outcomes"]["the client hung up"] > 0

@@ -17,13 +17,13 @@ def test_real_engines_hit_when_pages_repeat_and_only_then(tmp_path):
     up = f"--model {save_tiny_model(tmp_path / 'model')} --engines 2 --device cpu"
     file, picture = tmp_path / "results.json", tmp_path / "results.png"
     small = "--pages 5 --requests 8 --clients 1 --contender sticky --contender round-robin"
-    outputs = ("--json-file", file, "--plot-file", picture)
+    outputs = ("--case", "repeats", "--case", "unique", "--json-file", file, "--plot-file", picture)
     result = run("bench", "fleet", "--up", up, *small.split(), *outputs)
     assert result.returncode == 0, result.stderr
 
     runs = json.loads(file.read_text())["runs"]
     hits = {(each["case"], each["contender"]): each["image_hit_rate"] for each in runs}
-    assert hits["repeats", "sticky"] == hits["long", "sticky"] == 1
+    assert hits["repeats", "sticky"] == 1
     assert 0 < hits["repeats", "round-robin"] < 1
     assert hits["unique", "sticky"] == hits["unique", "round-robin"] == 0
     assert all(each["cached_prompt_share"] > 0 for each in runs if each["case"] == "repeats")

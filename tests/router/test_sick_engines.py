@@ -55,7 +55,7 @@ async def test_a_lone_request_moves_on_from_a_hung_engine(rig, is_streamed, has_
         home.report = other.report = lambda: ""
         await asyncio.sleep(6)
     result = await rig.ask(image(1), stream=is_streamed)
-    assert (result.is_whole, result.engine) == (True, other.name)
+    assert (result.is_whole, len(other.received)) == (True, 1)
     assert result.seconds < 90
 
 
