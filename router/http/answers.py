@@ -24,7 +24,9 @@ _SAYS_BUSY = re.compile(
     r"|The request is aborted by a higher priority request)"
 )
 _EARNED_503 = re.compile(rb"Request running timeout reached|Using priority is disabled")
-_TOO_LONG = re.compile(rb"maximum (?:context|model) length|the model's context length")
+_TOO_LONG = re.compile(
+    rb"maximum (?:context|model) length|the model's context length|max_model_len"
+)
 _ANTHROPIC_STATUSES = {
     "invalid_request_error": 400,
     "authentication_error": 401,

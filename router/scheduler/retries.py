@@ -101,15 +101,13 @@ class Retries:
         if fault.kind == "cache_miss":
             ticket.missed.add(engine)
             return "cache_miss" if self.dispatcher.has_other_engine(ticket, engine) else None
-        if fault.kind == "too_long":
-            return (
-                "too_long"
-                if self._rule_out(ticket, lambda e: e.context <= engine.context)
-                else None
-            )
+        if fault.kind == "too_long":  # It waits for a larger one that is down, as for any other.
+            larger = self._rule_out(ticket, lambda other: other.context <= engine.context)
+            return "too_long" if larger else None
         if status == 404 and ticket.model and self.catalog.may_be_resolved(ticket.model):
             bases = engine.listing and engine.listing.bases
-            if self._rule_out(ticket, lambda e: (e.listing and e.listing.bases) == bases):
+            others = self._rule_out(ticket, lambda e: (e.listing and e.listing.bases) == bases)
+            if any(other.healthy for other in others):
                 return "error"  # it may be an adapter of another model
             raise self.catalog.not_found(ticket.model)
         if fault.kind == "busy":
@@ -128,13 +126,13 @@ class Retries:
         _move_from(request, ticket, is_suspect=status != 404 or is_basic)
         return "error"
 
-    def _rule_out(self, ticket: Ticket[Engine], is_alike: Callable[[Engine], bool]) -> bool:
-        """Keeps it from all that would refuse it alike. Returns whether another can take it now."""
+    def _rule_out(self, ticket: Ticket[Engine], is_alike: Callable[[Engine], bool]) -> list[Engine]:
+        """Keeps it from all that would refuse it alike, and returns the rest."""
         if isinstance(ticket.plan, Pinned) or self.catalog.is_unknown(ticket.model):
-            return False
+            return []
         engines = self.catalog.engines_for(ticket.model)
         ticket.missed.update(filter(is_alike, engines))
-        return any(engine.healthy and engine not in ticket.missed for engine in engines)
+        return [engine for engine in engines if engine.listing and engine not in ticket.missed]
 
     def _survive(self, request: Request, ticket: Ticket[Engine], engine: Engine) -> RetryCause:
         if request.has_killed or request.at_most_once:

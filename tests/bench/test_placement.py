@@ -18,7 +18,9 @@ def test_sticky_keeps_its_share_of_a_pooled_caches_hits(tmp_path):
     floors = dict.fromkeys(["docqa", "zipf", "logo_page", "page_logo"], (0.95, 0.95))
     floors |= dict.fromkeys(["shuffled", "chat", "agent"], (0.95, 0.9))
     floors |= dict.fromkeys(["rag", "rollouts"], (0.9, 0.9))
-    table, runs = bench(tmp_path, "--requests 2500 --contender sticky --shape " + " --shape ".join(floors))
+    table, runs = bench(
+        tmp_path, "--requests 2500 --contender sticky --shape " + " --shape ".join(floors)
+    )
     assert table.startswith("Simulated")
     for shape, (one, four) in floors.items():
         assert runs[shape, "sticky", 1]["share_of_pooled"] >= one, shape
@@ -27,7 +29,8 @@ def test_sticky_keeps_its_share_of_a_pooled_caches_hits(tmp_path):
 
 def test_sticky_keeps_up_with_round_robin_where_it_cannot_help(tmp_path):
     _, runs = bench(
-        tmp_path, "--requests 2500 --shape unique --shape hot --contender sticky --contender round-robin"
+        tmp_path,
+        "--requests 2500 --shape unique --shape hot --contender sticky --contender round-robin",
     )
     rates = {name: one["requests_per_second"] for name, one in runs.items()}
     for shape in ("unique", "hot"):

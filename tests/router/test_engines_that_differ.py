@@ -9,11 +9,15 @@ from tests.bodies import chat, image
 from tests.router.rig import placed
 from tests.waiting import until
 
+TOO_LONG = (
+    "This model's maximum context length is 4096 tokens.",
+    "max_tokens=20000 cannot be greater than max_model_len=4096.",
+)
 
-async def start_with_contexts(rig, *contexts):
+
+async def start_with_contexts(rig, *contexts, message=TOO_LONG[0]):
     async def answer(request, engine):
         if json.loads(engine.received[-1].body).get("max_tokens", 0) > engine.card["max_model_len"]:
-            message = "This model's maximum context length is less."
             return web.json_response({"error": {"message": message}}, status=400)
         return await engine.ok(request)
 
@@ -42,6 +46,17 @@ async def test_one_that_proves_too_long_tries_only_larger_contexts(rig, tokens, 
     counts = [len(engine.received) for engine in rig.engines]
     assert (counts[:2], sum(counts[2:])) == ([1, 0], 1)
     assert await rig.metric("limpet_retries_total", cause="too_long") == 1
+
+
+@pytest.mark.parametrize("message", TOO_LONG)
+async def test_it_waits_for_a_larger_context_that_is_down(rig, message):
+    await start_with_contexts(rig, 4096, 32_768, message=message)
+    rig.engines[1].health = 503
+    await rig.until_healthy(1)
+    waiting = rig.post_soon(chat(max_tokens=20_000))
+    await rig.until_metric("limpet_queued_requests", 1)
+    rig.engines[1].health = 200
+    assert placed(await waiting)[0] == "e1"
 
 
 async def start_resolving(rig, **bases):
