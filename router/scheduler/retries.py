@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 
 from ..fleet.catalog import Catalog
 from ..fleet.engine import Engine, State
@@ -105,10 +106,9 @@ class Retries:
             larger = self._rule_out(ticket, lambda other: other.context <= engine.context)
             return "too_long" if larger else None
         if status == 404 and ticket.model and self.catalog.may_be_resolved(ticket.model):
-            bases = engine.listing and engine.listing.bases
-            others = self._rule_out(ticket, lambda e: (e.listing and e.listing.bases) == bases)
+            others = self._rule_out(ticket, partial(_resolves_no_more, engine))
             if any(other.healthy for other in others):
-                return "error"  # it may be an adapter of another model
+                return "error"  # another may find it
             raise self.catalog.not_found(ticket.model)
         if fault.kind == "busy":
             ticket.busy.add(engine)
@@ -159,6 +159,16 @@ def _move_from(request: Request, ticket: Ticket[Engine], *, is_suspect: bool) ->
         request.suspects += (attempt,)
     ticket.shunned.add(attempt.engine)
     ticket.unserved = 0
+
+
+def _resolves_no_more(engine: Engine, other: Engine) -> bool:
+    """Whether `other` would lack an adapter that `engine` lacks. One with none may not resolve."""
+    if not (engine.listing and other.listing):
+        return False
+    has_adapters = len(engine.listing.bases) < len(engine.listing.models)
+    return other.listing.bases == engine.listing.bases and (
+        has_adapters or other.listing.models == engine.listing.models
+    )
 
 
 def _key(request: Request) -> Hashable:

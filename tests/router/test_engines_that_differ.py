@@ -94,3 +94,15 @@ async def test_an_adapter_that_nobody_lists_reaches_an_engine_that_can_resolve_i
     rig.engines[2].adapters["ear-second"] = "ear"
     await until(lambda: "ear-second" in router.fleet.engines[2].listing.models)
     assert placed(await rig.post(chat(model="ear-second")))[0] == "c"
+
+
+async def test_a_replica_with_no_resolver_does_not_hide_one_that_has(rig):
+    await start_resolving(rig, a="eye", b="eye")
+    plain = rig.engines[0]
+    plain.adapters = {}
+    plain.fail_with(404)
+    await rig.new_router()
+    replies = [await rig.post(chat(image(n), model="eye-second")) for n in range(3)]
+    replies += [await rig.post(chat(text=str(n), model="eye-second")) for n in range(3)]
+    assert plain.received
+    assert {placed(reply)[0] for reply in replies} == {"b"}
