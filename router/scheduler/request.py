@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from ..fleet.engine import Engine
 from ..http.routes import NO_MODEL_PATHS, READ_ONLY_PATHS
@@ -90,8 +90,8 @@ class Request(Arrival):
     def of(cls, arrival: Arrival, stream: Stream) -> Self:
         runs_model = not (arrival.stored_response or arrival.route in _RUN_NO_MODEL)
         is_telling = runs_model and arrival.method == "POST"
-        fields = [*vars(arrival).values(), stream, runs_model, is_telling]  # quicker than by name
-        return cls(*fields)
+        fields: list[Any] = [*vars(arrival).values(), stream, runs_model, is_telling]
+        return cls(*fields)  # quicker than by name
 
     @property
     def age(self) -> float:
