@@ -40,7 +40,9 @@ def _judge(engine: EngineRecord, times: AtOnce) -> Iterator[Finding]:
     else:
         if has_hits is None:
             message = "Repeats are quicker, but the engine does not say which cache served them."
-            remedy = "Check it with --engine, or start vLLM with --enable-prompt-tokens-details."
+            remedy = (
+                "Give --admin-key or --engine, or start vLLM with --enable-prompt-tokens-details."
+            )
             yield Finding(Level.UNCLEAR, "prefix-cache", message, remedy)
         if finding := _judge_encoder(engine, times, limit):
             yield finding

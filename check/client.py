@@ -29,6 +29,10 @@ class RequestFailed(Exception):
     """A request got no usable reply. The message says why, as a clause about the engine."""
 
 
+class KeyRefused(RequestFailed):
+    """It got a 401 or a 403."""
+
+
 class _TokenDetails(BaseModel):
     """vLLM fills this in only with `--enable-prompt-tokens-details`."""
 
@@ -103,7 +107,7 @@ class Client:
             reason = reply.headers.get(REASON)
             raise RequestFailed(f"the router sends its requests to other engines ({reason})")
         if reply.status in (401, 403):
-            raise RequestFailed(f"the key is missing or wrong. Give {self.key_flag}")
+            raise KeyRefused(f"the key is missing or wrong. Give {self.key_flag}")
         if reply.status != 200:
             raise RequestFailed(f"/{path} gave HTTP {reply.status}: {_complaint(reply.body)}")
         return reply

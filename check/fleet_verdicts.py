@@ -21,7 +21,7 @@ def judge_ranks(engines: Sequence[EngineRecord]) -> Iterator[Finding]:
         if actual is None:
             if given and engine.at_once:
                 message = f"Ranks 0 to {given - 1} are in use. It did not show if it has more."
-                remedy = "Check it with --engine, which reads its metrics."
+                remedy = "Give --admin-key or --engine, so that its metrics can be read."
                 yield Finding(Level.UNCLEAR, "data-parallel-size", message, remedy, server)
         elif (given or 1) != actual:
             remedy = f"Set --data-parallel-size to {actual}."

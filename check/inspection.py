@@ -8,6 +8,7 @@ from dataclasses import replace
 from pydantic import BaseModel
 
 from limpet.router.fleet.exposition import Exposition
+from limpet.router.http.headers import RANK
 
 from .client import Client, RequestFailed
 from .measurements import EngineRecord
@@ -16,7 +17,7 @@ from .subjects import Subject
 from .trials import Trials
 
 _NO_SUCH_RANK = re.compile(r"data_parallel_rank \d+ is out of range \[0, (\d{1,6})\)")  # vLLM's
-_IMPOSSIBLE_RANK = {"X-data-parallel-rank": "1000000"}
+_IMPOSSIBLE_RANK = {RANK: "1000000"}
 _USUAL_BLOCK, _LARGEST_BLOCK = 16, 4096
 _LARGEST_DEFAULT_BLOCK = 128  # vLLM's, on a CPU
 

@@ -87,3 +87,5 @@ class Measurements:
     routing: Routing | None = None
     through_router: bool = False
     sends_other_images: bool = True
+    has_admin_key: bool = False
+    lacks_client_key: bool = False

@@ -12,7 +12,7 @@ from rich.progress import Progress
 from limpet.reporting.tables import progress_bar
 
 from .cache_verdicts import has_prefix_hits
-from .client import Client, RequestFailed
+from .client import Client, KeyRefused, RequestFailed
 from .inspection import inspect, inspect_later
 from .measurements import Measurements, Routing
 from .settings import CheckSettings
@@ -36,16 +36,28 @@ async def measure(
             subjects = await by_address(session, settings)
         with progress_bar() as progress:
             await _inspect_all(subjects, model, progress)
-            routing = None
+            routing, lacks_key = None, bool(router and await _lacks_client_key(router, session))
             # With ranks missing, some pictures have a home that refuses them.
-            if router and not any(subject.is_missing_rank for subject in subjects):
+            if router and not (lacks_key or any(each.is_missing_rank for each in subjects)):
                 routing = await _watch_routing(router, router.client(session), model)
             if settings.other_tokens:
                 chosen = _one_of_each_kind(subjects)
                 for subject in progress.track(chosen, description="After other images"):
                     await inspect_later(subject, settings)
     records = [subject.record for subject in subjects]
-    return Measurements(records, routing, router is not None, settings.other_tokens > 0)
+    has_admin_key = bool(router and router.admin_key)
+    return Measurements(
+        records, routing, router is not None, settings.other_tokens > 0, has_admin_key, lacks_key
+    )
+
+
+async def _lacks_client_key(router: RouterView, session: aiohttp.ClientSession) -> bool:
+    try:
+        if router.admin_key and not router.key:
+            await router.client(session).read("v1/models")
+    except RequestFailed as error:
+        return isinstance(error, KeyRefused)
+    return False
 
 
 async def _inspect_all(subjects: Sequence[Subject], model: str | None, progress: Progress) -> None:

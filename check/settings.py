@@ -18,6 +18,9 @@ class CheckSettings(BaseModel):
         default=None, description="Treat each engine as this many ranks of one vLLM server."
     )
     engine_api_key: Key | None = Field(default=None, description="The key to send to engines.")
+    admin_key: Key | None = Field(
+        default=None, description="The router's admin key, with which every test can run."
+    )
     engine_ca_file: FilePath | None = Field(
         default=None, description="A further certificate authority to trust for HTTPS engines."
     )

@@ -21,7 +21,7 @@ _COMPARISONS = {  # each with what it compares
     "versions": attrgetter("version"),
 }
 _ALONE = "No other engine of its model gave anything to compare it with."
-_HIDDEN = "A router hides what these need. Check with --engine."
+_HIDDEN = "A router hides what these need. Give --admin-key, or check with --engine."
 
 _Gap = tuple[Sequence[str], str]  # tests, and the reason
 
@@ -58,7 +58,8 @@ def list_skips(measured: Measurements) -> list[Skip]:
 def _gaps(
     engine: EngineRecord, peers: Sequence[EngineRecord], measured: Measurements
 ) -> Iterator[_Gap]:
-    untold = _HIDDEN if measured.through_router else "The engine does not report what these need."
+    is_hidden = measured.through_router and not measured.has_admin_key
+    untold = _HIDDEN if is_hidden else "The engine does not report what these need."
     if engine.at_once is None:
         yield _OF_AN_ENGINE, (untold := _why_not_timed(engine))
     elif engine.hides_ranks:
@@ -114,6 +115,8 @@ def _encoder_gaps(engine: EngineRecord, times: AtOnce, measured: Measurements) -
 def _why_no_routing(measured: Measurements) -> str | None:
     if not measured.through_router:
         return "Engines were checked directly. Check through a router, with --router."
+    if measured.lacks_client_key:
+        return "The admin key cannot send a client's requests. Give --api-key too."
     if measured.routing is None:
         return "The router sends requests to ranks that a server lacks."
     if measured.routing.engines < 2:

@@ -1,4 +1,4 @@
-"""Finds a way to each engine: by its own address, or through a router by a session id."""
+"""Finds a way to each engine: by its own address, or through a router."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
+from urllib.parse import quote
 
 import aiohttp
 from pydantic import SecretStr
@@ -66,6 +67,7 @@ class RouterView:
     policy: str
     members: Sequence[Member]
     cache_salt: str | None  # that of the key, which gives it homes of its own
+    admin_key: SecretStr | None = None
 
     def client(self, session: aiohttp.ClientSession) -> Client:
         headers = {"Authorization": f"Bearer {self.key.get_secret_value()}"} if self.key else {}
@@ -73,6 +75,15 @@ class RouterView:
         if self.key and self.url.user:
             headers = {"x-api-key": self.key.get_secret_value()}
         return Client(session, self.url, headers, ssl.create_default_context(), "--api-key")
+
+    def tunnel(self, client: Client, engine: str, admin_key: SecretStr) -> Client:
+        """To one engine's own routes. A client's key is for an engine that checks it itself."""
+        url = URL(
+            f"{str(self.url).rstrip('/')}/admin/engines/{quote(engine, safe='')}/direct",
+            encoded=True,
+        )
+        headers = {**client.headers, "x-api-key": admin_key.get_secret_value()}
+        return replace(client, url=url, headers=headers, key_flag="--admin-key")
 
 
 async def by_address(session: aiohttp.ClientSession, settings: CheckSettings) -> list[Subject]:
@@ -114,8 +125,12 @@ def behind_router(router: RouterView, client: Client) -> list[Subject]:
         record = EngineRecord(member.name, server, ranks.get(server))
         if not member.healthy:
             record.failure = f"it is {'drained' if member.state == 'up' else member.state}"
+        elif router.admin_key:
+            direct = router.tunnel(client, member.name, router.admin_key)
+            subjects.append(Subject(record, direct, number, member.models))
+            continue
         elif member.name not in sessions or (router.policy != "sticky" and len(places) > 1):
-            record.failure = "this router cannot be made to choose it. Check it with --engine"
+            record.failure = "this router cannot be made to choose it. Give --admin-key"
         headers = {**client.headers, SESSION_ID: sessions.get(member.name, "")}
         pinned = replace(client, headers=headers, engine=member.name)
         subjects.append(Subject(record, pinned, number, member.models))

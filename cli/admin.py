@@ -16,6 +16,7 @@ from pydantic import AfterValidator, BaseModel, Field
 from yarl import URL
 
 from limpet.router.config.address import Key
+from limpet.router.http.routes import LOAD_ADAPTER, UNLOAD_ADAPTER
 
 from .options import Given, options_of
 from .router_status import base_url, explain_failure
@@ -35,11 +36,13 @@ class Routers(BaseModel):
 
 
 class _Call(NamedTuple):
-    """A POST to the admin API, and what to say when it succeeds."""
+    """A call of the admin API, and what to say when it succeeds."""
 
     path: str
-    success: str
+    success: str | Callable[[Any], str]
     model: str | None = None
+    method: str = "POST"
+    body: dict[str, Any] | None = None
     awaited: str | None = None  # an engine that must then become idle
 
 
@@ -62,7 +65,7 @@ def admin() -> None:
 @options_of(Routers)
 def pause(model: str | None, **flags: Any) -> None:
     """Hold new requests, and return once none is on an engine."""
-    _tell_all(flags, _Call("pause", "paused, and idle", model))
+    _tell_all(flags, _Call("admin/pause", "paused, and idle", model))
 
 
 @admin.command()
@@ -70,7 +73,7 @@ def pause(model: str | None, **flags: Any) -> None:
 @options_of(Routers)
 def resume(model: str | None, **flags: Any) -> None:
     """Let held requests go."""
-    _tell_all(flags, _Call("resume", "resumed", model))
+    _tell_all(flags, _Call("admin/resume", "resumed", model))
 
 
 @admin.command()
@@ -78,7 +81,7 @@ def resume(model: str | None, **flags: Any) -> None:
 @options_of(Routers)
 def drain(engine: str, **flags: Any) -> None:
     """Give ENGINE no new requests, and return once it has finished its others."""
-    path = f"engines/{quote(engine, safe='')}/drain"
+    path = f"admin/engines/{quote(engine, safe='')}/drain"
     _tell_all(flags, _Call(path, f"{engine} is drained, and idle", awaited=engine))
 
 
@@ -87,14 +90,68 @@ def drain(engine: str, **flags: Any) -> None:
 @options_of(Routers)
 def undrain(engine: str, **flags: Any) -> None:
     """Give ENGINE requests again."""
-    _tell_all(flags, _Call(f"engines/{quote(engine, safe='')}/resume", f"{engine} is undrained"))
+    _tell_all(
+        flags, _Call(f"admin/engines/{quote(engine, safe='')}/resume", f"{engine} is undrained")
+    )
 
 
 @admin.command("reset-caches")
 @options_of(Routers)
 def reset_caches(**flags: Any) -> None:
     """Empty every engine's caches."""
-    _tell_all(flags, _Call("reset-caches", "the caches are empty"))
+    _tell_all(flags, _Call("admin/reset-caches", "the caches are empty"))
+
+
+@admin.group()
+def adapters() -> None:
+    """List, load or unload LoRA adapters on every engine of a model."""
+
+
+_base_option: Callable[[Any], Any] = click.option(
+    "--model", help="The base model. It is needed only in a fleet of several."
+)
+
+
+@adapters.command("list")
+@options_of(Routers)
+def list_adapters(**flags: Any) -> None:
+    """Show each adapter, and the engines that have it."""
+    _tell_all(flags, _Call("admin/adapters", _describe_adapters, method="GET"))
+
+
+@adapters.command()
+@click.argument("name")
+@click.argument("path")
+@_base_option
+@options_of(Routers)
+def load(name: str, path: str, model: str | None, **flags: Any) -> None:
+    """Load the adapter at PATH on the engines' machines, in place of any other called NAME."""
+    body = {"lora_name": name, "lora_path": path, "load_inplace": True}
+    _tell_all(flags, _Call(_of_model(model, LOAD_ADAPTER), f"{name} is loaded", body=body))
+
+
+@adapters.command()
+@click.argument("name")
+@_base_option
+@options_of(Routers)
+def unload(name: str, model: str | None, **flags: Any) -> None:
+    """Unload the adapter called NAME."""
+    call = _Call(
+        _of_model(model, UNLOAD_ADAPTER), f"no engine has {name}", body={"lora_name": name}
+    )
+    _tell_all(flags, call)
+
+
+def _of_model(model: str | None, route: str) -> str:
+    return f"admin/models/{quote(model, safe='')}{route}" if model else route.lstrip("/")
+
+
+def _describe_adapters(document: Any) -> str:
+    rows = (
+        f"{each['name']} (of {each['model']}) on {', '.join(each['engines'])}"
+        for each in document["adapters"]
+    )
+    return "; ".join(rows) or "no adapters"
 
 
 def _tell_all(flags: dict[str, Any], call: _Call) -> None:
@@ -112,13 +169,12 @@ async def _call_each(urls: list[str], key: str, call: _Call) -> int:
 
     async def has_failed(url: str) -> bool:
         try:
-            await _make(call, session, url)
+            document = await _make(call, session, url)
         except _Failed as failure:
-            outcome = f"FAILED: {failure}"
-        else:
-            outcome = call.success
-        click.echo(printable(f"{URL(url).with_user(None)}: {outcome}"))
-        return outcome is not call.success
+            _say(url, f"FAILED: {failure}")
+            return True
+        _say(url, call.success if isinstance(call.success, str) else call.success(document))
+        return False
 
     async with aiohttp.ClientSession(
         headers={"x-api-key": key},
@@ -128,36 +184,47 @@ async def _call_each(urls: list[str], key: str, call: _Call) -> int:
         return sum(await asyncio.gather(*map(has_failed, urls)))
 
 
-async def _make(call: _Call, session: aiohttp.ClientSession, router: str) -> None:
-    url = URL(f"{router.rstrip('/')}/admin/{call.path}", encoded=True)
+def _say(router: str, outcome: str) -> None:
+    click.echo(printable(f"{URL(router).with_user(None)}: {outcome}"))
+
+
+async def _make(call: _Call, session: aiohttp.ClientSession, router: str) -> Any:
+    url = URL(f"{router.rstrip('/')}/{call.path}", encoded=True)
     query = {} if call.model is None else {"model": call.model}
-    document = await _ask(session, "POST", url.with_query(query))
+    document = await _ask(session, call.method, url.with_query(query), call.body)
     while call.awaited and any(
         engine["in_flight"] and call.awaited in (engine["name"], engine["name"].rpartition("@")[0])
         for engine in document["engines"]
     ):
         await asyncio.sleep(_LOOK_EVERY)
         document = await _ask(session, "GET", URL(router) / "admin/engines")
+    return document
 
 
-async def _ask(session: aiohttp.ClientSession, method: str, url: URL) -> Any:
+async def _ask(session: aiohttp.ClientSession, method: str, url: URL, sent: Any = None) -> Any:
     try:  # The key is for this address alone, so no redirect is followed.
-        async with session.request(method, url, allow_redirects=False) as reply:
+        async with session.request(method, url, json=sent, allow_redirects=False) as reply:
             status, body = reply.status, await reply.read()
     except (aiohttp.ClientError, TimeoutError, UnicodeError) as error:
         raise _Failed(f"it {explain_failure(error)}") from None
     with suppress(ValueError, TypeError, KeyError, AttributeError):
         document = json.loads(body)
-        if status == 200 and document.keys() & {"engines", "paused"}:
+        if status == 200 and document.keys() & {"engines", "paused", "adapters"}:
             return document
-        raise _Failed("; ".join(_causes(document)))
+        if causes := "; ".join(_causes(document, may_be_gone=url.path.endswith(UNLOAD_ADAPTER))):
+            raise _Failed(causes)
+        return document
     raise _Failed(f"it does not answer as a Limpet router: HTTP {status}")
 
 
-def _causes(document: Any) -> Iterator[str]:
-    if "error" in document:
+def _causes(document: Any, *, may_be_gone: bool) -> Iterator[str]:
+    """Routers share engines, so one may find that another has just unloaded the adapter."""
+    if "engines" not in document:
         yield document["error"]["message"]
         return
     for engine in document["engines"]:
-        errors = dict.fromkeys(each["error"] for each in engine["routes"].values() if each["error"])
+        if may_be_gone and engine["status"] == 404 and "error" in engine["body"]:
+            continue
+        results = engine["routes"].values() if "routes" in engine else [engine]
+        errors = dict.fromkeys(each["error"] for each in results if each["error"])
         yield from (f"{engine['name']}: {error}" for error in errors)

@@ -51,7 +51,7 @@ class MixedCommand(VllmSpellings):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
         by_name = {name: option for option in options for name in option.opts}
-        ctx.obj = line = CommandLine(list(_read_flags(args, by_name)))
+        ctx.obj = line = CommandLine(list(read_flags(args, by_name)))
         if sum(flag.name == "--model" for flag in line.flags) > 1:
             # Neither is quoted, since a stray word may be a key.
             raise click.UsageError("the model is named twice, or a flag has a value too many")
@@ -64,7 +64,7 @@ class MixedCommand(VllmSpellings):
         return super().parse_args(ctx, known)
 
 
-def _read_flags(args: Sequence[str], options: Mapping[str, click.Option]) -> Iterator[Flag]:
+def read_flags(args: Sequence[str], options: Mapping[str, click.Option]) -> Iterator[Flag]:
     """An unknown flag takes every word up to the next flag. A word that none takes is the model."""
     words = [arg for arg in args if arg != "--"]
     while words:

@@ -9,7 +9,7 @@ import click
 from limpet.engine.errors import StartupError
 from limpet.engine.settings import EngineSettings
 
-from .child import Child, places_for
+from .child import Child, Places
 from .devices import share_out
 from .engine import SOCKET_FLAG, require_engine_extra
 from .logs import LogSettings
@@ -22,7 +22,7 @@ SET_BY_UP = ("host", "port", "api_key", "allowed_origins")
 
 
 def builtin_engines(
-    given: Given, count: int | None, inherited: Mapping[str, str], key: str | None
+    given: Given, count: int | None, inherited: Mapping[str, str], key: str | None, places: Places
 ) -> list[Child]:
     settings = given.parse(EngineSettings)
     require_engine_extra()
@@ -31,10 +31,10 @@ def builtin_engines(
     environment |= given.variables_for(LogSettings, without=())
     if key:
         environment[variable("api_key")] = json.dumps([key])
-    places = places_for(share_out(settings.device, count), hand_over=CAN_HAND_OVER)
+    dealt = places.deal(share_out(settings.device, count), hand_over=CAN_HAND_OVER)
     return [
         Child(name, reservation.port, _command(reservation), environment, share, reservation)
-        for name, reservation, share in places
+        for name, reservation, share in dealt
     ]
 
 

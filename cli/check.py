@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 import uvloop
+from pydantic import SecretStr
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
@@ -39,7 +40,9 @@ def check(model: str | None, as_json: bool, **flags: Any) -> None:
     """
     given = Given(flags)
     settings = given.parse(CheckSettings)
-    router = _view(given.parse(Target)) if _is_for_a_router(flags, settings) else None
+    router = None
+    if _is_for_a_router(flags, settings):
+        router = _view(given.parse(Target), settings.admin_key)
     try:
         measured = uvloop.run(measure(settings, model, router))
     except SettingsError as error:
@@ -66,13 +69,16 @@ def _is_for_a_router(flags: dict[str, Any], settings: CheckSettings) -> bool:
     return True
 
 
-def _view(target: Target) -> RouterView:
+def _view(target: Target, admin_key: SecretStr | None) -> RouterView:
+    key = next(iter(target.api_key), None)
+    if admin_key and not key:
+        target = target.model_copy(update={"api_key": [admin_key]})
     try:
         status, _ = fetch_status(target)
     except click.ClickException as error:
         raise _CouldNotCheck(error.message) from None
-    key = next(iter(target.api_key), None)
-    return RouterView(URL(target.router), key, status.policy, status.members, status.cache_salt)
+    url = URL(target.router)
+    return RouterView(url, key, status.policy, status.members, status.cache_salt, admin_key)
 
 
 class _CouldNotCheck(click.ClickException):

@@ -40,7 +40,7 @@ class Child:
     environment: Mapping[str, str] = field(repr=False)  # it may hold keys
     share: Share
     reservation: Reservation | None = None  # of `port`
-    _last_words: str = ""
+    _last_words: str = field(default="", compare=False)
 
     @property
     def url(self) -> str:
@@ -127,14 +127,23 @@ async def _pipe() -> AsyncIterator[tuple[asyncio.StreamReader, BinaryIO]]:
             yield reader, writer
 
 
-def places_for(
-    shares: Sequence[Share], *, hand_over: bool
-) -> Iterator[tuple[str, Reservation, Share]]:
-    """Gives each share an engine's name, and a port that is held until the command ends."""
-    command = click.get_current_context()
-    for number, share in enumerate(shares):
-        reservation = command.with_resource(closing(Reservation(hand_over=hand_over)))
-        yield f"engine-{number}", reservation, share
+class Places:
+    """Gives each engine a name, and a port that stays its own until `close`."""
+
+    def __init__(self) -> None:
+        self._reservations: dict[str, Reservation] = {}
+
+    def deal(
+        self, shares: Sequence[Share], *, hand_over: bool
+    ) -> Iterator[tuple[str, Reservation, Share]]:
+        for number, share in enumerate(shares):
+            if (name := f"engine-{number}") not in self._reservations:
+                self._reservations[name] = Reservation(hand_over=hand_over)
+            yield name, self._reservations[name], share
+
+    def close(self) -> None:
+        for reservation in self._reservations.values():
+            reservation.close()
 
 
 async def _stop(process: asyncio.subprocess.Process) -> None:

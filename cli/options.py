@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from limpet.router.config.errors import SettingsError
+from limpet.router.config.file import ConfigFile
 
 from .sources import PREFIX, flag, read_values, variable
 
@@ -55,10 +56,17 @@ class Given:
     A flag beats a variable, which beats the config file.
     """
 
-    def __init__(self, flags: Mapping[str, Any], only_in_file: Collection[str] = ()) -> None:
-        _warn_of_misspellings([variable(name) for name in flags])
+    def __init__(
+        self,
+        flags: Mapping[str, Any],
+        only_in_file: Collection[str] = (),
+        edited: ConfigFile | None = None,
+    ) -> None:
+        """`edited` stands for the file that `--config` names."""
+        if not edited:
+            _warn_of_misspellings([variable(name) for name in flags])
         try:
-            self._values, self.file = read_values(flags, only_in_file)
+            self._values, self.file = read_values(flags, only_in_file, edited)
         except SettingsError as error:
             raise click.UsageError(str(error)) from None
 

@@ -10,6 +10,7 @@ import click
 
 from limpet.router.config.errors import SettingsError
 from limpet.router.config.settings import RouterSettings
+from limpet.router.fleet.reloading import Follower
 from limpet.router.server import Router
 from limpet.router.workers.process import tune_process
 
@@ -28,12 +29,13 @@ def stop_signal() -> asyncio.Event:
 
 @asynccontextmanager
 async def running_router(
-    settings: RouterSettings, *, await_all: bool = False
+    settings: RouterSettings, *, await_all: bool = False, follower: Follower | None = None
 ) -> AsyncIterator[Router]:
     tune_process()
     async with AsyncExitStack() as stack:
         try:
-            router = await stack.enter_async_context(Router(settings, await_all=await_all))
+            router = Router(settings, await_all=await_all, follower=follower)
+            await stack.enter_async_context(router)
         except SettingsError as error:
             raise click.UsageError(str(error)) from None
         except (OSError, UnicodeError) as error:  # the second is for a host such as `a..b`

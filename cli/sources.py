@@ -39,7 +39,7 @@ class Value:
 
 
 def read_values(
-    flags: Mapping[str, Any], only_in_file: Collection[str]
+    flags: Mapping[str, Any], only_in_file: Collection[str], edited: ConfigFile | None
 ) -> tuple[dict[str, Value], ConfigFile | None]:
     """Takes click's values: None for a flag that was left out, or () if it is repeatable."""
     values = {}
@@ -51,7 +51,7 @@ def read_values(
     if not ((config := values.get("config")) and config.raw):
         return values, None
 
-    file = parse_config(Path(config.raw), read_bytes(Path(config.raw)))
+    file = edited or parse_config(Path(config.raw), read_bytes(Path(config.raw)))
     check_names(file, {*flags, *only_in_file} - {"config", "engine"})
     for name in flags:
         if name not in values and (raw := file.values.get(name)) is not None:

@@ -11,8 +11,8 @@ from limpet.engine.settings import EngineSettings
 from limpet.router.config.placeholders import ADVICE, is_placeholder
 from limpet.router.config.settings import RouterSettings
 
-from .arguments import CommandLine, Flag
-from .child import Child, places_for
+from .arguments import Flag
+from .child import Child, Places
 from .options import Given
 from .ports import LOOPBACK
 from .sources import flag
@@ -46,19 +46,20 @@ _PORTS_EACH = 100
 
 def vllm_engines(
     given: Given,
-    line: CommandLine,
+    passed_on: list[Flag],
     limpets: Collection[str],
     count: int | None,
     inherited: Mapping[str, str],
     key: str | None,
+    router: RouterSettings,
+    places: Places,
 ) -> list[Child]:
-    """`limpets` names the flags that are not to be passed on."""
+    """`limpets` names Limpet's own flags, which vLLM must not get."""
     for name, nearest in _BUILT_IN_ONLY.items():
         if source := given.source(name):
             raise click.UsageError(f"{source} is for the built-in engine; with vLLM, see {nearest}")
     if not key and is_placeholder(inherited.get(KEY_VARIABLE, "")):
         raise click.UsageError(f"{KEY_VARIABLE}: {ADVICE}")
-    passed_on = [flag for flag in line.flags if flag.name not in limpets]
     flags = read_vllm_flags([*_set_elsewhere(given, passed_on), *passed_on], limpets)
     workers = flags.gpus_per_engine
     if not given.source("model"):
@@ -69,7 +70,7 @@ def vllm_engines(
     vllm = inspect_vllm(program, inherited)
     shares = vllm_shares(vllm, inherited, count, workers)
     flags.warn_of_losses(len(shares))
-    if added := default_flags(vllm, flags, inherited, shares, given.parse(RouterSettings)):
+    if added := default_flags(vllm, flags, inherited, shares, router):
         log.info("Running vLLM %s with your flags and %s", vllm.version, shlex.join(added))
     command = [program, "serve", model, *added, *flags.arguments]
 
@@ -77,7 +78,7 @@ def vllm_engines(
     common = _fit_to_inherit(inherited) | {name: value for name, value in keys.items() if value}
     children = []
     # vLLM takes no socket from its parent, so it binds beside the reservation.
-    for number, (name, reservation, share) in enumerate(places_for(shares, hand_over=False)):
+    for number, (name, reservation, share) in enumerate(places.deal(shares, hand_over=False)):
         port, environment = reservation.port, common | _kept_apart(common, name, number)
         own = [*flags.own_arguments(name, number, len(shares)), "--host", LOOPBACK, "--port"]
         children.append(

@@ -126,7 +126,7 @@ class Question(NamedTuple):
     path: str
     viewer: Viewer = Viewer()
     headers: CIMultiDict[str] | None = None  # for engines that want the client's own key
-    parameters: tuple[tuple[str, str], ...] = ()
+    query: str = ""
     body: bytes = b""
 
 
@@ -186,6 +186,9 @@ class Scheduling(Protocol[Handle]):
 
     async def may_spool(self, request: Handle, model: str | None, size: int) -> bool:
         """Whether its body had better wait in a file, so that other models' can be read."""
+
+    async def wait_for_aliases(self, request: Handle) -> None:
+        """Returns once it is known what they stand for, and the data path has been told."""
 
     async def place(self, request: Handle, contents: Contents) -> Order:
         """Waits for its turn and a slot."""

@@ -24,12 +24,18 @@ class ClientRegistry:
         self.requires_key = bool(settings.api_key or settings.clients)
         self.has_named = False
         self.aliases = settings.aliases  # here, since they change what a client may use
+        self.are_aliases_moving = False
         self._unnamed = [digest(key.get_secret_value()) for key in settings.api_key]
         self._holders = dict.fromkeys(self._unnamed, ANONYMOUS)
 
-    def configure(self, named: NamedKeys | None, aliases: dict[str, str]) -> None:
-        """Replaces both. None is for settings that do not speak of any client."""
-        self.aliases = aliases
+    def configure(
+        self, named: NamedKeys | None, aliases: dict[str, str], coming: dict[str, str] | None = None
+    ) -> None:
+        """`named` is None for settings that do not speak of any client.
+
+        While other aliases are `coming`, a key that has an alias may use either of its models.
+        """
+        self.aliases, self.are_aliases_moving = aliases, coming is not None
         self.requires_key |= named is not None
         # For good, since the engines still hold the things of a client that has been removed.
         self.has_named |= bool(named)
@@ -41,7 +47,7 @@ class ClientRegistry:
             scope = Scope(ANONYMOUS.name, None, Priority.NORMAL, is_alone)
             anonymous = replace(ANONYMOUS, scope=scope)
         holders = dict.fromkeys(self._unnamed, anonymous) | {
-            digest(key.get_secret_value()): _client(entry, is_alone, aliases)
+            digest(key.get_secret_value()): _client(entry, is_alone, aliases, coming or {})
             for key, entry in entries
         }
         ranks = sorted({each.name: RANKS[each.priority] for each in holders.values()}.values())
@@ -68,8 +74,9 @@ class ClientRegistry:
         return next(filter(None, map(self._holders.get, offered_digests(headers))), None)
 
 
-def _client(entry: ClientSettings, is_alone: bool, aliases: dict[str, str]) -> Client:
-    models = entry.models and entry.models.union(filter(None, map(aliases.get, entry.models)))
+def _client(entry: ClientSettings, is_alone: bool, *aliases: dict[str, str]) -> Client:
+    targets = (each[name] for each in aliases for name in entry.models or () if name in each)
+    models = entry.models and entry.models.union(targets)
     return Client(
         name=entry.name,
         priority=entry.priority,

@@ -13,7 +13,6 @@ from ..media.skeleton import Buffer
 from ..messages import Room
 from .connection import READ_AHEAD, connection_of
 
-_SMALL_BODY = 16 * 1024
 _STEP = 256 * 1024
 # A Content-Length is only a claim. A short body is reserved whole at its first byte, and a longer
 # one at most this many times as far as it has arrived.
@@ -68,14 +67,14 @@ def check_size(size: int, limit: int) -> None:
         raise Refusal(413, "body_too_large", f"The body is over the limit of {limit / MIB:g} MiB.")
 
 
-async def read_small(request: web.BaseRequest) -> bytes:
+async def read_unbudgeted(request: web.BaseRequest, limit: int) -> bytes:
     """For the router's own routes, which must work while the budget is spent."""
     with _uploading(request):
         try:
-            await request.content.readexactly(_SMALL_BODY + 1)
+            await request.content.readexactly(limit + 1)
         except asyncio.IncompleteReadError as ended:
             return ended.partial
-    raise Refusal(413, "body_too_large", f"The body is over the limit of {_SMALL_BODY} bytes.")
+    raise Refusal(413, "body_too_large", f"The body is over the limit of {limit} bytes.")
 
 
 class _KnownBody:

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Generic
 
 import aiohttp
@@ -14,7 +14,7 @@ from ..http.answers import BUSY, as_refusal, is_cache_miss, is_earned, is_too_lo
 from ..http.headers import REQUEST_ID
 from ..http.routes import EVENT_PATHS
 from ..http.usage import UsageReader
-from ..messages import Contents, Fault, Handle, Offer, Order, Relayed, Room, Scheduling
+from ..messages import Contents, Fault, Handle, Offer, Order, Relayed, Scheduling
 from ..placement.priority import Priority
 from ..upstream.call import Call, Outgoing
 from ..upstream.errors import Died, Symptom, Unreachable
@@ -36,26 +36,32 @@ _ID_IS_WITHIN = 4096
 class Forwarder(Generic[Handle]):
     """It decides nothing. A request can be sent again until a byte of a reply is relayed."""
 
-    def __init__(self, settings: RouterSettings, scheduler: Scheduling[Handle], pool: Pool) -> None:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        scheduler: Scheduling[Handle],
+        pool: Pool,
+        aliases_now: Callable[[], Mapping[str, str]],
+    ) -> None:
         self.copies = Copies(scheduler, pool)
         self._scheduler, self._pool, self._timeout = scheduler, pool, settings.request_timeout
         self._reader, self._inspector = BodyReader(settings), Inspector(settings)
-        self._spool = Spool()
+        self._spool, self._aliases_now = Spool(), aliases_now
 
     async def forward(
         self,
         exchange: Exchange,
         handle: Handle,
         given: CIMultiDict[str],
-        aliases: Mapping[str, str],
+        aliases: Mapping[str, str] | None,
     ) -> web.StreamResponse:
-        """`given` are the headers for the engine."""
+        """`given` are the headers for the engine. `aliases` is None while they are moving."""
         scheduler, request = self._scheduler, exchange.request
         query = request.rel_url.raw_query_string
         outgoing = Outgoing(request.method, exchange.path + (query and f"?{query}"), given)
         room, keep_alive = scheduler.room_for(handle), None
         try:
-            contents = await self._read(exchange, outgoing, room, aliases)
+            contents = await self._read(exchange, handle, outgoing, aliases)
             if (hints := contents.hints).is_streamed and exchange.route in EVENT_PATHS:
                 keep_alive = KeepAlive(exchange)
             if room.is_in_demand and await scheduler.may_spool(handle, hints.model, outgoing.size):
@@ -84,11 +90,19 @@ class Forwarder(Generic[Handle]):
                 keep_alive.stop()
 
     async def _read(
-        self, exchange: Exchange, outgoing: Outgoing, room: Room, aliases: Mapping[str, str]
+        self,
+        exchange: Exchange,
+        handle: Handle,
+        outgoing: Outgoing,
+        aliases: Mapping[str, str] | None,
     ) -> Contents:
         """Gives `outgoing` its body: the client's own bytes, or else those scoped to the client."""
         request, scope = exchange.request, exchange.client.scope
+        room = self._scheduler.room_for(handle)
         body, given = await self._reader.read(request, room), request.headers
+        if aliases is None:
+            hints = await self._inspector.read_hints(given, body, room)
+            aliases = await self._wait_for_aliases(exchange, handle, hints.is_streamed)
         if aliases and (renamed := await self._inspector.rename(given, body, room, aliases)):
             headers.describe_plain_body(outgoing.headers)
             body, given = renamed, headers.without_coding(given)
@@ -109,6 +123,17 @@ class Forwarder(Generic[Handle]):
             del outgoing.headers[REQUEST_ID]
             exchange.id = own_id if own_id.isascii() and own_id.isprintable() else exchange.id
         return contents
+
+    async def _wait_for_aliases(
+        self, exchange: Exchange, handle: Handle, is_streamed: bool
+    ) -> Mapping[str, str]:
+        keep_alive = KeepAlive(exchange) if is_streamed and exchange.route in EVENT_PATHS else None
+        try:
+            await self._scheduler.wait_for_aliases(handle)
+        finally:
+            if keep_alive:
+                keep_alive.stop()
+        return self._aliases_now()
 
     def _call(
         self, exchange: Exchange, order: Order, outgoing: Outgoing, contents: Contents

@@ -28,11 +28,11 @@ from ..http.routes import (
 from ..messages import Arrival, Handle, Outcome, Page, Question, Scheduling
 from ..upstream.pool import Pool
 from . import headers
-from .body_reader import read_small
 from .exchange import Exchange
 from .forwarder import Forwarder
 from .keep_alive import end_with
 from .listener import Listener
+from .operators import is_for_operators, read_question
 from .status_page import PAGE_PATHS, StatusPage
 
 
@@ -52,7 +52,8 @@ class DataPath(Listener, Generic[Handle]):
     ) -> None:
         super().__init__(settings, sockets, count_engines)
         self._scheduler, self._ask, self._clients, self._pool = scheduler, ask, clients, pool
-        self._forwarder, self._page = Forwarder(settings, scheduler, pool), StatusPage()
+        self._forwarder = Forwarder(settings, scheduler, pool, lambda: self._clients.aliases)
+        self._page = StatusPage()
         self._paths = INFERENCE_PATHS.union(settings.extra_path)
         self._origins = settings.allowed_origins
         self._admin_key = Keys([settings.admin_key])
@@ -83,6 +84,7 @@ class DataPath(Listener, Generic[Handle]):
                 refuse_foreign_pages(request, self._origins)
             if self._is_for_an_engine(exchange):
                 try:
+                    aliases = None if self._clients.are_aliases_moving else self._clients.aliases
                     self._identify(exchange)
                     asked = request.headers.get(PRIORITY)
                     exchange.priority = exchange.client.grant_priority(asked)
@@ -92,7 +94,6 @@ class DataPath(Listener, Generic[Handle]):
                 self._check_rights(exchange)
                 if (is_short := self.is_nearly_full) or exchange.client.scope:
                     await self._scheduler.admit(handle, is_short)
-                aliases = self._clients.aliases
                 return await self._forwarder.forward(exchange, handle, arrival.headers, aliases)
             return _described(await self._answer(exchange), exchange)
         except Refusal as error:
@@ -168,12 +169,10 @@ class DataPath(Listener, Generic[Handle]):
             if self._clients.has_named and not is_operator:
                 viewer = Viewer(client=self._clients.find(request.headers))
             question = Question(method, path, viewer)
-        elif path.startswith("/admin/"):
-            if not self._admin_key:
-                raise Refusal(404, "unknown_path", "The admin API is off without --admin-key.")
-            self._admin_key.require(request.headers)
-            query = tuple(request.query.items()) or ((("", ""),) if request.query_string else ())
-            question = Question(method, path, parameters=query, body=await read_small(request))
+        elif is_for_operators(method, path):
+            question = await read_question(
+                request, path, self._admin_key, engines_check_keys=not self._clients.requires_key
+            )
         page = await self._ask(question)
         about = {"Content-Type": page.content_type, "Cache-Control": "no-store"}
         return web.Response(body=page.body, status=page.status, headers=about)

@@ -37,7 +37,8 @@ class KeepAlive:
         headers = CIMultiDict({"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
         headers.extend({REQUEST_ID: exchange.id, **NO_BUFFERING, **(exchange.permissions or {})})
         with suppress(ConnectionError):  # the request's own task hears of that too
-            exchange.opened = await start_stream(exchange.request, 200, headers)
+            if exchange.opened is None:  # or else an earlier wait has opened it
+                exchange.opened = await start_stream(exchange.request, 200, headers)
             while True:
                 await exchange.opened.write(_COMMENT)
                 await asyncio.sleep(_THEN_EVERY)

@@ -4,6 +4,7 @@ import time
 from enum import StrEnum
 from math import inf
 
+from ..http.headers import RANK
 from .dialects import Kind
 from .listing import Listing
 from .location import Location
@@ -20,9 +21,13 @@ class State(StrEnum):
     UP = "up"
     DOWN = "down"
     ASLEEP = "asleep"  # by its own gauge. It would queue requests, and run none.
+    STALE = "stale"  # it lacks the weights or an adapter that its peers have
     EJECTED = "ejected"  # it passes its health check, but not requests
     ON_TRIAL = "on-trial"  # after an ejection: one request at a time, until one succeeds
     LEAVING = "leaving"  # no longer a member, but it still has requests
+
+
+_ANSWERING = (State.UP, State.ON_TRIAL, State.ASLEEP, State.STALE)
 
 
 class Engine:
@@ -37,7 +42,9 @@ class Engine:
         self.pace = _FIRST_PACE  # tokens a second that one answer gains
         self.trouble = ""  # why it is not up
         self.since = time.monotonic()  # when it last stopped being up, or else joined
-        self.is_drained = False
+        self.is_drained = False  # by the operator
+        self.holds = 0  # by those who are about to restart it, say. Requests wait for it meanwhile.
+        self.lacks: dict[str, str] = {}  # what makes it stale, and why
         self.is_paused = False  # with one of its models
         self.capacity: float = 0  # a hard limit, from its state and `--max-in-flight`
         self.in_flight = 0
@@ -53,7 +60,7 @@ class Engine:
         self.endpoint = location.endpoint
         self.weight = location.weight
         self.base_path = location.url.raw_path.rstrip("/")
-        pin = {} if self.rank is None else {"X-data-parallel-rank": str(self.rank)}
+        pin = {} if self.rank is None else {RANK: str(self.rank)}
         self.headers = location.headers | pin
 
     def learn_pace(self, tokens: float, seconds: float) -> None:
@@ -62,13 +69,18 @@ class Engine:
             self.pace = 1 / (0.9 / self.pace + 0.1 * seconds / tokens)
 
     @property
+    def is_withdrawn(self) -> bool:
+        """Whether somebody wants it to get no requests."""
+        return self.is_drained or self.holds > 0
+
+    @property
     def healthy(self) -> bool:
-        return self.state is State.UP and not self.is_drained
+        return self.state is State.UP and not (self.is_drained or self.holds)
 
     @property
     def is_reachable(self) -> bool:
         """Whether it can answer a request that runs no model."""
-        return self.state in (State.UP, State.ON_TRIAL, State.ASLEEP) and not self.is_drained
+        return self.state in _ANSWERING and not self.is_withdrawn
 
     @property
     def context(self) -> float:

@@ -1,8 +1,9 @@
 """The engines that a router has, and the rules by which their states change."""
 
+import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from math import inf
 
@@ -13,6 +14,7 @@ from .location import Location
 log = logging.getLogger(__name__)
 
 PROBE_TIMED_OUT = "its health check timed out"
+_LOOK_EVERY = 0.02
 
 
 class Fleet:
@@ -37,6 +39,10 @@ class Fleet:
     @property
     def leaving(self) -> list[Engine]:
         return [engine for engine in self._leaving if engine.in_flight]
+
+    def ranks_of(self, server: Engine) -> list[Engine]:
+        """None, if it has left."""
+        return [] if server.state is State.LEAVING else self.servers[server.location.name]
 
     def become(self, locations: Iterable[Location]) -> None:
         """An engine that stays keeps its state. One that leaves finishes what it has."""
@@ -89,6 +95,26 @@ class Fleet:
         engine.is_drained = is_drained
         self._update_capacity(engine)
 
+    @contextmanager
+    def holding(self, engines: Sequence[Engine]) -> Iterator[None]:
+        """They get no new requests meanwhile. Those that no other can take wait, however long."""
+        self._add_holds(engines, 1)
+        try:
+            yield
+        finally:
+            self._add_holds(engines, -1)
+
+    def set_lack(self, server: Engine, what: str, cause: str | None) -> None:
+        """All of a server's ranks are stale for as long as it lacks anything. None ends a lack."""
+        if server.lacks.get(what) == cause:
+            return
+        with self.one_change():
+            for engine in self.ranks_of(server):
+                engine.lacks.pop(what, None)
+                engine.lacks |= {what: cause} if cause else {}
+                if engine.state in (State.UP, State.STALE, State.EJECTED, State.ON_TRIAL):
+                    self.bring_up(engine)
+
     def set_paused(self, model: str, is_paused: bool) -> None:
         """Its engines take no request meanwhile, since their other models share its weights."""
         (self.paused_models.add if is_paused else self.paused_models.discard)(model)
@@ -110,7 +136,14 @@ class Fleet:
         self._move(engine, State.ON_TRIAL)
 
     def bring_up(self, engine: Engine) -> None:
-        self._move(engine, State.UP)
+        cause = next(iter(engine.lacks.values()), "")
+        self._move(engine, State.STALE if cause else State.UP, cause)
+
+    def _add_holds(self, engines: Sequence[Engine], count: int) -> None:
+        with self.one_change():
+            for engine in engines:
+                engine.holds += count
+                self._update_capacity(engine)
 
     def _engines_at(self, location: Location) -> list[Engine]:
         if known := self.servers.get(location.name):
@@ -143,7 +176,7 @@ class Fleet:
         models = engine.listing.models if engine.listing else ()
         engine.is_paused = any(model in models for model in self.paused_models)
         engine.capacity = (
-            0 if engine.is_drained or engine.is_paused else self._capacities.get(engine.state, 0)
+            0 if engine.is_withdrawn or engine.is_paused else self._capacities.get(engine.state, 0)
         )
         self._notify()
 
@@ -152,6 +185,11 @@ class Fleet:
         if not self._is_changing:
             for observe in self.observers:
                 observe()
+
+
+async def until_idle(engines: Sequence[Engine]) -> None:
+    while any(engine.in_flight for engine in engines):  # noqa: ASYNC110 (an event would cost each request)
+        await asyncio.sleep(_LOOK_EVERY)
 
 
 def _terms(listing: Listing) -> object:

@@ -31,8 +31,8 @@ class Membership:
         """Whether it is the name of a server, or of a `dns+` address."""
         return name in self._fleet.servers or any(name == a.name for _, a in self._active())
 
-    def configure(self, addresses: Sequence[EngineAddress]) -> None:
-        self._addresses["config"] = list(addresses)
+    def configure(self, addresses: Sequence[EngineAddress], source: Source = "config") -> None:
+        self._addresses[source] = list(addresses)
         self._update()
 
     def add(self, address: EngineAddress) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
@@ -37,6 +37,10 @@ class Prober:
         keeps_clients_keys: Callable[[], bool],
         last_sign_of_life: Callable[[Engine], float],
     ) -> None:
+        # Both get a server's first rank, and its list as read and as sent. The second may change
+        # the server before the list counts, and then returns True.
+        self.on_listing: Callable[[Engine, Listing, bytes], None] = lambda *_: None
+        self.prepare: Callable[[Engine, Listing, bytes], Awaitable[bool]] | None = None
         self._fleet = fleet
         self._pool = pool
         self._path = settings.health_path
@@ -62,7 +66,7 @@ class Prober:
     async def _relist_all(self) -> None:
         await asyncio.sleep(_RELIST_AFTER)  # so that a flood of wrong names shares one round
         self._relisting = None
-        servers = [ranks for ranks in self._fleet.servers.values() if ranks[0].healthy]
+        servers = [ranks for ranks in self._fleet.servers.values() if ranks[0].is_reachable]
         questions = (self._list(ranks, _RELIST_WITHIN) for ranks in servers)
         await asyncio.gather(*questions, return_exceptions=True)
 
@@ -83,7 +87,7 @@ class Prober:
             if status == 200:
                 await self._list_healthy(ranks)
             elif status in (*_WANTS_A_KEY, *_NO_SUCH_ROUTE):  # then /v1/models stands in for it
-                status = await self._list(ranks, _PATIENCE)
+                status = await self._list(ranks, _PATIENCE, may_prepare=True)
         except TimeoutError:
             is_only_busy = any(self._last_sign_of_life(each) > asked for each in ranks)
             return None if is_only_busy else PROBE_TIMED_OUT
@@ -105,15 +109,21 @@ class Prober:
         await self._change(ranks, self._fleet.mark_alive)
         status = None
         with suppress(TimeoutError, Died):
-            status = await self._list(ranks, _PATIENCE)
+            status = await self._list(ranks, _PATIENCE, may_prepare=True)
         if status != 200:
             await self._record(ranks, Listing() if status in _NO_SUCH_ROUTE else ranks[0].listing)
 
-    async def _list(self, ranks: Sequence[Engine], patience: float) -> int:
+    async def _list(
+        self, ranks: Sequence[Engine], patience: float, *, may_prepare: bool = False
+    ) -> int:
         """Returns 200 if it learned what the server serves, or else the server's status."""
         status, body = await fetch(self._pool, ranks[0], "/v1/models", patience)
         if status == 200:
-            await self._record(ranks, self._listings.read(body))
+            listing = self._listings.read(body)
+            if may_prepare and self.prepare and await self.prepare(ranks[0], listing, body):
+                return await self._list(ranks, patience)
+            await self._record(ranks, listing)
+            self.on_listing(ranks[0], listing, body)
         elif status not in _WANTS_A_KEY:
             return status
         elif "Authorization" in ranks[0].headers:

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from pydantic import BaseModel, ValidationError
 
@@ -33,6 +34,17 @@ class _Aliases(BaseModel):
     aliases: Aliases
 
 
+class Follower(Protocol):
+    """Somebody else who acts on edits of the config file."""
+
+    @property
+    def names(self) -> Collection[str]:
+        """The settings that it follows."""
+
+    def on_edit(self, file: ConfigFile, aliases: dict[str, str]) -> None:
+        """Also called at the start. Raises SettingsError to refuse the whole edit."""
+
+
 @dataclass(frozen=True)
 class _Reading:
     """What the files held at one moment or, for one that could not be read, why not."""
@@ -49,12 +61,13 @@ class Reloader:
         membership: Membership,
         settings: RouterSettings,
         on_clients: Callable[[NamedKeys | None, dict[str, str]], None],
+        follower: Follower | None = None,
     ) -> None:
         """Raises SettingsError if the files are not fit to start with."""
         self._path = path = settings.config
         self._membership = membership
         self._settings = settings
-        self._on_clients = on_clients
+        self._on_clients, self._follower = on_clients, follower
         self._live = {"engines", "clients", "aliases"} - self._settings.config_ignores
         self._has_engines = False
         self.fault: str | None = None
@@ -95,12 +108,13 @@ class Reloader:
             log.error("Keeping the running engines and clients: %s", error)
             self.fault = str(error)
             with suppress(SettingsError):  # a broken edit must not hold up a key's rotation
-                self._apply_names(self._running)
+                self._on_clients(*self._names_in(self._running))
             return
         self.fault = None
         log.info("Reloaded %s", self._path or "the key files")
         if file and self._first:
-            for name in sorted((file.values.keys() | self._first.values.keys()) - self._live):
+            live = self._live.union(self._follower.names if self._follower else ())
+            for name in sorted((file.values.keys() | self._first.values.keys()) - live):
                 if file.values.get(name) != self._first.values.get(name):
                     log.warning("The new value of %s takes effect at the next start", name)
 
@@ -117,13 +131,16 @@ class Reloader:
         if file:
             check_names(file, _NAMES | self._settings.config_ignores)
         addresses = self._engines_of(file) if file and "engines" in self._live else None
-        self._apply_names(file)
+        named, aliases = self._names_in(file)
+        if file and self._follower:
+            self._follower.on_edit(file, aliases)
+        self._on_clients(named, aliases)
         if addresses is not None:
             self._has_engines = True
             self._membership.configure(addresses)
         self._running = file
 
-    def _apply_names(self, file: ConfigFile | None) -> None:
+    def _names_in(self, file: ConfigFile | None) -> tuple[NamedKeys | None, dict[str, str]]:
         aliases = self._settings.aliases
         if file and (listed := file.values.get("aliases")) is not None:
             try:
@@ -131,7 +148,7 @@ class Reloader:
                 aliases = _Aliases(aliases=own | aliases).aliases
             except ValidationError as error:
                 raise file.explain(error) from None
-        self._on_clients(read_named_keys(self._settings, file), aliases)
+        return read_named_keys(self._settings, file), aliases
 
     def _engines_of(self, file: ConfigFile) -> Addresses | None:
         if file.values.get("engines") is None:

@@ -5,6 +5,7 @@ from multidict import CIMultiDict, istr
 ENGINE = istr("x-limpet-engine")
 PRIORITY = istr("x-limpet-priority")
 REASON = istr("x-limpet-reason")
+RANK = "X-data-parallel-rank"
 REQUEST_ID = istr("x-request-id")
 SESSION_ID = istr("x-session-id")
 SGLANG_PRIORITY = istr("x-override-priority")

@@ -48,6 +48,20 @@ READ_ONLY_PATHS = frozenset(
     {"/version", "/tokenizer_info", "/props", "/models", "/model_info", "/get_model_info"}
 )
 
+# With the admin key, these go to every engine of a model. Each has its method.
+LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+FLEET_CALLS = dict.fromkeys(
+    (
+        *(LOAD_ADAPTER, UNLOAD_ADAPTER, "/sleep", "/wake_up", "/release_kv_cache_memory"),
+        *("/pause", "/resume", "/abort_requests", "/collective_rpc"),
+        *("/init_weight_transfer_engine", "/shutdown_weight_transfer_engine"),
+        *("/start_weight_update", "/start_draft_weight_update", "/update_weights"),
+        *("/finish_weight_update", "/update_weight_version"),
+        *("/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache"),
+    ),
+    "POST",
+) | dict.fromkeys(("/is_sleeping", "/is_paused", "/get_world_size", "/weight_info"), "GET")
+
 ONE_MODEL = "/v1/models/"
 RESPONSE_ID = re.compile(r"[\w-]{1,200}", re.ASCII)
 STORED_RESPONSE = re.compile(rf"/v1/responses/({RESPONSE_ID.pattern})(/cancel|/input_items)?", re.A)

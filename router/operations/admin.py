@@ -3,45 +3,74 @@
 import asyncio
 import json
 import logging
+import re
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 from pydantic import ValidationError
 
 from ..clients.registry import ClientRegistry
 from ..config.address import EngineAddress
 from ..config.file import shown
-from ..fleet.engine import Engine
+from ..control.calls import Control, FleetCall
+from ..fleet.engine import Engine, State
 from ..fleet.membership import Membership
 from ..http.errors import Refusal
-from ..messages import Question
+from ..http.routes import FLEET_CALLS
+from ..messages import Page, Question
 from ..queue.dispatcher import Dispatcher
 from ..scheduler.scheduler import Scheduler
 from ..upstream.pool import Pool
 from .cache_reset import reset_caches
 from .status import describe
+from .tunnel import ask_directly
 
 log = logging.getLogger(__name__)
 
 Answer = tuple[dict[str, Any], int]  # a document, and its status
 
 _LOOK_EVERY = 0.02
+_DIRECT = re.compile(r"/admin/engines/([^/]+)/direct(/.+)")
 
 
 class Admin:
     """Answers `/admin/…`. Its caller has checked the key."""
 
     def __init__(
-        self, scheduler: Scheduler, membership: Membership, pool: Pool, clients: ClientRegistry
+        self,
+        scheduler: Scheduler,
+        membership: Membership,
+        pool: Pool,
+        clients: ClientRegistry,
+        control: Control | None,
     ) -> None:
         self._fleet, self._dispatcher = scheduler.fleet, scheduler.dispatcher
         self._catalog, self._policy = scheduler.catalog, scheduler.policy
         self._membership, self._pool, self._clients = membership, pool, clients
+        self._control = control
 
-    async def answer(self, question: Question) -> Answer:
+    async def answer(self, question: Question) -> Answer | Page:
+        if self._control and (fleet_call := self._as_fleet_call(question)):
+            return await self._control.answer(fleet_call)
+        if direct := _DIRECT.fullmatch(question.path):
+            engine, is_paused = self._named(unquote(direct[1]))[0], self._dispatcher.is_paused
+            return await ask_directly(self._pool, engine, direct[2], question, is_paused=is_paused)
+        return await self._steer(question)
+
+    def _as_fleet_call(self, question: Question) -> FleetCall | None:
+        """`/admin/models/MODEL` can stand as a script's base URL, in a fleet of several models."""
+        for route, method in FLEET_CALLS.items():
+            found = re.fullmatch(f"(?:/admin/models/(.+))?{route}", question.path)
+            if found and method == question.method:
+                model = found[1] and unquote(found[1])
+                model = self._clients.aliases.get(model, model)
+                return FleetCall(method, route, question.query, question.body, model)
+        return None
+
+    async def _steer(self, question: Question) -> Answer:
         call, body = (question.method, *map(unquote, question.path.split("/")[2:])), question.body
         model = None
-        for name, value in question.parameters:
+        for name, value in parse_qsl(question.query, keep_blank_values=True):
             # If it were ignored, `pause?modle=x` would pause the whole fleet.
             if name != "model" or model is not None or call[1:] not in (("pause",), ("resume",)):
                 message = f"This call of the admin API has no parameter {shown(name)}."
@@ -62,7 +91,12 @@ class Admin:
                 with self._fleet.one_change():
                     for engine in self._named(name):
                         self._fleet.set_drained(engine, verb == "drain")
+                server = self._fleet.ranks_of(self._named(name)[0])[0]
+                if self._control and verb == "resume" and server.state is State.STALE:
+                    await self._control.weights.vouch_for(server)
                 return self._list()
+            case "GET", "adapters":
+                return self._list_adapters()
             case "POST", "reset-caches":
                 return await self._reset_caches()
             case "POST", "pause" if model is not None:
@@ -80,6 +114,15 @@ class Admin:
     def _list(self, status: int = 200) -> Answer:
         engines = [*self._fleet.engines, *self._fleet.leaving]
         return {"engines": list(map(_describe_fully, engines))}, status
+
+    def _list_adapters(self) -> Answer:
+        adapters: dict[tuple[str, str], list[str]] = {}
+        for name, (server, *_) in self._fleet.servers.items():
+            for card in server.listing.cards().values() if server.listing else ():
+                if card.get("parent"):
+                    adapters.setdefault((card["id"], str(card["parent"])), []).append(name)
+        rows = [{"name": n, "model": m, "engines": e} for (n, m), e in sorted(adapters.items())]
+        return {"adapters": rows}, 200
 
     def _add(self, body: bytes) -> None:
         try:

@@ -38,6 +38,7 @@ class Metrics(Observer, Collector):
         self.workers: Callable[[], dict[str, int]] | None = None  # each one's process id
         self._scheduler = scheduler
         fleet = self._fleet = scheduler.fleet
+        self._scheduler = scheduler
         self._dispatcher, self._budget = scheduler.dispatcher, scheduler.budget
         self._caches, self._services, self._config_fault = caches, services, config_fault
         self.recent_decisions = SlidingCounter()
@@ -91,14 +92,14 @@ class Metrics(Observer, Collector):
         gauge, counter, budget = GaugeMetricFamily, CounterMetricFamily, self._budget
         limit_of = self._dispatcher.limit_of
         yield self._by_engine(gauge, "engine_healthy", "1 while it is up.", lambda e: e.healthy)
-        yield self._by_engine(gauge, "engine_drained", "1 while drained.", lambda e: e.is_drained)
+        yield self._by_engine(gauge, "engine_drained", "1 while drained.", lambda e: e.is_withdrawn)
         yield self._by_engine(
             gauge, "engine_asleep", "1 while it sleeps.", lambda e: e.state is State.ASLEEP
         )
         yield self._by_engine(gauge, "in_flight_requests", "Its load.", lambda e: e.in_flight)
         yield self._by_engine(gauge, "in_flight_limit", "The most it gets now.", limit_of)
         yield self._by_engine(counter, "ejections", "Times ejected.", lambda e: e.ejections)
-        yield gauge("limpet_queued_requests", "Waiting for an engine.", self._dispatcher.waiting)
+        yield gauge("limpet_queued_requests", "Waiting for an engine.", self._scheduler.waiting)
         yield gauge("limpet_buffered_bytes", "Reserved for request bodies.", budget.in_use)
         yield gauge("limpet_buffer_waiting_requests", "Waiting to be read.", budget.waiting)
         yield gauge("limpet_paused", "1 while requests are held.", self._dispatcher.is_paused)

@@ -7,6 +7,7 @@ from typing import Any
 from multidict import CIMultiDict
 
 from ..clients.client import Client
+from ..control.adapter_paths import unmarked
 from ..fleet.fleet import Fleet
 from ..fleet.listing import Listings
 from ..http.errors import Refusal
@@ -39,6 +40,9 @@ async def gather_cards(
     if not cards and statuses & {401, 403}:
         message = "The engines refuse this key."
         raise Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
+    for card in cards.values():
+        if card.get("parent") and isinstance(card.get("root"), str):
+            card["root"] = unmarked(card["root"])
     allowed = {name: card for name, card in cards.items() if client.may_use(name)}
     listed = {name: card for name, card in allowed.items() if name not in aliases}
     for alias, model in aliases.items():

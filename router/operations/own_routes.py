@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from ..clients.registry import ClientRegistry
 from ..http.errors import Refusal
-from ..http.routes import ONE_MODEL
+from ..http.routes import FLEET_CALLS, ONE_MODEL
 from ..messages import Page, Question
 from ..scheduler.scheduler import Scheduler
 from ..upstream.pool import Pool
@@ -41,13 +41,14 @@ class OwnRoutes:
                 return _json({"status": "ready"})
             case "/load":  # as vLLM has it, but for the whole fleet
                 in_flight = sum(engine.in_flight for engine in fleet.engines)
-                return _json({"server_load": in_flight + self.scheduler.dispatcher.waiting})
+                return _json({"server_load": in_flight + self.scheduler.waiting})
             case "/metrics":
                 return Page(self.metrics.render(question.viewer), content_type=CONTENT_TYPE_LATEST)
             case "/status.json":
                 return _json(self.status.document(question.viewer))
-            case path if path.startswith("/admin/"):
-                return _json(*await self.admin.answer(question))
+            case path if path.startswith("/admin/") or FLEET_CALLS.get(path) == question.method:
+                answer = await self.admin.answer(question)
+                return answer if isinstance(answer, Page) else _json(*answer)
             case path if question.viewer.client and question.headers is not None:
                 self._require_ready()
                 client = question.viewer.client

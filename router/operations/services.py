@@ -165,7 +165,8 @@ class Services(Observer):
         is_asleep = State.ASLEEP in states and State.UP not in states
         is_new = not any(engine.has_started for engine in engines)
         is_paused = self._dispatcher.is_paused or any(engine.is_paused for engine in engines)
-        return is_paused or is_asleep or is_new
+        is_restarting = all(engine.holds for engine in engines)
+        return is_paused or is_restarting or is_asleep or is_new
 
     def _last_work(self, engine: Engine, service: Service, now: float) -> float:
         """When it was last at work for clients. A probe that passes gives a client nothing."""

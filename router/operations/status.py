@@ -3,7 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from math import inf
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..scoping.bodies import Uncached
 from ..scoping.scope import UNSCOPED
 from .cache_counters import CACHES, cached_share, hit_rate
 from .cache_stats import FleetCacheStats
+from .changeover import Changeover
 from .model_load import OTHER_MODEL, model_loads
 from .outcomes import Tally
 from .services import Services
@@ -70,6 +71,7 @@ class Status:
     is_ready: Callable[[], bool]
     is_stopping: Callable[[], bool]
     config_fault: Callable[[], str | None]
+    changeover: Changeover
     started: float = field(default_factory=lambda: time.monotonic())
 
     def document(self, viewer: Viewer) -> dict[str, Any]:
@@ -78,6 +80,8 @@ class Status:
         engines = [*self.scheduler.fleet.engines, *self.scheduler.fleet.leaving]
         if (config_fault := self.config_fault()) and not viewer.sees_all:
             config_fault = "the log has the cause"  # which may name another client
+        if (change := self.changeover.progress) and change.cause and not viewer.sees_all:
+            change = replace(change, cause="the log has the cause")
         scope = viewer.client and viewer.client.scope
         paused_since, now = self.scheduler.dispatcher.paused_since, time.monotonic()
         verdict, causes = judge(
@@ -89,6 +93,7 @@ class Status:
             paused_since=paused_since,
             is_stopping=self.is_stopping(),
             config_fault=config_fault,
+            change=change,
         )
         return {
             "ready": self.is_ready(),
@@ -99,9 +104,10 @@ class Status:
             "paused_since": None if paused_since is None else int(time.time() - now + paused_since),
             "paused_models": sorted(self.scheduler.fleet.paused_models),
             "aliases": self.clients.aliases,
+            "change": change and asdict(change),
             "window_seconds": WINDOW,
             "requests": outcomes.of_fleet().document(),
-            "queued_requests": self.scheduler.dispatcher.waiting,
+            "queued_requests": self.scheduler.waiting,
             "waiting": self._waiting(viewer, now),
             "history": self.services.history.document(),
             "buffered_bytes": self.scheduler.budget.in_use,
@@ -191,7 +197,7 @@ def describe(engine: Engine) -> dict[str, Any]:
         "name": engine.name,
         "state": engine.state,
         "trouble": engine.trouble or None,
-        "drained": engine.is_drained,
+        "drained": engine.is_withdrawn,
         "weight": engine.weight,
         "in_flight": engine.in_flight,
         "models": list(engine.listing.models) if engine.listing else [],

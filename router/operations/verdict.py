@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from ..fleet.engine import Engine, State
+from .changeover import Progress
 
 # An engine that is loading looks just like a dead one or a mistyped port. Only time tells.
 _TIME_TO_START = 30
@@ -42,6 +43,7 @@ def judge(
     is_stopping: bool,
     paused_since: float | None,
     config_fault: str | None,
+    change: Progress | None,
 ) -> tuple[Verdict, list[str]]:
     """The verdict, and its causes with the gravest first."""
     if is_stopping:
@@ -57,16 +59,17 @@ def judge(
     if config_fault:
         effect = "The config is broken, so its earlier keys and engines are still in force"
         findings.append(Finding(Verdict.DEGRADED, f"{effect}: {config_fault}."))
-    findings += _on_engines([engine for engine in engines if not engine.is_drained], len(engines))
+    findings += [_on_change(change)] if change else []
+    findings += _on_engines([engine for engine in engines if not engine.is_withdrawn], len(engines))
     findings.sort(key=_rank)
     return gravest(findings), [cause for _, cause in findings]
 
 
 def judge_model(engines: Sequence[Engine], findings: list[Finding]) -> Verdict:
     """By its own requests and engines. A pause, say, is the whole router's affair."""
-    if engines and not any(engine.is_reachable for engine in engines):
+    if engines and not any(engine.is_reachable or engine.holds for engine in engines):
         return Verdict.NOT_READY
-    wanted = [engine for engine in engines if not engine.is_drained]
+    wanted = [engine for engine in engines if not engine.is_withdrawn]
     return gravest(findings + _on_engines(wanted, len(engines)))
 
 
@@ -76,7 +79,7 @@ def gravest(findings: Iterable[Finding]) -> Verdict:
 
 def is_missed(engine: Engine) -> bool:
     """Whether it ought to be up, and is not."""
-    if engine.is_drained or engine.state in (State.UP, State.ASLEEP, State.LEAVING):
+    if engine.is_withdrawn or engine.state in (State.UP, State.ASLEEP, State.LEAVING):
         return False
     return engine.has_started or seconds_out(engine) > _TIME_TO_START
 
@@ -117,6 +120,15 @@ def _on_readiness(engines: Sequence[Engine], *, is_new: bool) -> Finding:
     if any(engine.capacity for engine in engines):
         return Finding(Verdict.NOT_READY, "It waits for every engine to start.")
     return Finding(Verdict.NOT_READY, "No engine can serve.")
+
+
+def _on_change(change: Progress) -> Finding:
+    step = f"{change.done} of {counted(change.total, 'engine')} done"
+    step += f", and now {change.engine}" if change.engine else ""
+    if change.state == "rolling":
+        return Finding(Verdict.SERVING, f"An edit of the config is taking effect: {step}.")
+    effect = f"is being undone ({step})" if change.state == "undoing" else "is not in force"
+    return Finding(Verdict.DEGRADED, f"An edit of the config {effect}: {change.cause}.")
 
 
 def _on_models(by_model: Mapping[str, list[Finding]], in_use: Collection[str]) -> list[Finding]:

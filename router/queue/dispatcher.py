@@ -225,5 +225,5 @@ class Dispatcher:
 
 
 def _would_queue(engine: Engine) -> bool:
-    is_resting = engine.is_paused or engine.state is State.ASLEEP
+    is_resting = engine.is_paused or engine.holds > 0 or engine.state is State.ASLEEP
     return engine.capacity == inf or (is_resting and not engine.is_drained)

@@ -61,6 +61,7 @@ class Request(Arrival):
     hints: RoutingHints | None = None
     demand: Demand | None = None
     opening: Opening | None = None
+    awaits_aliases: bool = False
 
     # What it holds until it is finished.
     reservation: Reservation | None = None

@@ -1,5 +1,6 @@
 """Decides each step of a request, and owns all that it holds: its slot, bytes and quota."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -58,6 +59,10 @@ class Scheduler(Scheduling[Request]):
         )
         self.judge = Judge(fleet, ask_for_reading)
         self.observers: list[Observer] = []
+        self.requests: set[Request] = set()  # those that are open
+        self.retired: dict[str, float] = {}  # models that take no request which arrives after then
+        self.aliases_settled = asyncio.Event()
+        self.aliases_settled.set()
         self._trials = Trials(self.catalog, self.dispatcher, self.judge, pool)
         self._retries = Retries(self.catalog, self.dispatcher, self.judge, self._trials)
         self._quotas, self._uuids, self._owners = Quotas(), UuidOwners(), ResponseOwners(pool)
@@ -70,12 +75,22 @@ class Scheduler(Scheduling[Request]):
         self._trials.close()
         await self._background.aclose()
 
+    @property
+    def waiting(self) -> int:
+        """The requests that are in the queue, or wait to learn what an alias stands for."""
+        held = () if self.aliases_settled.is_set() else self.requests
+        return self.dispatcher.waiting + sum(request.awaits_aliases for request in held)
+
     def on_gauges(self, engine: Engine, gauges: Gauges | None) -> None:
         self.policy.on_gauges(engine, gauges if engine.name in self._warm else None)
         self.judge.on_gauges(engine, gauges, time.monotonic())
 
     async def arrived(self, arrival: Arrival, stream: Stream) -> Request:
-        return Request.of(arrival, stream)
+        return self.open(arrival, stream)
+
+    def open(self, arrival: Arrival, stream: Stream) -> Request:
+        self.requests.add(request := Request.of(arrival, stream))
+        return request
 
     async def admit(self, request: Request, is_short_of_sockets: bool) -> None:
         if is_short_of_sockets and (self.dispatcher.is_paused or self.fleet.paused_models):
@@ -99,6 +114,14 @@ class Scheduler(Scheduling[Request]):
         request.spooled = size
         self._room_on_disk -= size
         return True
+
+    async def wait_for_aliases(self, request: Request) -> None:
+        request.awaits_aliases, began = True, time.monotonic()
+        try:
+            await self.aliases_settled.wait()
+        finally:
+            request.awaits_aliases = False
+            request.queued_for += time.monotonic() - began
 
     async def place(self, request: Request, contents: Contents) -> Order:
         hints, client = contents.hints, request.client
@@ -219,6 +242,8 @@ class Scheduler(Scheduling[Request]):
         client, catalog, model = request.client, self.catalog, hints.model
         if not (request.stored_response or request.route == "/version"):  # these name no model
             client.require_model(model)
+        if model in self.retired and request.arrived > self.retired[model]:
+            raise Refusal(404, "model_not_found", f"The model {model!r} is no longer served.")
         if hints.is_unread and catalog.is_mixed:
             message = "The fleet has several models, and this body's `model` cannot be read."
             raise Refusal(400, "unreadable_body", message)
@@ -278,6 +303,7 @@ class Scheduler(Scheduling[Request]):
         return True
 
     def _close(self, request: Request) -> None:
+        self.requests.discard(request)
         if request.ticket:
             self.dispatcher.release(request.ticket, request.tokens if request.ticket.charged else 0)
         self._quotas.settle(request)

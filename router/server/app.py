@@ -15,18 +15,20 @@ from ..clients.registry import ClientRegistry
 from ..config.client_keys import NamedKeys
 from ..config.settings import RouterSettings
 from ..config.tls import towards_clients, towards_engines
+from ..control.calls import Control
 from ..datapath.acceptor import listen
 from ..datapath.handler import DataPath
 from ..fleet.fleet import Fleet
 from ..fleet.membership import Membership
 from ..fleet.prober import Prober
-from ..fleet.reloading import Reloader
+from ..fleet.reloading import Follower, Reloader
 from ..fleet.scraper import Scraper
 from ..fleet.supervisor import supervise
 from ..health.judge import Judge
 from ..operations.access_log import AccessLog
 from ..operations.admin import Admin
 from ..operations.cache_stats import FleetCacheStats
+from ..operations.changeover import Changeover
 from ..operations.history import History
 from ..operations.metrics import Metrics
 from ..operations.own_routes import OwnRoutes
@@ -44,12 +46,17 @@ log = logging.getLogger(__name__)
 class Router:
     """Serves for as long as its `async with` block lasts. Entering may raise SettingsError.
 
-    With `await_all`, it is not ready until every engine has been up once.
+    With `await_all`, it is not ready until every engine has been up once. `follower` hears of each
+    edit of the config file, and may act on it through `changeover`.
     """
 
     url: str
+    changeover: Changeover
 
-    def __init__(self, settings: RouterSettings, *, await_all: bool = False) -> None:
+    def __init__(
+        self, settings: RouterSettings, *, await_all: bool = False, follower: Follower | None = None
+    ) -> None:
+        self._follower = follower
         self.fleet = Fleet(settings.max_in_flight, time_unit=min(1, settings.health_interval / 2))
         self._settings = settings
         self._clients = ClientRegistry(settings)
@@ -63,7 +70,7 @@ class Router:
             return False
         self._is_awaiting_all = False  # an engine that joins later must not make it unready
         # A trainer's engines all sleep between its steps, and it needs the router again at once.
-        is_reachable = any(engine.is_reachable for engine in self.fleet.engines)
+        is_reachable = any(engine.is_reachable or engine.holds for engine in self.fleet.engines)
         return is_reachable and not self._is_draining
 
     async def drain(self) -> None:
@@ -115,16 +122,29 @@ class Router:
         scraper.on_fresh_reading = lambda engine, new: dispatcher.read_gauges(engine, new.gauges)
         metrics = Metrics(scheduler, caches, services, self._config_fault)
 
-        def on_clients(named: NamedKeys | None, aliases: dict[str, str]) -> None:
-            clients.configure(named, aliases)
-            metrics.usage.set_clients(entry.name for entry in (named or {}).values())
+        # An operator who has set no admin key does not expect a router to change engines.
+        control = (
+            Control(fleet, pool, prober, settings.request_timeout) if settings.admin_key else None
+        )
+        if control:
+            stack.callback(control.close)
+            scraper.listeners.append(control.on_reading)
+
+        def publish() -> None:
             if self._front:
                 self._front.set_clients(clients)
 
+        def on_clients(named: NamedKeys | None, aliases: dict[str, str]) -> None:
+            metrics.usage.set_clients(entry.name for entry in (named or {}).values())
+            self.changeover.configure(named, aliases)
+
         # Engines join only now, when all that observes the fleet is in place.
         membership = stack.enter_context(closing(Membership(fleet, settings)))
+        self.changeover = Changeover(
+            scheduler, membership, clients, control, publish, settings.client_timeout
+        )
         if settings.config or settings.clients:
-            self._reloader = Reloader(membership, settings, on_clients)
+            self._reloader = Reloader(membership, settings, on_clients, self._follower)
             watch = partial(self._reloader.watch, settings.health_interval)
             stack.callback(supervise("config reload", watch).cancel)
 
@@ -146,8 +166,9 @@ class Router:
             is_ready=lambda: self.ready,
             is_stopping=lambda: self._is_draining,
             config_fault=self._config_fault,
+            changeover=self.changeover,
         )
-        admin = Admin(scheduler, membership, pool, clients)
+        admin = Admin(scheduler, membership, pool, clients, control)
         return OwnRoutes(scheduler, clients, pool, admin, status, metrics, lambda: self.ready)
 
     async def _listen(self) -> list[socket.socket]:

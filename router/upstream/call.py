@@ -160,15 +160,19 @@ async def fetch(
     patience: float,
     headers: CIMultiDict[str] | None = None,
     method: str = "GET",
+    body: bytes = b"",
 ) -> tuple[int, bytes]:
-    """The router's own request, with no body. Raises Unreachable, Died or TimeoutError."""
-    with _OwnCall(pool, engine, Outgoing(method, path, headers or CIMultiDict()), patience) as call:
+    """The router's own request, whose body is JSON. Raises Unreachable, Died or TimeoutError."""
+    outgoing = Outgoing(method, path, headers or CIMultiDict(), at_most_once=method == "POST")
+    if body:
+        outgoing.body, outgoing.headers["Content-Type"] = (body,), "application/json"
+    with _OwnCall(pool, engine, outgoing, patience) as call:
         async with asyncio.timeout(patience) as call.deadline:
             await call.begin()
-            body = bytearray(call.start)
-            while len(body) < _LONGEST_FETCH and (piece := await call.content.readany()):
-                body += piece
-            return call.status, bytes(body)
+            reply = bytearray(call.start)
+            while len(reply) < _LONGEST_FETCH and (piece := await call.content.readany()):
+                reply += piece
+            return call.status, bytes(reply)
 
 
 def _head(outgoing: Outgoing, engine: Upstream) -> bytes:

@@ -90,7 +90,7 @@ class SchedulerEnd:
 
     def arrived(self, number: int, arrival: Arrival) -> None:
         stream = self._streams[number] = _Mirror(self.channel, number)
-        self._requests[number] = Request.of(arrival, stream)
+        self._requests[number] = self._scheduler.open(arrival, stream)
 
     async def admit(self, number: int, is_short_of_sockets: bool) -> None:
         await self._scheduler.admit(self._requests[number], is_short_of_sockets)
@@ -107,6 +107,9 @@ class SchedulerEnd:
 
     async def may_spool(self, number: int, model: str | None, size: int) -> bool:
         return await self._scheduler.may_spool(self._requests[number], model, size)
+
+    async def wait_for_aliases(self, number: int) -> None:
+        await self._scheduler.wait_for_aliases(self._requests[number])
 
     async def place(self, number: int, contents: Contents) -> Order:
         return await self._scheduler.place(self._requests[number], contents)

@@ -37,6 +37,9 @@ class RemoteScheduler(Scheduling[int]):
     async def may_spool(self, request: int, model: str | None, size: int) -> bool:
         return await self._channel.ask(SchedulerEnd.may_spool, request, model, size)
 
+    async def wait_for_aliases(self, request: int) -> None:
+        await self._channel.ask(SchedulerEnd.wait_for_aliases, request)
+
     async def place(self, request: int, contents: Contents) -> Order:
         return await self._channel.ask(SchedulerEnd.place, request, contents)
 

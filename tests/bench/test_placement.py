@@ -30,7 +30,7 @@ def test_sticky_keeps_its_share_of_a_pooled_caches_hits(tmp_path):
 def test_sticky_keeps_up_with_round_robin_where_it_cannot_help(tmp_path):
     _, runs = bench(
         tmp_path,
-        "--requests 2500 --shape unique --shape hot --contender sticky --contender round-robin",
+        "--shape unique --shape hot --contender sticky --contender round-robin",
     )
     rates = {name: one["requests_per_second"] for name, one in runs.items()}
     for shape in ("unique", "hot"):

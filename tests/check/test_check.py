@@ -225,6 +225,36 @@ async def test_a_router_leads_to_every_engine_and_one_gets_the_other_images(star
     )
 
 
+@pytest.mark.parametrize(
+    ("facts", "settings", "expected"),
+    [
+        ({"processor_cache": False}, {}, ["fault image-cache"]),
+        ({"ranks": 2}, {"data_parallel_size": 1}, ["fault data-parallel-size"]),
+        (
+            {"ranks": 2, "has_metrics": False},
+            {"data_parallel_size": 1},
+            ["fault data-parallel-size"],
+        ),
+        ({"reports_cached_tokens": False}, {"session_header": "none"}, []),
+        ({"key": "theirs"}, {"engine_api_key": "theirs", "api_key": ["k"]}, []),
+    ],
+)
+async def test_with_the_admin_key_a_router_hides_nothing(start, rig, facts, settings, expected):
+    await start(**facts)
+    router = await rig.new_router(admin_key="admin", **settings)
+    document = await check("--router", router.url, "--other-tokens", 0, LIMPET_ADMIN_KEY="admin")
+    assert verdicts(document) == expected
+    assert not any("hides" in each["reason"] for each in document["skipped"])
+
+
+async def test_with_the_admin_key_engines_that_want_the_clients_key_get_it(start, rig):
+    engines = [await start(key="theirs") for _ in range(2)]
+    url = (await rig.new_router(admin_key="admin")).url
+    document = await check("--router", url, "--admin-key", "admin", "--api-key", "theirs")
+    assert (verdicts(document), len(document["routing"]["visits"])) == ([], 4)
+    assert not any("admin" in str(each.headers) for each in engines[0].received)
+
+
 async def test_a_router_that_scatters_repeats(start, rig):
     await start(), await start()
     document = await check("--router", (await rig.new_router(policy="round-robin")).url)

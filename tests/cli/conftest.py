@@ -52,7 +52,8 @@ def up(monkeypatch, stand_in_vllm):
     def up(arguments, **variables):
         plans = []
 
-        async def serve(router, engines, model, needs_key):
+        async def serve(router, plan, rollout, needs_key):
+            engines, model = list(plan.children.values()), plan.models[0]
             plans.append(SimpleNamespace(**locals()))
 
         monkeypatch.setattr("limpet.cli.up._serve", serve)

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -14,9 +15,13 @@ class Handler(BaseHTTPRequestHandler):
         self.answer({"object": "list", "data": [{"id": self.server.model, "object": "model"}]})
 
     def do_POST(self):
-        self.rfile.read(int(self.headers["Content-Length"]))
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if request.get("model") != self.server.model:
+            return self.send_error(404)
         message = {"role": "assistant", "content": f"GPU {os.environ['CUDA_VISIBLE_DEVICES']}"}
-        self.answer({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
+        choice = {"index": 0, "message": message, "finish_reason": "stop"}
+        time.sleep(request.get("seconds", 0))  # as if it were writing
+        return self.answer({"model": self.server.model, "choices": [choice], "pid": os.getpid()})
 
     def answer(self, reply):
         key = os.environ.get("VLLM_API_KEY")
@@ -41,6 +46,7 @@ def main():
     parser.add_argument("--host")
     parser.add_argument("--port", type=int)
     parser.add_argument("--limit-mm-per-prompt", type=json.loads)
+    parser.add_argument("--max-model-len", type=int)
     options, _ = parser.parse_known_args()
     worker = subprocess.Popen(["sleep", "120"])  # like vLLM's, it outlives a killed server
     record = {"arguments": sys.argv[1:], "environment": dict(os.environ), "worker": worker.pid}

@@ -9,6 +9,7 @@ from tests.bodies import chat
 from tests.ports import free_port
 from tests.router.conftest import rig as rig
 from tests.router.rig import ADMIN_KEY, placed
+from tests.router.test_fleet_calls import start as start_vllm
 from tests.waiting import until
 
 
@@ -65,3 +66,16 @@ async def test_each_router_that_fails_is_named_with_its_cause(rig):
     rig.engines[0].fail_with(404)
     result = await admin("reset-caches", routers=[rig.router.url])
     assert "FAILED: e0: it has no such route" in result.stdout
+
+
+async def test_adapters_are_loaded_listed_and_unloaded_through_routers_that_share_engines(rig):
+    engines = await start_vllm(rig, "mm")
+    urls = [rig.router.url, (await rig.new_router(admin_key=ADMIN_KEY)).url]
+    assert (await admin("adapters", "load", "a", "/loras/a", routers=urls)).exit_code == 0
+    assert (await admin("adapters", "list", routers=urls)).stdout.count("a (of m) on e0, e1") == 2
+    assert (await admin("adapters", "unload", "a", "--model", "m", routers=urls)).exit_code == 0
+    assert [engine.paths for engine in engines] == [{}, {}]
+
+    engines[1].refuses = ["/v1/load_lora_adapter"]
+    result = await admin("adapters", "load", "a", "/loras/a", routers=urls[:1])
+    assert (result.exit_code, result.stdout.split(": ", 1)[1]) == (1, "FAILED: e1: no memory\n")

@@ -1,0 +1,138 @@
+"""Works out which engines `limpet up` is to run: at the start, and after each edit of its file."""
+
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any, Literal
+
+import click
+from pydantic import BaseModel, Field
+
+from limpet.engine.settings import EngineSettings
+from limpet.router.config.file import ConfigFile
+from limpet.router.config.settings import FLAGLESS, RouterSettings
+
+from .arguments import CommandLine, Flag, read_flags
+from .builtin_backend import SET_BY_UP, builtin_engines
+from .child import Child, Places
+from .options import Given
+from .sources import flag
+from .vllm_backend import vllm_engines
+
+
+class UpSettings(BaseModel):
+    """The options that only `up` has: which kind of engine to start, and how many."""
+
+    backend: Literal["builtin", "vllm"] = Field(
+        default="builtin", description="builtin, or vllm to run `vllm serve` processes."
+    )
+    engines: int | None = Field(
+        default=None,
+        ge=1,
+        le=256,
+        description="How many engines to start; also -dp or --data-parallel-size. "
+        "By default as many as the GPUs hold, or two on a CPU.",
+    )
+
+
+VLLM_ARGS = "vllm_args"
+ONLY_IN_FILE = ("clients", "aliases", VLLM_ARGS)
+# The settings whose edits restart engines.
+ENGINE_NAMES = frozenset({*EngineSettings.model_fields, "engines", VLLM_ARGS}).difference(SET_BY_UP)
+ROUTER_OPTIONS = RouterSettings.model_fields.keys() - FLAGLESS
+_OWN_FLAGS = {*map(flag, [*UpSettings.model_fields, *ROUTER_OPTIONS, "model"])}
+# `up` has no --engine, and --log-level is a flag of vLLM's as well.
+_NOT_FOR_VLLM = _OWN_FLAGS - {"--engine", "--log-level"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The engines, by name, and the model that they load and serve."""
+
+    children: Mapping[str, Child]
+    weights: str
+    models: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Holds what no edit can change. Its methods raise a ClickException for bad settings."""
+
+    flags: Mapping[str, Any] = field(repr=False)
+    line: CommandLine = field(repr=False)
+    backend: str
+    router: RouterSettings
+    inherited: Mapping[str, str] = field(repr=False)
+    key: str | None = field(repr=False)
+    places: Places
+
+    def read(self, file: ConfigFile) -> Given:
+        return Given(self.flags, ONLY_IN_FILE, file)
+
+    def plan(self, given: Given) -> Plan:
+        """It may take minutes, to download a model."""
+        count, in_file = given.parse(UpSettings).engines, _vllm_args(given.file)
+        if self.backend == "vllm":
+            on_line = [each for each in self.line.flags if each.name not in _NOT_FOR_VLLM]
+            unbeaten = [each for each in in_file if all(o.name != each.name for o in on_line)]
+            children = vllm_engines(
+                given,
+                [*unbeaten, *on_line],
+                _NOT_FOR_VLLM,
+                count,
+                self.inherited,
+                self.key,
+                self.router,
+                self.places,
+            )
+        else:
+            _refuse_unknown([*self.line.unknown, *in_file], known=map(flag, self.flags))
+            children = builtin_engines(given, count, self.inherited, self.key, self.places)
+        model = given.parse(EngineSettings, only=["model"]).model
+        return Plan({child.name: child for child in children}, model, served_names(given))
+
+
+def served_names(given: Given) -> tuple[str, ...]:
+    return tuple(given.parse(EngineSettings, only=["model", "served_model_name"]).served_names)
+
+
+def _vllm_args(file: ConfigFile | None) -> list[Flag]:
+    """One text as a shell would split it, or a list of words and of flags with their values."""
+    if not file or (written := file.values.get(VLLM_ARGS)) is None:
+        return []
+
+    def refuse(cause: str) -> click.UsageError:
+        return click.UsageError(str(file.fault((VLLM_ARGS,), f"{VLLM_ARGS}: {cause}")))
+
+    try:
+        if isinstance(written, str):
+            words = shlex.split(written.replace("\\\n", " "))
+        else:
+            words = [word for item in written for word in _words_of(item)]
+    except ValueError as error:
+        raise refuse(str(error)) from None
+    for each in (flags := list(read_flags(words, {}))):
+        if each.name == "--model":
+            raise refuse("expected flags, such as [--max-num-seqs, 8]")
+        # The router must know the model's names before an engine does.
+        if each.name in _NOT_FOR_VLLM or each.name.startswith("--served-m"):
+            raise refuse(f"{each.name} is a setting of this file, so give it a line of its own")
+    return flags
+
+
+def _words_of(item: object) -> list[str]:
+    if not isinstance(item, str):
+        raise ValueError("each item must be text, so put JSON in quotes")
+    if not (found := re.fullmatch(r"(--?[A-Za-z][^\s=]*)\s+(.+)", item.strip(), re.DOTALL)):
+        return [item]
+    return [found[1], found[2]] if found[2].startswith(("{", "[")) else shlex.split(item)
+
+
+def _refuse_unknown(flags: list[Flag], known: Iterable[str]) -> None:
+    if flags:
+        close = get_close_matches(flags[0].name, list(known), n=1, cutoff=0.8)
+        is_misspelt = close and close[0] != flags[0].name
+        hint = f"Did you mean {close[0]}?" if is_misspelt else "vLLM's flags need --backend vllm."
+        raise click.UsageError(f"No such option: {flags[0].spelling}. {hint}")

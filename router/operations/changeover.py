@@ -1,0 +1,87 @@
+"""The router's part in replacing engines one at a time. Whoever runs the engines does the rest."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..clients.registry import ClientRegistry
+from ..config.address import EngineAddress
+from ..config.client_keys import NamedKeys
+from ..control.calls import Control
+from ..fleet.membership import Membership
+from ..scheduler.request import Request
+from ..scheduler.scheduler import Scheduler
+
+_LOOK_EVERY = 0.05
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a change has come. One that was `undone` stands until the next edit."""
+
+    state: Literal["rolling", "undoing", "undone"]
+    done: int = 0
+    total: int = 0
+    engine: str | None = None  # that is being replaced now
+    cause: str | None = None  # of the undoing
+
+
+@dataclass
+class Changeover:
+    """Once it has been given aliases, those of the config file no longer apply by themselves."""
+
+    scheduler: Scheduler
+    membership: Membership
+    clients: ClientRegistry
+    control: Control | None
+    publish: Callable[[], None]  # tells the data path of a change in `clients`
+    client_timeout: float
+    progress: Progress | None = None
+    _named: NamedKeys | None = field(default=None, repr=False)
+    _aliases: dict[str, str] | None = None
+    _coming: dict[str, str] | None = None
+
+    def configure(self, named: NamedKeys | None, aliases: dict[str, str]) -> None:
+        self._named = named
+        in_force = aliases if self._aliases is None else self._aliases
+        self.clients.configure(named, in_force, self._coming)
+        self.publish()
+        # Only now, so that a request that goes on finds the new aliases in its own process.
+        if self._coming is None:
+            self.scheduler.aliases_settled.set()
+        else:
+            self.scheduler.aliases_settled.clear()
+
+    def set_aliases(self, aliases: dict[str, str], coming: dict[str, str] | None = None) -> None:
+        """While others are `coming`, new requests wait to learn what their aliases stand for."""
+        self._aliases, self._coming = aliases, coming
+        self.configure(self._named, aliases)
+
+    def set_engines(self, addresses: Sequence[EngineAddress]) -> None:
+        self.membership.configure(addresses, "flag")
+
+    def forget_weight_updates(self) -> None:
+        if self.control:
+            self.control.weights.forget()
+
+    async def retire(self, models: Collection[str]) -> None:
+        """Refuses further requests for these, and returns when the earlier ones are answered."""
+        scheduler = self.scheduler
+        since = time.monotonic() + scheduler.judge.unit / 2  # when workers know the new aliases
+        scheduler.retired |= dict.fromkeys(models, since)
+
+        def is_awaited(request: Request) -> bool:
+            if request.arrived > since or request.awaits_aliases:
+                return False
+            if request.hints:
+                return request.hints.model in models
+            return time.monotonic() < since + self.client_timeout  # its body is on its way
+
+        while time.monotonic() < since or any(map(is_awaited, scheduler.requests)):  # noqa: ASYNC110
+            await asyncio.sleep(_LOOK_EVERY)
+
+    def reinstate(self, models: Collection[str]) -> None:
+        for model in models:
+            self.scheduler.retired.pop(model, None)
