@@ -14,11 +14,13 @@ from pydantic import SecretStr
 from yarl import URL
 
 from limpet.router.config.address import EngineAddress
+from limpet.router.config.errors import SettingsError
 from limpet.router.config.settings import RouterSettings
 from limpet.router.config.tls import towards_engines
-from limpet.router.fleet.discovery import look_up
+from limpet.router.fleet.dns import look_up
 from limpet.router.fleet.engine import Engine
-from limpet.router.fleet.location import locate
+from limpet.router.fleet.kubernetes import DiscoveryError, Service
+from limpet.router.fleet.location import Found, locate
 from limpet.router.http.headers import SESSION_ID
 from limpet.router.media.hints import read_hints
 from limpet.router.placement.rendezvous import Ranked, rank
@@ -95,8 +97,8 @@ async def by_address(session: aiohttp.ClientSession, settings: CheckSettings) ->
     )
     tls, subjects = towards_engines(router), []
     for address in settings.engine:
-        for ip in await _addresses(address):
-            server = locate(address, "flag", router, ip)
+        for found in await _servers_at(address):
+            server = locate(address, "flag", router, found)
             for number in range(server.ranks) if server.ranks else [None]:
                 engine, tls_name = Engine(server, number), server.endpoint.tls_name
                 client = Client(
@@ -107,11 +109,14 @@ async def by_address(session: aiohttp.ClientSession, settings: CheckSettings) ->
     return subjects
 
 
-async def _addresses(address: EngineAddress) -> Sequence[str | None]:
-    if not address.follows_dns:
-        return [None]
+async def _servers_at(address: EngineAddress) -> Sequence[Found | None]:
+    host = address.url.raw_host or ""
     try:
-        return await look_up(address.url.raw_host or "")
+        if address.discovery == "k8s":
+            return await Service(host, address.url.port or 0).look_up()
+        return await look_up(host) if address.discovery else [None]
+    except DiscoveryError as error:
+        raise SettingsError(f"cannot list the pods of {host}: {error}") from None
     except (OSError, UnicodeError):
         return [None]  # its first request then reports that it cannot be reached
 

@@ -22,6 +22,7 @@ jobs:
     timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
+      - uses: azure/setup-helm@v4
       - run: .ci/run
         env:
           PIP_NO_CACHE_DIR: "1"  # a second copy of torch's CUDA libraries could fill the disk

@@ -23,7 +23,7 @@ _TWO_SMALL_ENGINES = "--engines=2 --device=cpu --mm-cache-gb=0.00276 --prefix-ca
 
 def _check_plain(address: EngineAddress) -> EngineAddress:
     """Refuses an address that a peer could not take, or that a command line would expose."""
-    if address.follows_dns or address.url.password or address != EngineAddress(url=address.url):
+    if address.discovery or address.url.password or address != EngineAddress(url=address.url):
         raise ValueError("give a plain URL, with no password or options")
     return address
 

@@ -1,4 +1,4 @@
-# kubectl apply -k docker/kubernetes, after the steps in docs/deploying.md.
+# kubectl apply -k docker/kubernetes, after the steps in docs/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -16,7 +16,11 @@ from yarl import URL
 
 from .placeholders import ADVICE, is_placeholder
 
-_DEFAULT_PORTS = {"http": 80, "https": 443, "dns+http": 80, "dns+https": 443}
+_DEFAULT_PORTS = {
+    prefix + scheme: port
+    for prefix in ("", "dns+", "k8s+")
+    for scheme, port in (("http", 80), ("https", 443))
+}
 _BEFORE_AN_OPTION = re.compile(r",(?=[a-z_-]+=)")
 
 
@@ -46,8 +50,9 @@ class EngineAddress(BaseModel):
     data_parallel_size: RankCount | None = None
 
     @property
-    def follows_dns(self) -> bool:
-        return self.url.scheme.startswith("dns+")
+    def discovery(self) -> str:
+        """`dns` or `k8s` for an address that stands for many servers, and else nothing."""
+        return self.url.scheme.rpartition("+")[0]
 
     @model_validator(mode="before")
     @classmethod
@@ -81,7 +86,9 @@ def _base_url(text: str) -> URL:
     except ValueError:
         raise ValueError("expected a URL such as http://gpu1:8000") from None
     if url.scheme not in _DEFAULT_PORTS:
-        raise ValueError("an engine's URL must start with http://, https:// or dns+ and either")
+        raise ValueError(
+            "an engine's URL must start with http:// or https://, after dns+ or k8s+ if any"
+        )
     # A password with a slash in it parses as a port and a path. It would then show in the name.
     is_odd = url.query_string or url.fragment or "@" in url.path
     if is_odd or not re.fullmatch(r"[\w.:%-]+", url.raw_host or ""):

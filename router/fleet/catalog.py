@@ -113,7 +113,7 @@ class Catalog:
         if model is None:
             return True
         if (engines := self._index.get(model)) is not None:
-            return bool(engines) or not self._fleet.engines
+            return bool(engines) or not self._fleet.engines or model in self._fleet.expected_models
         if not may_be_alias or len(self._index.models) != 1:
             return False
         # Engines may accept aliases that they do not list. With one model there is no wrong engine

@@ -25,6 +25,7 @@ class Fleet:
         self.servers: dict[str, list[Engine]] = {}  # a server's engines are its ranks
         self.observers: list[Callable[[], None]] = []
         self.paused_models: set[str] = set()
+        self.expected_models: set[str] = set()  # their Service is between two pods
         self.on_trial: dict[Engine, None] = {}
         # The queue and the judge count in these: seconds, unless the whole router is sped up.
         self.time_unit = time_unit

@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from yarl import URL
 
@@ -11,6 +11,14 @@ from ..config.settings import RouterSettings
 from ..upstream.pool import Endpoint
 
 Source = Literal["admin", "flag", "config"]
+
+
+class Found(NamedTuple):
+    """A server behind an address that stands for many. Only Kubernetes tells the last two."""
+
+    ip: str
+    port: int | None = None
+    name: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,12 +36,14 @@ class Location:
 
 
 def locate(
-    address: EngineAddress, source: Source, settings: RouterSettings, ip: str | None = None
+    address: EngineAddress, source: Source, settings: RouterSettings, found: Found | None = None
 ) -> Location:
-    named = address.url.with_scheme(address.url.scheme.removeprefix("dns+")).with_user(None)
-    url, name = named.with_host(ip) if ip else named, address.name
-    if ip:
-        name = default_name(url) if name == default_name(named) else f"{name}-{ip}"
+    named = address.url.with_scheme(address.url.scheme.rpartition("+")[2]).with_user(None)
+    url, name = named, address.name
+    if found:
+        url = named.with_host(found.ip).with_port(found.port or named.port)
+        is_unnamed = name == default_name(named)
+        name = found.name or default_name(url) if is_unnamed else f"{name}-{found.name or found.ip}"
     headers = {"Host": named.host_port_subcomponent or ""}
     if authorization := _authorization(address, settings):
         headers["Authorization"] = authorization

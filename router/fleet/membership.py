@@ -1,19 +1,27 @@
-"""Works out who is in the fleet, from flags, the config file, DNS and the admin API."""
+"""Works out who is in the fleet, from flags, the config file, DNS, Kubernetes and the admin API."""
 
+import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from yarl import URL
 
 from ..config.address import EngineAddress
 from ..config.settings import RouterSettings
-from .discovery import follow_name
+from .dns import follow_name
 from .fleet import Fleet
-from .location import Location, Source, locate
+from .kubernetes import Service
+from .location import Found, Location, Source, locate
 from .supervisor import Supervisor
+
+log = logging.getLogger(__name__)
 
 
 class Membership:
     """Merges the sources of addresses, and keeps the fleet equal to the result."""
 
     def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
+        self.faults: dict[URL, str] = {}  # why a Service's pods cannot be followed
         self._fleet = fleet
         self._settings = settings
         # Of two addresses with one name, the first counts.
@@ -23,12 +31,14 @@ class Membership:
             "config": [],
         }
         self._removed: set[str] = set()
-        self._ips: dict[str, list[str]] = {}
+        # Both are by the origin of an address that stands for many servers.
+        self._found: dict[URL, list[Found]] = {}
+        self._last_models: dict[URL, set[str]] = {}  # of one that has no server now
         self._lookups = Supervisor(self._follow)
         self._update()
 
     def __contains__(self, name: str) -> bool:
-        """Whether it is the name of a server, or of a `dns+` address."""
+        """Whether it is the name of a server, or of an address that stands for many."""
         return name in self._fleet.servers or any(name == a.name for _, a in self._active())
 
     def configure(self, addresses: Sequence[EngineAddress], source: Source = "config") -> None:
@@ -41,7 +51,7 @@ class Membership:
         self._update()
 
     def remove(self, name: str) -> None:
-        """It stays out until `add`, or until the file or DNS drops it and lists it again."""
+        """It stays out until `add`, or until its source drops it and lists it again."""
         self._addresses["admin"] = [a for a in self._addresses["admin"] if a.name != name]
         self._removed.add(name)
         self._update()
@@ -49,22 +59,44 @@ class Membership:
     def close(self) -> None:
         self._lookups.close()
 
-    async def _follow(self, host: str) -> None:
-        def on_change(ips: list[str]) -> None:
-            self._ips[host] = ips
-            self._update()
+    async def _follow(self, origin: URL) -> None:
+        host = origin.raw_host or ""
 
-        await follow_name(host, self._settings.health_interval, on_change)
+        def on_change(found: list[Found]) -> None:
+            if found != (before := self._found.get(origin, [])):
+                self._last_models[origin] = set() if found else self._models_at(before)
+                self._found[origin] = found
+                self._update()
+
+        def on_fault(cause: str | None) -> None:
+            fault = cause and f"Cannot follow the pods of {host}, so the last ones stand: {cause}."
+            if fault and fault != self.faults.get(origin):
+                log.error("%s", fault)
+            self.faults.pop(origin, None)
+            self.faults |= {origin: fault} if fault else {}
+
+        if origin.scheme.startswith("k8s+"):
+            await Service(host, origin.port or 0).follow(on_change, on_fault)
+        else:
+            await follow_name(host, self._settings.health_interval, on_change)
+
+    def _models_at(self, found: Sequence[Found]) -> set[str]:
+        ips = {each.ip for each in found}
+        there = (e for e in self._fleet.engines if e.endpoint.host in ips)
+        return {model for engine in there if engine.listing for model in engine.listing.models}
 
     def _update(self) -> None:
-        hosts = {a.url.raw_host or "" for _, a in self._active() if a.follows_dns}
-        self._lookups.run_for(hosts)
-        self._ips = {host: ips for host, ips in self._ips.items() if host in hosts}
+        origins = {a.url.origin() for _, a in self._active() if a.discovery}
+        self._lookups.run_for(origins)
+        for known in (self._found, self._last_models, self.faults):
+            for origin in known.keys() - origins:
+                del known[origin]
         locations: dict[str, Location] = {}
         for location in self._locations():
             locations.setdefault(location.name, location)
         given = {address.name for addresses in self._addresses.values() for address in addresses}
         self._removed &= given | locations.keys()
+        self._fleet.expected_models = set().union(*self._last_models.values())
         self._fleet.become(each for name, each in locations.items() if name not in self._removed)
 
     def _active(self) -> Iterator[tuple[Source, EngineAddress]]:
@@ -72,9 +104,13 @@ class Membership:
             yield from ((source, each) for each in addresses if each.name not in self._removed)
 
     def _locations(self) -> Iterator[Location]:
+        urls: dict[str, URL] = {}
         for source, address in self._active():
-            if not address.follows_dns:
+            if not address.discovery:
                 yield locate(address, source, self._settings)
-                continue
-            for ip in self._ips.get(address.url.raw_host or "", ()):
-                yield locate(address, source, self._settings, ip)
+            for found in self._found.get(address.url.origin(), ()):
+                location = locate(address, source, self._settings, found)
+                # Pods in two namespaces can have one name.
+                if found.name and urls.setdefault(location.name, location.url) != location.url:
+                    location = replace(location, name=f"{location.name}.{address.name}")
+                yield location

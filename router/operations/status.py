@@ -10,6 +10,7 @@ from typing import Any
 from ..clients.registry import ClientRegistry
 from ..clients.viewer import Viewer
 from ..fleet.engine import Engine, State
+from ..fleet.membership import Membership
 from ..placement.policy import Reason
 from ..placement.priority import RANKS, Priority
 from ..scheduler.scheduler import Scheduler
@@ -72,6 +73,7 @@ class Status:
     is_stopping: Callable[[], bool]
     config_fault: Callable[[], str | None]
     changeover: Changeover
+    membership: Membership
     started: float = field(default_factory=lambda: time.monotonic())
 
     def document(self, viewer: Viewer) -> dict[str, Any]:
@@ -94,6 +96,7 @@ class Status:
             is_stopping=self.is_stopping(),
             config_fault=config_fault,
             change=change,
+            discovery_faults=self.membership.faults.values(),
         )
         return {
             "ready": self.is_ready(),

@@ -44,6 +44,7 @@ def judge(
     paused_since: float | None,
     config_fault: str | None,
     change: Progress | None,
+    discovery_faults: Iterable[str],
 ) -> tuple[Verdict, list[str]]:
     """The verdict, and its causes with the gravest first."""
     if is_stopping:
@@ -59,6 +60,7 @@ def judge(
     if config_fault:
         effect = "The config is broken, so its earlier keys and engines are still in force"
         findings.append(Finding(Verdict.DEGRADED, f"{effect}: {config_fault}."))
+    findings += (Finding(Verdict.DEGRADED, fault) for fault in discovery_faults)
     findings += [_on_change(change)] if change else []
     findings += _on_engines([engine for engine in engines if not engine.is_withdrawn], len(engines))
     findings.sort(key=_rank)

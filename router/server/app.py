@@ -167,6 +167,7 @@ class Router:
             is_stopping=lambda: self._is_draining,
             config_fault=self._config_fault,
             changeover=self.changeover,
+            membership=membership,
         )
         admin = Admin(scheduler, membership, pool, clients, control)
         return OwnRoutes(scheduler, clients, pool, admin, status, metrics, lambda: self.ready)

@@ -23,4 +23,4 @@ def settings_of(arguments, variables):
     assert not unknown, f"limpet {name} does not read {sorted(unknown)}"
     command = limpet.get_command(click.Context(limpet), name)
     with patch.dict(os.environ, variables, clear=True):
-        return Given(command.make_context(name, flags).params).parse(model)
+        return Given(command.make_context(name, flags).params, ["engines", "clients"]).parse(model)

@@ -47,6 +47,8 @@ def test_the_manifests_name_this_version():
     [image, *_] = read("docker/kubernetes/kustomization.yaml")["images"]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert (image["name"], image["newTag"]) == ("limpet-router", project["version"])
+    chart = read("docker/helm/Chart.yaml")
+    assert chart["version"] == chart["appVersion"] == project["version"]
 
 
 def test_a_variable_of_the_wrong_command_is_caught():

@@ -5,12 +5,12 @@ import pytest
 import yaml
 from kubernetes_validate import ValidationError, validate
 
+from limpet.router.config.address import EngineAddress
 from limpet.router.config.settings import MIB
 from tests.docker.commands import settings_of
 
 FOLDER = Path(__file__).parents[2] / "docker" / "kubernetes"
 OLDEST, NEWEST = "1.30", "1.37"
-DNS_CACHE_SECONDS = 30
 
 KUSTOMIZATION = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())
 RESOURCES = {
@@ -46,8 +46,14 @@ def pause_before_sigterm(container):
 
 
 @pytest.fixture
-def router():
-    return settings_of(ROUTER["args"], variables(ROUTER))
+def router(tmp_path):
+    [(name, text)] = RESOURCES["ConfigMap/limpet-router"]["data"].items()
+    (tmp_path / name).write_text(text)
+    arguments = [each.replace("=/config", f"={tmp_path}") for each in ROUTER["args"]]
+    settings = settings_of(arguments, variables(ROUTER))
+    return settings.model_copy(
+        update={"engine": [EngineAddress(url=each) for each in yaml.safe_load(text)["engines"]]}
+    )
 
 
 @pytest.mark.parametrize("version", [OLDEST, NEWEST])
@@ -94,7 +100,7 @@ def test_selectors_and_ports_lead_to_the_right_pods(name, service, workload):
 
 def test_the_routers_reach_the_engines(router):
     [address] = router.engine
-    assert address.follows_dns
+    assert address.discovery == "k8s"
     service = RESOURCES[f"Service/{address.url.host}"]["spec"]
     assert service["clusterIP"] == "None"
     assert not service.get("publishNotReadyAddresses")
@@ -123,8 +129,23 @@ def test_routers_stay_in_service_while_every_engine_is_down():
     assert ROUTER["livenessProbe"]["httpGet"]["path"] == "/health"
 
 
-def test_vllm_is_drained_before_it_gets_sigterm(router):
-    assert pause_before_sigterm(VLLM) > DNS_CACHE_SECONDS + router.health_interval
+def test_what_kubectl_apply_cannot_change_is_as_released():
+    def labels(component):
+        return {"app.kubernetes.io/name": "limpet", "app.kubernetes.io/component": component}
+
+    routers, engines = RESOURCES["Deployment/limpet-router"], RESOURCES["StatefulSet/limpet-engine"]
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "50Gi"}}}
+    assert routers["spec"]["selector"] == {"matchLabels": labels("router")}
+    assert {
+        name: value
+        for name, value in engines["spec"].items()
+        if name not in ("replicas", "template")
+    } == {
+        "serviceName": "limpet-engine",
+        "podManagementPolicy": "Parallel",
+        "selector": {"matchLabels": labels("engine")},
+        "volumeClaimTemplates": [{"metadata": {"name": "cache"}, "spec": claim}],
+    }
 
 
 def test_a_stopping_vllm_gives_requests_as_long_as_a_stopping_router(router):

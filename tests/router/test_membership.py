@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from limpet.router.fleet import discovery
+from limpet.router.fleet import dns
+from limpet.router.fleet.location import Found
 from tests.bodies import chat, image
 from tests.router.faults import die_on_request
 from tests.router.rig import ADMIN_KEY, placed
@@ -29,7 +30,7 @@ class Zone:
             await asyncio.Event().wait()
         if isinstance(self.answer, Exception):
             raise self.answer
-        return [engine.host for engine in self.answer]
+        return [Found(engine.host) for engine in self.answer]
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ async def zone(rig, monkeypatch):
     for number in (2, 3, 4):
         at = {"host": f"127.0.0.{number}", "port": first.port}
         rig.engines.append(await rig.new_engine(f"e{number}", **at))
-    monkeypatch.setattr(discovery, "look_up", (zone := Zone()).look_up)
+    monkeypatch.setattr(dns, "look_up", (zone := Zone()).look_up)
     zone.answer = rig.engines[:2]
     address = f"dns+http://engine:{first.port}"
     rig.router = await rig.new_router(healthy=2, engine=[address], admin_key=ADMIN_KEY)

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from limpet.router.config.errors import SettingsError
 from limpet.router.config.settings import RouterSettings
-from limpet.router.fleet import discovery
+from limpet.router.fleet import dns
 from limpet.router.server import Router
 from tests.bodies import chat, encode, image
 from tests.router.faults import head, stream
@@ -123,8 +123,8 @@ def authority(tmp_path):
     ],
 )
 async def test_an_https_engine(rig, authority, tmp_path, monkeypatch, url, is_trusted, cause):
-    look_up, tls = discovery.look_up, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    monkeypatch.setattr(discovery, "look_up", lambda _: look_up("localhost"))
+    look_up, tls = dns.look_up, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    monkeypatch.setattr(dns, "look_up", lambda _: look_up("localhost"))
     authority.issue_cert("localhost").configure_cert(tls)
     engine = await rig.new_engine("e0", tls)
     trust = {"engine_ca_file": tmp_path / "ca.pem"} if is_trusted else {}

@@ -1,9 +1,10 @@
-# Scales the engines with KEDA. See "Autoscaling" in docs/deploying.md.
+# Generated from docker/helm/templates/autoscaling.yaml by docker/kubernetes/generate.sh.
+---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
   name: limpet-engine
-  labels: {app.kubernetes.io/name: limpet, app.kubernetes.io/component: engine}
+  labels: {app.kubernetes.io/name: "limpet", app.kubernetes.io/component: "engine"}
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: limpet-engine}
   minReplicaCount: 2
@@ -27,7 +28,7 @@ spec:
       type: prometheus
       metricType: AverageValue
       metadata:
-        serverAddress: http://prometheus.monitoring:9090
+        serverAddress: "http://prometheus.monitoring:9090"
         threshold: "0.8"
         ignoreNullValues: "false"
         query: |
@@ -41,7 +42,7 @@ spec:
       type: prometheus
       metricType: AverageValue
       metadata:
-        serverAddress: http://prometheus.monitoring:9090
+        serverAddress: "http://prometheus.monitoring:9090"
         threshold: "32"
         ignoreNullValues: "false"
         query: |
