@@ -24,37 +24,41 @@ from limpet.engine.errors import StartupError
 from limpet.replay.errors import ReplayError
 from limpet.reporting.plots import PlotError
 
+from . import bench_methods
 from .engine import require_engine_extra
 from .options import Given, Settings, options_of
 
 
 @click.group()
 def bench() -> None:
-    """Measure Limpet beside its peers."""
+    """Measure Limpet beside its peers.
+
+    On Linux, those that start servers need util-linux, for setpriv, taskset and prlimit.
+    """
 
 
-@bench.command()
+@bench.command(epilog=bench_methods.PLACEMENT)
 @options_of(PlacementSettings)
 def placement(**flags: Any) -> None:
     """Compare placement rules on simulated engines."""
     _run(run_placement, Given(flags).parse(PlacementSettings))
 
 
-@bench.command()
+@bench.command(epilog=bench_methods.OVERHEAD)
 @options_of(OverheadSettings)
 def overhead(**flags: Any) -> None:
     """Compare the router's CPU time with nginx's, vllm-router's and smg's."""
     _run(run_overhead, Given(flags).parse(OverheadSettings))
 
 
-@bench.command()
+@bench.command(epilog=bench_methods.CAPACITY)
 @options_of(CapacitySettings)
 def capacity(**flags: Any) -> None:
     """Measure how many tokens a second one router can carry, with workers and without."""
     _run(run_capacity, Given(flags).parse(CapacitySettings))
 
 
-@bench.command()
+@bench.command(epilog=bench_methods.ENGINE)
 @options_of(EngineBenchSettings)
 def engine(**flags: Any) -> None:
     """Compare the engine's speed with that of transformers serve."""
@@ -70,7 +74,7 @@ def engine(**flags: Any) -> None:
     _run(partial(run_engine, weights), settings)
 
 
-@bench.command()
+@bench.command(epilog=bench_methods.FLEET)
 @options_of(FleetBenchSettings)
 def fleet(**flags: Any) -> None:
     """Compare policies on real engines with real images."""
@@ -81,7 +85,7 @@ def fleet(**flags: Any) -> None:
     _run(run_fleet, settings)
 
 
-@bench.command()
+@bench.command(epilog=bench_methods.SHARING)
 @options_of(SharingSettings)
 def sharing(**flags: Any) -> None:
     """Time people's questions while a batch job fills the fleet."""
@@ -91,7 +95,7 @@ def sharing(**flags: Any) -> None:
     _run(run_sharing, settings)
 
 
-@bench.command()
+@bench.command(epilog=bench_methods.CHAOS)
 @options_of(ChaosSettings)
 def chaos(**flags: Any) -> None:
     """Check every answer while engines, clients and routers fail."""

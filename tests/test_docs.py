@@ -9,41 +9,51 @@ import pytest
 
 from limpet.cli.main import limpet
 from limpet.engine.metrics import Metrics as EngineMetrics
-from limpet.router.http.routes import INFERENCE_PATHS, READ_ONLY_PATHS
+from limpet.router.fleet.engine import State
+from limpet.router.http.routes import FLEET_CALLS, INFERENCE_PATHS, READ_ONLY_PATHS
 from limpet.router.placement.policy import Reason
 from tests.router.rig import Rig
 
 ROOT = Path(__file__).parent.parent
-REFERENCE = (ROOT / "docs/reference.md").read_text()
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def commands(group=limpet, prefix="limpet"):
-    for name in group.list_commands(None):
-        command = group.get_command(None, name)
-        if name == "admin":  # its commands share one section, and `pause` has all of their flags
-            yield f"{prefix} {name}", command.commands["pause"]
-        elif isinstance(command, click.Group):
-            yield from commands(command, f"{prefix} {name}")
-        else:
-            yield f"{prefix} {name}", command
+def text_of(*names):
+    return "".join((ROOT / "docs" / f"{name}.md").read_text() for name in names)
+
+
+def flags_of(command):
+    if isinstance(command, click.Group):
+        return {flag for each in command.commands.values() for flag in flags_of(each)}
+    shown = (param for param in command.params if not getattr(param, "hidden", False))
+    return {flag for param in shown for flag in param.opts if flag.startswith("--")}
 
 
 def documented_flags(command):
-    section = re.search(rf"^#+ `{command}`\n(.*?)^#", REFERENCE, re.MULTILINE | re.DOTALL)[1]
-    first_cells = re.findall(r"^\|([^|]*)\|", section, re.MULTILINE)
-    return set(re.findall(r"`(--[\w-]+)", " ".join(first_cells)))
+    """Those in the first column of its section's table, or else in its own row."""
+    text = text_of("reference", "engine")
+    if section := re.search(rf"^#+ `limpet {command}`\n(.*?)^#", text, re.MULTILINE | re.DOTALL):
+        cells = re.findall(r"^\|([^|]*)\|", section[1], re.MULTILINE)
+    else:
+        cells = re.findall(rf"^\| \[`limpet {command}`.*", text, re.MULTILINE)
+    return set(re.findall(r"`(--[\w-]+)", " ".join(cells)))
 
 
-@pytest.mark.parametrize(("name", "command"), list(commands()), ids=dict(commands()))
-def test_every_flag_is_in_the_reference(name, command):
-    shown = (param for param in command.params if not getattr(param, "hidden", False))
-    flags = {flag for param in shown for flag in param.opts if flag.startswith("--")}
-    documented = documented_flags(name)
-    if name == "limpet up":
-        flags -= documented_flags("limpet route") | documented_flags("limpet engine")
+@pytest.mark.parametrize("name", sorted(set(limpet.list_commands(None)) - {"bench"}))
+def test_every_flag_is_in_the_reference(name):
+    flags, documented = flags_of(limpet.get_command(None, name)), documented_flags(name)
+    if name == "up":
+        flags -= documented_flags("route") | documented_flags("engine")
         documented &= flags
     assert documented == flags
+
+
+async def test_every_field_of_the_status_is_in_the_reference():
+    async with Rig() as rig:
+        await rig.start(1)
+        status = await (await rig.client.get("/status.json")).json()
+    fields = {*status, *status["engines"][0], *status["models"][0], *status["history"]}
+    assert {name for name in fields if f"`{name}`" not in text_of("monitoring")} == set()
 
 
 async def test_every_metric_is_in_the_reference():
@@ -51,7 +61,8 @@ async def test_every_metric_is_in_the_reference():
         await rig.start(1)
         text = await (await rig.client.get("/metrics")).text() + EngineMetrics().render().decode()
     exported = set(re.findall(r"^# TYPE (limpet_\w+)", text, re.MULTILINE))
-    assert set(re.findall(r"`(limpet_\w+)`", REFERENCE)) == exported
+    named = set(re.findall(r"`(limpet_\w+)`", text_of("monitoring", "engine")))
+    assert named - {"limpet_log"} == exported  # which is a field of the access log
 
 
 def test_every_header_reason_and_path_is_in_the_reference():
@@ -61,11 +72,12 @@ def test_every_header_reason_and_path_is_in_the_reference():
     }
     headers = {text for text in texts if re.fullmatch(r"(?i)x-[a-z-]+|Retry-After", str(text))}
     assert "x-limpet-engine" in headers
-    wanted = {*headers, *Reason, *INFERENCE_PATHS, *READ_ONLY_PATHS} - {
+    wanted = {*headers, *Reason, *INFERENCE_PATHS, *READ_ONLY_PATHS, *FLEET_CALLS, *State} - {
         "x-gzip",
         "X-Content-Type-Options",
     }
-    assert {name for name in wanted if f"`{name.lower()}`" not in REFERENCE.lower()} == set()
+    text = text_of("reference", "routing", "failures").lower()
+    assert {name for name in wanted if f"`{name.lower()}`" not in text} == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

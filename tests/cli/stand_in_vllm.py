@@ -12,16 +12,22 @@ from pathlib import Path
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer({"object": "list", "data": [{"id": self.server.model, "object": "model"}]})
+        adapters = ({"id": name, "parent": self.server.model} for name in self.server.adapters)
+        self.answer({"object": "list", "data": [{"id": self.server.model}, *adapters]})
 
     def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "{}")
+        if "lora_name" in request:
+            self.server.adapters ^= {request["lora_name"]}
+        if self.path != "/v1/chat/completions":
+            return self.answer({})
         if request.get("model") != self.server.model:
             return self.send_error(404)
         message = {"role": "assistant", "content": f"GPU {os.environ['CUDA_VISIBLE_DEVICES']}"}
         choice = {"index": 0, "message": message, "finish_reason": "stop"}
         time.sleep(request.get("seconds", 0))  # as if it were writing
-        return self.answer({"model": self.server.model, "choices": [choice], "pid": os.getpid()})
+        usage = {"prompt_tokens": 10_000 if "image_url" in str(request) else 9}
+        return self.answer({"model": self.server.model, "choices": [choice], "usage": usage})
 
     def answer(self, reply):
         key = os.environ.get("VLLM_API_KEY")
@@ -52,7 +58,7 @@ def main():
     record = {"arguments": sys.argv[1:], "environment": dict(os.environ), "worker": worker.pid}
     Path(os.environ["RECORDS"], f"{os.getpid()}.json").write_text(json.dumps(record))
     server = ThreadingHTTPServer((options.host, options.port), Handler)
-    server.model = options.model
+    server.model, server.adapters = options.model, set()
     server.serve_forever()
 
 
