@@ -104,7 +104,7 @@ class Rollout:
             await self._converge(target, Progress("rolling"))
         except click.ClickException as error:
             log.error("Going back to the engines' earlier settings: %s", error.message)
-            undoing = Progress("undoing", cause=error.message.rstrip("."))
+            undoing = Progress("undoing", cause=" ".join(error.message.split()).rstrip("."))
             await self._converge(self._good, undoing)
             changeover.progress = replace(undoing, state="undone")
         else:
@@ -159,6 +159,7 @@ class Rollout:
             listed = {model for each in engines if each.listing for model in each.listing.models}
             self._retired |= (ending := listed.difference(target.models))
             await router.changeover.retire(ending)
+        log.info("Stopping %s once it is idle", name)
         if name not in self._holds:
             self._holds[name] = ExitStack()
             self._holds[name].enter_context(router.fleet.holding(engines))

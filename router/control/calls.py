@@ -86,27 +86,30 @@ class Control:
         if route == "/init_weight_transfer_engine" and len(servers) > 1:
             return await self._join_in_order(call, fields, servers)
         results = await self._broadcast(call, servers)
-        loads_weights = route == "/collective_rpc" and _LOADS_WEIGHTS.match(
-            str(fields.get("method"))
-        )
-        if route == "/start_weight_update":
+        method = str(fields.get("method")) if route == "/collective_rpc" else ""
+        if route == "/wake_up":
+            self._set_asleep([each for each in results if not _still_sleeps(each)], False)
+        elif route == "/start_weight_update":
             self.weights.on_start(model, results)
-        elif loads_weights or route in ("/update_weights", "/finish_weight_update"):
+        elif route in ("/update_weights", "/finish_weight_update") or _LOADS_WEIGHTS.match(method):
             await self.weights.on_part(model, results, is_last=route == "/finish_weight_update")
         return results
 
     async def _sleep(self, call: FleetCall, servers: list[Engine]) -> list[Result]:
         """vLLM aborts what it is running, so that finishes first unless the call names a `mode`."""
-        ranks = {server: self._fleet.ranks_of(server) for server in servers}
-        engines = [engine for each in ranks.values() for engine in each]
+        engines = [engine for server in servers for engine in self._fleet.ranks_of(server)]
         with self._fleet.holding(engines):
             if "mode=" not in call.query:
                 await until_idle(engines)
-            results = await self._broadcast(call, servers)
-            for result in results:
-                for engine in () if result.error else ranks[result.server]:
-                    self._fleet.set_asleep(engine, True)  # until its own gauge says otherwise
+            self._set_asleep(results := await self._broadcast(call, servers), True)
         return results
+
+    def _set_asleep(self, results: Sequence[Result], is_asleep: bool) -> None:
+        """Their gauges have the last word, but the next reading may be seconds away."""
+        with self._fleet.one_change():
+            for result in results:
+                for engine in () if result.error else self._fleet.ranks_of(result.server):
+                    self._fleet.set_asleep(engine, is_asleep)
 
     async def _join_in_order(
         self, call: FleetCall, fields: dict[str, Any], servers: list[Engine]
@@ -157,6 +160,11 @@ class Control:
             )
             raise Refusal(400, "ambiguous_model", message)
         return chosen[0], groups[chosen[0]]
+
+
+def _still_sleeps(result: Result) -> bool:
+    """With `tags`, vLLM wakes only in part."""
+    return isinstance(result.body, dict) and result.body.get("status") == "sleeping"
 
 
 def _fields_of(call: FleetCall) -> dict[str, Any]:

@@ -11,7 +11,9 @@ import pytest
 from aiohttp import web
 
 from limpet.cli.ports import Reservation
+from limpet.engine import server
 from limpet.engine.api import connection, listener
+from limpet.engine.settings import EngineSettings
 from tests.cli.test_up_ports import can_take, is_refused, on_linux
 
 CAPACITY = 4
@@ -30,6 +32,15 @@ async def address(monkeypatch):
         serving = listener.Listener(web.AppRunner(app), listening)
     async with serving:
         yield listening.getsockname()
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_every_ipv6_address_takes_ipv4_too():
+    with server._listen(EngineSettings(host="::", port=0)) as listening:
+        with socket.create_connection(("127.0.0.1", listening.getsockname()[1])):
+            accepted, (peer, *_) = listening.accept()
+        accepted.close()
+    assert peer == "::ffff:127.0.0.1"
 
 
 async def test_only_half_of_the_connections_are_kept_alive_and_a_probe_always_is(address):
