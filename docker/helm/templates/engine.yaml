@@ -99,19 +99,29 @@ spec:
             - {name: cache, mountPath: /cache}
             - {name: shared-memory, mountPath: /dev/shm}
             {{- with $pool.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+          # It must be healthy twice, some time apart, so that a rollout stops at an engine that dies
+          # soon after its start. A Parallel StatefulSet's rollout ignores minReadySeconds, and a
+          # successThreshold is no measure of time, as the kubelet also probes out of turn.
           startupProbe:
-            httpGet: {path: /health, port: http}
+            exec:
+              command:
+                - python3
+                - -c
+                - |
+                  import http.client, time
+                  for pause in (0, {{ int $pool.settleSeconds }}):
+                      time.sleep(pause)
+                      engine = http.client.HTTPConnection("127.0.0.1", 8000)
+                      engine.request("GET", "/health")
+                      assert engine.getresponse().status == 200
             periodSeconds: 5
-            timeoutSeconds: 5
+            timeoutSeconds: {{ add (int $pool.settleSeconds) 10 }}
             failureThreshold: {{ div (add (int $pool.startupSeconds) 4) 5 }}
-          # It is slow to fail, since the routers notice a dead engine sooner, and a busy one answers
-          # slowly. It is slow to pass, so that a rollout stops at an engine that dies soon after its
-          # start. minReadySeconds cannot do that, as a Parallel StatefulSet's rollout ignores it.
+          # Slow to fail, since the routers notice a dead engine sooner, and a busy one answers slowly.
           readinessProbe:
             httpGet: {path: /health, port: http}
-            periodSeconds: 5
+            periodSeconds: 10
             timeoutSeconds: 20
-            successThreshold: {{ add1 (div (add (int $pool.settleSeconds) 4) 5) }}
             failureThreshold: 6
           livenessProbe:
             httpGet: {path: /health, port: http}
