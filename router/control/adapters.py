@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,6 +21,7 @@ from .broadcast import ABSENT, Caller, Result
 log = logging.getLogger(__name__)
 
 _LACK, _MISSED = "adapters", "it missed a change of an adapter"
+_PATIENCE_FOR_A_LIST = 5
 
 
 @dataclass
@@ -41,34 +42,37 @@ class Adapters:
         # For a model with no server left up: the last list, and since when its server had listed.
         self._last_lists: dict[frozenset[str], tuple[bytes, float]] = {}
         self._options: dict[str, dict[str, Any]] = {}  # of each load, which no list shows
-        self._lock, self._changes = asyncio.Lock(), 0
+        self._lock = asyncio.Lock()  # so that every server gets two changes in the same order
+        self._changes = 0
 
     async def change(
         self, servers: Sequence[Engine], route: str, body: dict[str, Any]
     ) -> list[Result]:
+        name, model = body["lora_name"], servers[0].listing and servers[0].listing.bases
         async with self._lock:
-            self._changes += 1
-            name = body["lora_name"]
+            # One that is catching up meanwhile may yet be given the earlier adapter.
+            in_step = {each for each in servers if not self._is_behind(each)}
             results = await self._send(servers, route, body)
-            if all(each.error for each in results):
-                return results
-            self._options.pop(name, None)
-            if route == LOAD_ADAPTER:
-                self._options[name] = body
-            for server, status, _, error in results:
-                if error and not (route == UNLOAD_ADAPTER and status == 404):
-                    self._fall_behind(server, name)
-            for joiner in [each for each in self._standings if not each.has_started]:
-                self._fall_behind(joiner, name)
+        if all(each.error for each in results):
             return results
+        self._changes += 1
+        self._options.pop(name, None)
+        if route == LOAD_ADAPTER:
+            self._options[name] = body
+        for server, status, _, error in results:
+            if error and not (route == UNLOAD_ADAPTER and status == 404):
+                in_step.discard(server)
+        for server in set(self._standings) - in_step:
+            if server.listing is None or server.listing.bases == model:
+                self._fall_behind(server, name)
+        return results
 
     def on_restart(self, server: Engine) -> None:
         if standing := self._standings.get(server):
             standing.is_behind = True
 
     def on_listing(self, server: Engine, listing: Listing, body: bytes) -> None:
-        standing = self._standings.get(server)
-        if standing and not standing.is_behind and server.state not in ABSENT:
+        if not (self._is_behind(server) or server.state in ABSENT):
             self._last_lists[listing.bases] = body, self._listed_since[server]
 
     async def catch_up(self, server: Engine, listing: Listing, body: bytes) -> bool:
@@ -80,8 +84,7 @@ class Adapters:
         if not (standing.is_behind or server.state in ABSENT):
             return False
         standing.is_behind, own = True, _adapters_in(body)
-        async with self._lock:
-            wanted, changes = await self._of_peers(server, listing), self._changes
+        changes, wanted = self._changes, await self._of_peers(server, listing)
         outdated = standing.missed & (own.keys() - wanted.keys())
         for name, path in wanted.items():
             if own.get(name) == path:
@@ -124,8 +127,11 @@ class Adapters:
                 raise Refusal(409, "same_adapter", message)
         return await self._caller.broadcast(servers, "POST", route, json.dumps(body).encode())
 
+    def _is_behind(self, server: Engine) -> bool:
+        return server not in self._standings or self._standings[server].is_behind
+
     def _fall_behind(self, server: Engine, name: str) -> None:
-        standing = self._standings.setdefault(server, _Standing(True))
+        standing = self._standings[server]
         standing.is_behind = True
         standing.missed.add(name)
         if server.state in ABSENT or (server.listing and name in server.listing.models):
@@ -138,9 +144,10 @@ class Adapters:
             peer.listing: peer
             for peer, since in self._listed_since.items()
             if peer.listing and peer.listing.bases == listing.bases and peer.is_reachable
-            if not self._standings[peer].is_behind and (is_new or since < server.since)
+            if not self._is_behind(peer) and (is_new or since < server.since)
         }
-        lists = await self._caller.broadcast(peers.values(), "GET", "/v1/models")
+        quick = replace(self._caller, patience=_PATIENCE_FOR_A_LIST)
+        lists = await quick.broadcast(peers.values(), "GET", "/v1/models")
         if bodies := [json.dumps(each.body).encode() for each in lists if not each.error]:
             return {name: path for body in bodies for name, path in _adapters_in(body).items()}
         last, since = self._last_lists.get(listing.bases, (b"", 0))

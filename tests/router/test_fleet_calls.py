@@ -217,6 +217,21 @@ async def test_an_engine_that_missed_a_replacement_never_answers_with_the_old_ad
     assert lagging.paths == rig.engines[0].paths
 
 
+async def test_an_engine_that_joins_during_a_slow_replacement_serves_and_then_gets_it(rig):
+    first, slow = await start(rig, "mm")
+    await call(rig, LOAD, load("/old"))
+    first.gate.clear(), slow.gate.clear()
+    replacing = asyncio.create_task(call(rig, LOAD, load("/new", load_inplace=True)))
+    await until(lambda: slow.open_requests)
+    joiner = await add(rig, "e2")
+    await rig.admin("POST", "engines", json={"url": f"127.0.0.1:{joiner.port}", "name": "e2"})
+    await rig.until_healthy(3)
+    first.gate.set(), slow.gate.set()
+    await replacing
+    assert {each["adapter"].rstrip("/.") for each in await answers(rig, "a")} == {"/new"}
+    await until(lambda: joiner.paths == first.paths)
+
+
 async def update(rig, version):
     await call(rig, "/start_weight_update")
     await call(rig, "/update_weights", {"update_info": version})
