@@ -13,7 +13,7 @@ from .browsers import browser_check
 from .chat import complete_chat
 from .cors import answer_preflights, permissions
 from .defaults import sampling_defaults
-from .failures import errors_as_json
+from .failures import errors_as_json, http_logger
 from .keys import key_check
 from .replies import model_list
 
@@ -50,6 +50,7 @@ class Api:
         return web.AppRunner(
             app,
             access_log=None,
+            logger=http_logger,
             handler_cancellation=True,  # This is how a client that hangs up stops its work.
             read_bufsize=FIRST_PIECE,
             max_field_size=2**16 + 2**10,  # A router passes on cookies and tokens of up to 64 KiB.

@@ -5,12 +5,22 @@ import traceback
 
 import torch
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from ..errors import AnswerError, RequestError
 from .replies import Json, error_body
 
+
+def _is_not_broken_http(record: logging.LogRecord) -> bool:
+    """aiohttp quotes a request that it cannot parse, which may hold a key or a prompt."""
+    faults = HttpProcessingError, web.RequestPayloadError
+    return not (record.exc_info and isinstance(record.exc_info[1], faults))
+
+
 logger = logging.getLogger(__name__)
+http_logger = logger.getChild("http")
+http_logger.addFilter(_is_not_broken_http)
 
 
 @web.middleware

@@ -14,6 +14,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from ..config.settings import RouterSettings
 from ..config.tls import towards_clients
+from ..http.errors import Refusal
 from .acceptor import Acceptor
 from .connection import LONGEST_HEAD, READ_AHEAD, ClientConnection, connection_of
 
@@ -24,8 +25,9 @@ _LAST_WORDS = 2  # seconds past the grace period, for the refusals of the reques
 
 
 def _is_not_a_bad_request(record: logging.LogRecord) -> bool:
-    """aiohttp quotes a request that it cannot parse, which may hold a key or a prompt."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    """aiohttp logs a request that is broken or stalled, and may quote a key or a prompt from it."""
+    faults = HttpProcessingError, web.RequestPayloadError, Refusal
+    return not (record.exc_info and isinstance(record.exc_info[1], faults))
 
 
 log = logging.getLogger(__name__)

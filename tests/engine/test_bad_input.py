@@ -104,3 +104,19 @@ async def test_a_large_body_is_read_and_one_over_the_limit_is_refused_unread(eng
     writer.close()
     assert reply.startswith(b"HTTP/1.1 413")
     assert b"256 MiB" in reply
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"Authorization: Bearer secret\x00\r\n\r\n",
+        b"Transfer-Encoding: chunked\r\n\r\nsecret\r\n",
+        b"Content-Encoding: gzip\r\nContent-Length: 600000\r\n\r\nsecret, and no gzip",
+    ],
+)
+async def test_broken_http_logs_no_error_and_so_quotes_nothing(engine, caplog, rest):
+    reader, writer = await asyncio.open_connection("127.0.0.1", engine.url.rpartition(":")[2])
+    writer.write(b"POST /v1/chat/completions HTTP/1.1\r\nHost: engine\r\n" + rest)
+    assert b" 400 " in (await reader.read()).splitlines()[0]
+    writer.close()
+    assert [each.exc_text for each in caplog.records if each.levelname == "ERROR"] == []

@@ -171,3 +171,23 @@ async def test_a_malformed_request_is_not_logged(rig, caplog):
     await rig.start(1)
     assert b" 400 " in await rig.send_raw(head(2, "Authorization: Bearer hunter2\0") + b"{}")
     assert "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/admin/pause", "/nowhere"])
+@pytest.mark.parametrize(
+    ("framing", "rest"),
+    [
+        ("Content-Length: 500", b"{"),
+        ("Transfer-Encoding: chunked", b"ff\r\n{"),
+        ("Transfer-Encoding: chunked", b"my prompt\r\n"),
+    ],
+)
+async def test_a_stalled_or_broken_upload_logs_no_error(rig, caplog, path, framing, rest):
+    await rig.start(1, client_timeout=0.2, admin_key="admin")
+    reader, writer = await rig.connect()
+    lines = [f"POST {path} HTTP/1.1", "Host: limpet", "Authorization: Bearer admin", framing]
+    writer.write("\r\n".join([*lines, "", ""]).encode())
+    await rig.post(b"{}")  # so that the head has been read before the rest comes
+    writer.write(rest)
+    assert (await reader.read()).startswith(b"HTTP/1.1 4")
+    assert [each.exc_text for each in caplog.records if each.levelname == "ERROR"] == []
