@@ -18,6 +18,9 @@ LONGEST_HEAD = 65 * 1024  # so that a cookie of 64 KiB fits beside the usual hea
 _LEAST_PROGRESS = 64 * 1024
 _LONGEST_TURN = 2 * 2**20
 _LOOKS = 4  # at a download's progress, in each span of the client's timeout
+# A timeout may have passed because this process stood still, with the client's bytes waiting in
+# the socket. So a client is blamed only after this many more seconds, in which they are read.
+_SECOND_LOOK = 0.25
 _BYTES_ACKED = slice(120, 128)  # `tcpi_bytes_acked` in Linux's `struct tcp_info`
 
 # Shared by all connections: what is read into it is copied out before the next read.
@@ -82,13 +85,14 @@ class ClientConnection(asyncio.BufferedProtocol):
         Reads are widest with `on_data`, which must take each one out of aiohttp's buffer.
         """
 
-        def check(expected: int) -> None:
-            if self._received < expected:
+        def check(expected: int, is_last: bool = False) -> None:
+            later = asyncio.get_running_loop().call_later
+            if self._received >= expected:
+                self._upload_timer = later(self._patience, check, self._received + _LEAST_PROGRESS)
+            elif is_last:
                 on_stall()
             else:
-                self._upload_timer = asyncio.get_running_loop().call_later(
-                    self._patience, check, self._received + _LEAST_PROGRESS
-                )
+                self._upload_timer = later(_SECOND_LOOK, check, expected, True)
 
         check(0)
         self._turn_began = self._received
@@ -157,12 +161,15 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._head_began = loop.time()
         self._head_timer = self._head_timer or loop.call_later(self._patience, self._check_head)
 
-    def _check_head(self) -> None:
+    def _check_head(self, is_last: bool = False) -> None:
         loop, self._head_timer = asyncio.get_running_loop(), None
         if self._head_began is None:
             return
         if (left := self._head_began + self._patience - loop.time()) > 0:
             self._head_timer = loop.call_later(left, self._check_head)
+            return
+        if not is_last:
+            self._head_timer = loop.call_later(_SECOND_LOOK, self._check_head, True)
             return
         # A client that has asked nothing would take it for its next answer.
         if self._received and self._head_room != 0:

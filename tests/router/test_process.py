@@ -163,3 +163,20 @@ async def test_memory_is_flat_under_mixed_traffic_and_faults(rig):
     assert outcomes["200"] > 0.9 * outcomes.total()
     assert fifths[-1] - fifths[-2] < 8
     assert "Traceback" not in server.output
+
+
+@pytest.mark.parametrize("sent_before", [10, -10], ids=["in its head", "in its body"])
+async def test_a_client_is_not_blamed_for_the_time_that_the_router_stood_still(rig, sent_before):
+    server = await start_process(rig, 1, "--workers=1", "--client-timeout=0.5")
+    body = encode(chat(image(1)))
+    request, (reader, writer) = head(len(body)) + body, await rig.connect()
+    writer.write(request[:sent_before])
+    await rig.post(body)  # by now it has read that much
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        await asyncio.to_thread(os.waitpid, server.process.pid, os.WUNTRACED)
+        writer.write(request[sent_before:])
+        await asyncio.sleep(0.6)  # the fault itself: longer than the client's timeout
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    assert (await reader.readline()).startswith(b"HTTP/1.1 200")
