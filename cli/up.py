@@ -74,9 +74,8 @@ def up(line: CommandLine, /, **flags: Any) -> None:
             "engine": list(map(address_of, children)),
             "workers": settings.workers or default_workers(engines_cores),
             "engine_api_key": SecretStr(key) if key else None,
-            "config_ignores": frozenset(
-                {*flags, VLLM_ARGS} - ROUTER_OPTIONS
-            ),  # `engines` is a count
+            # `engines` is among them, since here it is a count.
+            "config_ignores": frozenset({*flags, VLLM_ARGS} - ROUTER_OPTIONS),
         }
     )
     if settings.config and not settings.config.is_file():  # a pipe, which cannot be read again
