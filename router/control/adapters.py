@@ -42,6 +42,7 @@ class Adapters:
         # For a model with no server left up: the last list, and since when its server had listed.
         self._last_lists: dict[frozenset[str], tuple[bytes, float]] = {}
         self._options: dict[str, dict[str, Any]] = {}  # of each load, which no list shows
+        self._removed: set[tuple[str, str]] = set()  # unmarked names and paths, which caches keep
         self._lock = asyncio.Lock()  # so that every server gets two changes in the same order
         self._changes = 0
 
@@ -52,10 +53,12 @@ class Adapters:
         async with self._lock:
             # One that is catching up meanwhile may yet be given the earlier adapter.
             in_step = {each for each in servers if not self._is_behind(each)}
+            earlier = self._paths_of(name)
             results = await self._send(servers, route, body)
         if all(each.error for each in results):
             return results
         self._changes += 1
+        self._removed.update((name, path) for path in earlier if not is_marked(path))
         self._options.pop(name, None)
         if route == LOAD_ADAPTER:
             self._options[name] = body
@@ -116,16 +119,19 @@ class Adapters:
             may_be_on_a_hub = not path.startswith(("/", "~", "."))  # whose names take no mark
             if not (may_be_on_a_hub and all(each.error for each in results)):
                 return results
-            lists = (_adapters_in(each) for each, _ in self._last_lists.values())
-            if body.get("load_inplace") and any(
-                each.get(body["lora_name"]) == path for each in lists
-            ):
+            name = body["lora_name"]
+            is_in_place = body.get("load_inplace") and path in self._paths_of(name)
+            if is_in_place or (name, path) in self._removed:
                 message = (
                     "vLLM would answer from the old adapter's cache. "
                     "Load the new one from a folder, or under another name."
                 )
                 raise Refusal(409, "same_adapter", message)
         return await self._caller.broadcast(servers, "POST", route, json.dumps(body).encode())
+
+    def _paths_of(self, name: str) -> set[str]:
+        lists = (_adapters_in(body) for body, _ in self._last_lists.values())
+        return {each[name] for each in lists if name in each}
 
     def _is_behind(self, server: Engine) -> bool:
         return server not in self._standings or self._standings[server].is_behind

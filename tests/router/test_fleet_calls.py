@@ -173,6 +173,15 @@ async def test_each_load_of_one_folder_has_a_path_of_its_own(rig):
     assert (await call(rig, LOAD, load("org/on-hub", load_inplace=True)))[0] == 409
 
 
+@pytest.mark.parametrize("between", [(UNLOAD, {"lora_name": "a"}), (LOAD, load(load_inplace=True))])
+async def test_a_hub_adapter_cannot_return_to_the_cache_that_it_left(rig, between):
+    await start(rig, "m")
+    assert (await call(rig, LOAD, load("org/on-hub")))[0] == 200
+    assert (await call(rig, *between))[0] == 200
+    assert (await call(rig, LOAD, load("org/on-hub", load_inplace=True)))[0] == 409
+    assert (await call(rig, LOAD, load("org/on-hub") | {"lora_name": "b"}))[0] == 200
+
+
 @pytest.mark.parametrize("models", ["m", "mm"])
 async def test_an_engine_that_restarts_has_the_adapters_before_any_request(rig, models):
     engine, *_ = await start(rig, models)
