@@ -1,7 +1,7 @@
 """Keeps traffic from a server that lacks its model's latest weight update."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
@@ -68,6 +68,10 @@ class Weights:
             self.on_restart(server, await self._started(server))
         elif _LACK not in server.lacks:
             self._disown(server, _MISSED)
+
+    def holds_update(self, model_names: Collection[str]) -> bool:
+        """Whether any of these models has trained weights, which a restart would lose."""
+        return any(not model.isdisjoint(model_names) for model in self._updated)
 
     def forget(self) -> None:
         """The operator has chosen other weights, which the engines load as they start."""
