@@ -15,6 +15,7 @@ from tempfile import NamedTemporaryFile, TemporaryDirectory, TemporaryFile
 
 import aiohttp
 
+from limpet.router.config.settings import RouterSettings
 from limpet.router.placement.policies import POLICY_NAMES
 
 from .ports import reserved_port
@@ -243,3 +244,8 @@ async def _comes_up(url: str, process: asyncio.subprocess.Process, patience: flo
                             return True
                 await asyncio.sleep(_POLL_INTERVAL)
     return False
+
+
+def sped_up(speed: float) -> list[str]:
+    """The flags that make Limpet keep pace with a clock that runs this many times as fast."""
+    return [f"--speed={speed}", f"--health-interval={RouterSettings().health_interval / speed}"]

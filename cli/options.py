@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 
 from limpet.router.config.errors import SettingsError
 from limpet.router.config.file import ConfigFile
+from limpet.router.config.settings import HIDDEN
 
 from .sources import PREFIX, flag, read_values, variable
 
@@ -44,6 +45,7 @@ def _option(name: str, field: FieldInfo) -> Callable[[Command], Command]:
         name,
         default=None,
         is_flag=is_switch,
+        hidden=field.json_schema_extra == HIDDEN,
         multiple=get_origin(field.annotation) is list,
         metavar=None if is_switch else name.rsplit("_", 1)[-1].upper(),
         help=f"{field.description}  [{variable(name)}{default}]",

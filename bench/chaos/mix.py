@@ -8,6 +8,7 @@ from random import Random
 
 import aiohttp
 
+from ..contenders import sped_up
 from .cluster import ROUTE, Cluster
 from .connection import SLOW_FOR
 from .faults import OPEN_FILES, Faults
@@ -20,7 +21,7 @@ from .verdicts import ANSWERED
 
 _ENGINES, _ROUTERS = 6, 2
 _FLAGS = (
-    "--health-interval=0.1",  # so that a router meets a fault of a second as it would one of 20
+    *sped_up(20),  # so that a router meets a fault of a second as it would one of 20
     f"--client-timeout={SLOW_FOR * 2 / 3}",  # which a slow reader outlasts
     "--max-buffered-mb=16",  # so that large images wait for room
 )

@@ -6,8 +6,7 @@ import time
 from dataclasses import dataclass
 from random import Random
 
-from limpet.router.config.settings import RouterSettings
-
+from ..contenders import sped_up
 from .cluster import ROUTE, Cluster, engines_of
 from .engine import Condition
 from .faults import FROZEN
@@ -57,8 +56,8 @@ class Finding:
 
 
 async def measure(case: Case, seed: int, tally: Tally, speed: float = 1) -> Finding:
-    """With `speed`, all times shrink, the router's `--health-interval` among them."""
-    command = [*ROUTE, f"--health-interval={RouterSettings().health_interval / speed}"]
+    """With `speed`, all times shrink, the router's among them."""
+    command = [*ROUTE, *sped_up(speed)]
     questions, random = Questions(seed), Random(seed)
     outcomes: list[str | None] = []
     waits, states = [0.0], dict[str, float]()

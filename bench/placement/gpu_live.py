@@ -14,7 +14,7 @@ from limpet.router.placement.policies import POLICY_NAMES
 from limpet.simulator.gpu_engine import GpuEngine
 from limpet.simulator.world import SCRAPE_INTERVAL, Timing
 
-from ..contenders import BenchError, running_several
+from ..contenders import BenchError, running_several, sped_up
 from .gpu_client import GpuClient, visits_of
 from .gpu_stand_in import GpuStandIn, Visit
 from .prompts import body_of
@@ -51,18 +51,13 @@ def affordable_speed(workload: Workload, pilot: Sequence[Timing], pairs: int) ->
     return float(f"{_CAPACITY / load:.2g}")
 
 
-def keeping_pace(speed: float) -> list[str]:
-    """The flags that make Limpet read its engines as often, on a scaled clock, as by default."""
-    return [f"--health-interval={_HEALTH_INTERVAL / speed}"]
-
-
 async def play_workload_live(
     workload: Workload, contender: str, routers: int, speed: float, settings: PlacementSettings
 ) -> tuple[Score, Overhead]:
     clock, visits = ScaledClock(speed), dict[str, Visit]()
     models = [GpuEngine(clock, settings.engine_speed) for _ in range(settings.engines)]
     stand_ins = [GpuStandIn(clock, each, visits) for each in models]
-    flags = [*keeping_pace(speed), f"--workers={settings.workers}"] * (contender in POLICY_NAMES)
+    flags = [*sped_up(speed), f"--workers={settings.workers}"] * (contender in POLICY_NAMES)
     async with AsyncExitStack() as stack:
         engines = [(await stack.enter_async_context(each)).url for each in stand_ins]
         urls = await stack.enter_async_context(running_several(routers, contender, engines, flags))

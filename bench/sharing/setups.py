@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ..contenders import running_several
-from ..placement.gpu_live import keeping_pace
+from ..contenders import running_several, sped_up
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Setup:
     async def routers(
         self, count: int, workers: int, engines: Sequence[str], speed: float = 1
     ) -> AsyncIterator[list[str]]:
-        flags = [*self.flags, *keeping_pace(speed), f"--workers={workers}"]
+        flags = [*self.flags, *sped_up(speed), f"--workers={workers}"]
         with TemporaryDirectory() as folder:
             if self.config:
                 file = Path(folder, "limpet.yaml")

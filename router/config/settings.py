@@ -13,6 +13,7 @@ from pydantic import (
     FilePath,
     model_validator,
 )
+from pydantic.config import JsonDict
 
 from ..http.cors import check_origin
 from ..http.routes import check_extra_path
@@ -23,6 +24,7 @@ from .clients import ClientSettings
 
 MIB = 2**20
 FLAGLESS = ("aliases", "clients", "config_ignores")
+HIDDEN: JsonDict = {"hidden": True}  # marks a flag that `--help` leaves out
 
 
 def _check_names_differ(engines: list[EngineAddress]) -> list[EngineAddress]:
@@ -105,6 +107,12 @@ class RouterSettings(BaseModel):
     )
     health_interval: float = Field(
         default=2, gt=0, description="Seconds between health probes of an engine."
+    )
+    speed: float = Field(
+        default=1,
+        ge=0.001,
+        description="Runs the router's own timers this many times as fast, for benchmarks.",
+        json_schema_extra=HIDDEN,
     )
     log_level: LogLevel = "info"
     health_path: Annotated[str, AfterValidator(check_extra_path)] = Field(

@@ -16,6 +16,8 @@ from .supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
+_LOOKUP_INTERVAL = 2  # seconds
+
 
 class Membership:
     """Merges the sources of addresses, and keeps the fleet equal to the result."""
@@ -78,7 +80,7 @@ class Membership:
         if origin.scheme.startswith("k8s+"):
             await Service(host, origin.port or 0).follow(on_change, on_fault)
         else:
-            await follow_name(host, self._settings.health_interval, on_change)
+            await follow_name(host, _LOOKUP_INTERVAL * self._fleet.time_unit, on_change)
 
     def _models_at(self, found: Sequence[Found]) -> set[str]:
         ips = {each.ip for each in found}

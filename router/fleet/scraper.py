@@ -17,7 +17,7 @@ from .supervisor import Supervisor
 
 METRICS_PATHS = ("/metrics", "/v1/metrics")  # the second is NIM's
 _PATIENCE = 10
-_PROBES_PER_SCRAPE = 2.5  # rendering its metrics costs an engine far more than a probe does
+_INTERVAL = 5  # seconds. Rendering its metrics costs an engine far more than a health check does.
 _NEVER_LATE = 0.25  # seconds, however much the router is sped up
 
 
@@ -35,12 +35,12 @@ class Scraper:
     The reading of an engine that is down, or has no metrics of a known kind, has no `kind`.
     """
 
-    def __init__(self, fleet: Fleet, pool: Pool, health_interval: float) -> None:
+    def __init__(self, fleet: Fleet, pool: Pool) -> None:
         self.listeners: list[Callable[[Engine, Reading], None]] = []
         # Also hears, again and again, an empty reading in place of one that is late.
         self.on_fresh_reading: Callable[[Engine, Reading], None] = lambda *_: None
         self._pool = pool
-        self._interval = _PROBES_PER_SCRAPE * health_interval
+        self._interval = _INTERVAL * fleet.time_unit
         self._late_after = max(_NEVER_LATE, fleet.time_unit)
         self._rests: dict[Engine, _Rest] = {}
         self._watchers = Supervisor(self._watch)

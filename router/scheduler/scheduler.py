@@ -66,8 +66,7 @@ class Scheduler(Scheduling[Request]):
         self._trials = Trials(self.catalog, self.dispatcher, self.judge, pool)
         self._retries = Retries(self.catalog, self.dispatcher, self.judge, self._trials)
         self._quotas, self._uuids, self._owners = Quotas(), UuidOwners(), ResponseOwners(pool)
-        interval = settings.health_interval / 2
-        self._background = BackgroundResponses(pool, interval, settings.request_timeout)
+        self._background = BackgroundResponses(pool, fleet.time_unit, settings.request_timeout)
         self._relist = relist
         self._room_on_disk = _BUDGETS_ON_DISK * self.budget.limit
 

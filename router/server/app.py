@@ -57,7 +57,7 @@ class Router:
         self, settings: RouterSettings, *, await_all: bool = False, follower: Follower | None = None
     ) -> None:
         self._follower = follower
-        self.fleet = Fleet(settings.max_in_flight, time_unit=min(1, settings.health_interval / 2))
+        self.fleet = Fleet(settings.max_in_flight, time_unit=1 / settings.speed)
         self._settings = settings
         self._clients = ClientRegistry(settings)
         self._is_awaiting_all, self._is_draining = await_all, False
@@ -104,7 +104,7 @@ class Router:
 
     async def _assemble(self, stack: AsyncExitStack, pool: Pool) -> OwnRoutes:
         settings, fleet, clients = self._settings, self.fleet, self._clients
-        scraper = stack.enter_context(closing(Scraper(fleet, pool, settings.health_interval)))
+        scraper = stack.enter_context(closing(Scraper(fleet, pool)))
         prober = Prober(
             fleet,
             pool,
@@ -145,7 +145,7 @@ class Router:
         )
         if settings.config or settings.clients:
             self._reloader = Reloader(membership, settings, on_clients, self._follower)
-            watch = partial(self._reloader.watch, settings.health_interval)
+            watch = partial(self._reloader.watch, 2 * fleet.time_unit)
             stack.callback(supervise("config reload", watch).cancel)
 
         scheduler.observers += [metrics, services]

@@ -15,7 +15,7 @@ def test_route_names_the_line_of_a_broken_client(tmp_path):
 
 
 def test_up_follows_its_clients_and_keeps_their_keys_from_engines(tmp_path, stand_in_vllm):
-    settings = "backend: vllm\nengines: 1\nmodel: m\nhealth_interval: 0.1\n" + CLIENTS
+    settings = "backend: vllm\nengines: 1\nmodel: m\nhealth_interval: 0.1\nspeed: 20\n" + CLIENTS
     (config := tmp_path / "limpet.yaml").write_text(settings)
     with Server("up", "--config", config, TEAM_SECRET="hunter2") as up:
         up.wait_for(lambda: "Bearer YOUR_KEY" in up.output)

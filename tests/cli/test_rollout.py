@@ -16,7 +16,12 @@ pytestmark = pytest.mark.usefixtures("stand_in_vllm")
 class Up(Server):
     def __init__(self, folder, *flags, **settings):
         self.folder, self.config = folder, folder / "limpet.yaml"
-        self.settings = {"backend": "vllm", "health_interval": 0.05, "queue_timeout": 0}
+        self.settings = {
+            "backend": "vllm",
+            "health_interval": 0.05,
+            "speed": 40,
+            "queue_timeout": 0,
+        }
         self.edit(**settings)
         super().__init__("up", "--config", self.config, *flags)
         self.wait_until_ready()

@@ -301,7 +301,9 @@ async def test_a_trainer_sees_one_server_with_all_the_gpus(rig):
 
 
 async def test_sleep_lets_running_requests_finish_and_holds_new_ones(rig):
-    [engine] = await start(rig, "m", queue_timeout=0, health_interval=600)  # no gauge helps
+    [engine] = await start(
+        rig, "m", queue_timeout=0, health_interval=600, speed=0.01
+    )  # no gauge helps
     engine.gate.clear()
     running = rig.post_soon(chat(model="m"))
     await until(lambda: engine.open_requests)

@@ -153,3 +153,10 @@ async def test_a_lack_of_file_descriptors_is_not_the_engines_fault(rig, monkeypa
         await asyncio.sleep(90)
     assert (await result).engine == starved.name
     assert [engine.since for engine in rig.seen] == joined
+
+
+@on_virtual_clock
+async def test_frequent_health_checks_shorten_no_other_time(rig):
+    await rig.start(2, health_interval=0.2)
+    await rig.ask(seconds=24, stream=True)  # 3 s to its first token
+    assert (ejections(rig), [engine.probes for engine in rig.engines]) == ([0, 0], [0, 0])
