@@ -95,6 +95,13 @@ def undrain(engine: str, **flags: Any) -> None:
     )
 
 
+@admin.command("confirm-edit")
+@options_of(Routers)
+def confirm_edit(**flags: Any) -> None:
+    """Let an edit of `limpet up`'s file go on, although it loses the trained weights."""
+    _tell_all(flags, _Call("admin/confirm-edit", "the edit is confirmed"))
+
+
 @admin.command("reset-caches")
 @options_of(Routers)
 def reset_caches(**flags: Any) -> None:

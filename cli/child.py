@@ -30,6 +30,14 @@ _STOP_GRACE = 20.0  # the router has drained by then, so this is only for lettin
 _LINES_KEPT = 2000  # several times the tracebacks of one failure
 
 
+class Exited(click.ClickException):
+    """An engine's process has ended, and will not be started again."""
+
+    def __init__(self, name: str, ending: str, last_words: str) -> None:
+        super().__init__(f"{name} {ending} while starting: {last_words}")
+        self.after_start = f"{name} {ending} soon after it started: {last_words}"
+
+
 @dataclass
 class Child:
     """An engine's process. It is restarted when it exits, and never outlives this one."""
@@ -47,7 +55,7 @@ class Child:
         return f"http://{LOOPBACK}:{self.port}"
 
     async def keep_running(self, has_started: Callable[[], bool]) -> None:
-        """Restarts it with back-off until cancelled, but gives up if it never came up at all."""
+        """Restarts it with back-off until cancelled. Raises Exited unless it `has_started`."""
         pause = _FIRST_PAUSE
         while True:
             began = time.monotonic()
@@ -61,9 +69,7 @@ class Child:
                     f"cannot run {self.command[0]}",
                 )
             if not has_started():
-                raise click.ClickException(
-                    f"{self.name} {ending} while starting: {self._last_words}"
-                )
+                raise Exited(self.name, ending, self._last_words)
             if time.monotonic() - began > _STABLE_AFTER:
                 pause = _FIRST_PAUSE
             log.warning("%s %s; restarting it in %g s", self.name, ending, pause)

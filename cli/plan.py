@@ -49,10 +49,9 @@ _NOT_FOR_VLLM = _OWN_FLAGS - {"--engine", "--log-level"}
 
 @dataclass(frozen=True)
 class Plan:
-    """The engines, by name, and the model that they load and serve."""
+    """The engines, by name, and the names of the model that they serve."""
 
     children: Mapping[str, Child]
-    weights: str
     models: tuple[str, ...]
 
 
@@ -90,8 +89,7 @@ class Planner:
         else:
             _refuse_unknown([*self.line.unknown, *in_file], known=map(flag, self.flags))
             children = builtin_engines(given, count, self.inherited, self.key, self.places)
-        model = given.parse(EngineSettings, only=["model"]).model
-        return Plan({child.name: child for child in children}, model, served_names(given))
+        return Plan({child.name: child for child in children}, served_names(given))
 
 
 def served_names(given: Given) -> tuple[str, ...]:

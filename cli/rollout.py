@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import click
 
@@ -17,10 +18,12 @@ from limpet.router.fleet.engine import Engine, State
 from limpet.router.fleet.fleet import until_idle
 from limpet.router.operations.changeover import Progress
 from limpet.router.server import Router
+from limpet.router.upstream.errors import Symptom
 
-from .child import Child
+from .child import Child, Exited
 from .options import Given
 from .plan import ENGINE_NAMES, Plan, Planner, served_names
+from .smoke_test import smoke_test
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,9 @@ Models = tuple[str, ...]
 
 _LOOK_EVERY = 0.05
 _READY = (State.UP, State.STALE, State.ASLEEP)
+# A new engine must stay up this many seconds before the next is stopped. If it starts in a moment,
+# and is checked often, then its start-up time and this many health checks are enough.
+_STAYS_UP_FOR, _HEALTH_CHECKS = 10, 5
 
 
 @dataclass
@@ -36,8 +42,29 @@ class _Running:
 
     child: Child
     models: Models
-    keeper: asyncio.Task[None]
-    was_ready: bool = False
+    # If it exits on probation it is not restarted, and the edit or the command fails.
+    on_probation: bool
+    keeper: asyncio.Task[None] = field(init=False)
+    began: float = field(default_factory=time.monotonic)
+    has_listened: bool = False
+    ready_since: float | None = None  # None while it starts, and once it has failed
+    has_stayed_up: bool = False
+
+    def __post_init__(self) -> None:
+        self.keeper = asyncio.create_task(self.child.keep_running(lambda: not self.on_probation))
+
+    @property
+    def is_ready(self) -> bool:
+        return self.ready_since is not None and not self.keeper.done()
+
+    def raise_failure(self) -> None:
+        try:
+            if self.keeper.done():
+                self.keeper.result()
+        except Exited as error:
+            if self.on_probation:
+                cause = error.after_start if self.has_listened else error.message
+                raise click.ClickException(cause) from None
 
 
 class _Superseded(Exception):
@@ -45,10 +72,15 @@ class _Superseded(Exception):
 
 
 class Rollout:
-    """An engine keeps its name and its port throughout, so no image's home moves."""
+    """An engine keeps its name and its port throughout, so no image's home moves.
+
+    A step stops one engine, and is done when its successor has answered and stayed up. An edit is
+    undone if any engine that it started fails before the last step is done.
+    """
 
     names = ENGINE_NAMES
     _router: Router
+    _confirm_command: str
 
     def __init__(self, planner: Planner, first: Plan, file: ConfigFile | None) -> None:
         self._planner, self._good = planner, first  # the last plan that all engines ran
@@ -61,6 +93,7 @@ class Rollout:
         self._in_use = first.models
         self._coming: Models | None = None
         self._retired: set[str] = set()
+        self._is_stopping = False
 
     def on_edit(self, file: ConfigFile, aliases: dict[str, str]) -> None:
         try:
@@ -81,17 +114,26 @@ class Rollout:
         if self._running:
             self._publish_aliases()
 
-    async def run(self, router: Router) -> None:
-        """Never returns. Raises a ClickException if one of the first engines cannot start."""
+    async def run(self, router: Router, confirm_command: str) -> None:
+        """Never returns. Raises a ClickException if one of the first engines cannot start.
+
+        `confirm_command` is what the operator must run to accept the loss of trained weights.
+        """
         self._router = router
+        self._confirm_command = confirm_command
         self._publish_aliases()
-        for child in self._good.children.values():
-            self._start(child, self._good.models, may_give_up=True)
-        await self._until(self._note_readiness)
+        for name, child in self._good.children.items():
+            self._running[name] = _Running(child, self._good.models, on_probation=True)
+        await self._until(self._have_all_started)
         while True:
-            await self._until(lambda: bool(self._edit))
+            await self._until(self._is_superseded)
             with suppress(_Superseded):
                 await self._apply_edit()
+
+    def wind_down(self) -> None:
+        """Stops no further engine. One that was being drained serves again, and one that is out
+        is still brought back, since the last requests may be waiting for it."""
+        self._is_stopping = True
 
     async def stop(self) -> None:
         await asyncio.gather(*map(_stop, self._running.values()))
@@ -113,29 +155,55 @@ class Rollout:
 
     async def _converge(self, target: Plan, progress: Progress) -> None:
         changeover = self._router.changeover
+        is_undoing = progress.state == "undoing"
+        is_confirmed = False
+
+        def must_wait() -> bool:
+            loses_weights = not is_confirmed and self._loses_weights(target, is_undoing)
+            return loses_weights or self._is_stopping
+
         changeover.reinstate(target.models)
+        for name, running in self._running.items():
+            is_wanted = running.is_ready and running.child == target.children.get(name)
+            running.on_probation &= is_wanted and not is_undoing
+        self._release_ready_engines()
         total = len(self._steps(target))
         while steps := self._steps(target):
-            if self._edit:
-                raise _Superseded
             name = steps[0]
-            changeover.progress = replace(
-                progress, done=total - len(steps), total=total, engine=name
-            )
+            progress = replace(progress, done=total - len(steps), total=total, engine=name)
+            old = self._running.get(name)
+            # An engine that is out of service already has nothing to lose, so it never waits.
+            is_out = old is not None and not old.is_ready
+            if not is_out:
+                await self._wait(self._have_stayed_up)
+            if not is_out and must_wait():
+                is_confirmed |= await self._wait_for_operator(progress, must_wait)
+                continue
+            changeover.progress = progress
             self._steer_aliases(target, leaving=name)
-            if name in self._running:
-                await self._take_out(name, target)
+            if old and not await self._take_out(old, target, must_wait):
+                continue
             if child := target.children.get(name):
-                await self._bring_in(child, target, may_give_up=progress.state == "rolling")
+                await self._bring_in(child, target, on_probation=not is_undoing)
             self._publish_engines()
-            self._holds.pop(name, ExitStack()).close()
+            # An engine that has lost its trained weights gets no requests until the edit has
+            # succeeded. Its hold makes them wait for that, where they would otherwise time out.
+            if not (is_confirmed and any(e.state is State.STALE for e in self._engines(name))):
+                self._release(name)
+            self._steer_aliases(target, leaving=None)
+        await self._wait(self._have_stayed_up)
+        if is_confirmed and not self._weight_holders():
+            changeover.forget_weight_updates()
+        for running in self._running.values():
+            running.on_probation = False
+        self._release_ready_engines()
         self._steer_aliases(target, leaving=None)
         changeover.reinstate(self._retired)
 
     def _steps(self, target: Plan) -> list[str]:
         """The engines that are not yet as planned, the next first."""
         running, wanted = self._running, target.children
-        ready = {name: each.child for name, each in running.items() if each.was_ready}
+        ready = {name: each.child for name, each in running.items() if each.is_ready}
         names = [n for n in {**wanted, **running} if n not in wanted or ready.get(n) != wanted[n]]
 
         def place(name: str) -> tuple[bool, int]:
@@ -153,53 +221,155 @@ class Rollout:
 
         return sorted(names, key=place)
 
-    async def _take_out(self, name: str, target: Plan) -> None:
-        old, engines, router = self._running[name], self._engines(name), self._router
-        if old.was_ready and self._count(old.models) == 1 and old.models != target.models:
-            listed = {model for each in engines if each.listing for model in each.listing.models}
-            self._retired |= (ending := listed.difference(target.models))
-            await router.changeover.retire(ending)
-        log.info("Stopping %s once it is idle", name)
-        if name not in self._holds:
-            self._holds[name] = ExitStack()
-            self._holds[name].enter_context(router.fleet.holding(engines))
-        await until_idle(engines)
-        await _stop(old)
-        del self._running[name]
-        for engine in engines:
-            router.fleet.mark_down(engine, "an edit of the config stopped it")
+    def _loses_weights(self, target: Plan, is_undoing: bool) -> bool:
+        """Whether the steps that are left would leave no engine with a model's trained weights."""
+        stopped, holders = self._running.keys() & self._steps(target), self._weight_holders()
+        if holders or is_undoing:
+            return bool(holders) and holders <= stopped
+        # They are lost already, but only the operator may let the checkpoint answer in their place.
+        holds_update = self._router.changeover.holds_update
+        return any(holds_update(self._running[name].models) for name in stopped)
 
-    async def _bring_in(self, child: Child, target: Plan, *, may_give_up: bool) -> None:
-        self._start(child, target.models, may_give_up=may_give_up)
+    def _weight_holders(self) -> set[str]:
+        return {
+            name
+            for name, running in self._running.items()
+            if running.is_ready
+            and self._router.changeover.holds_update(running.models)
+            and any(each.state not in (State.STALE, State.DOWN) for each in self._engines(name))
+        }
+
+    async def _wait_for_operator(self, progress: Progress, must_wait: Callable[[], bool]) -> bool:
+        """Whether the operator has confirmed. False if there is no longer a reason to wait."""
+        changeover, command = self._router.changeover, self._confirm_command
+        await self._wait(lambda: not self._is_stopping)
+        log.warning("The edit would lose the trained weights. To accept that, run: %s", command)
+        changeover.progress = replace(progress, state="waiting", engine=None, command=command)
+        try:
+            await self._wait(lambda: not (changeover.awaits_confirmation and must_wait()))
+            return not changeover.awaits_confirmation
+        finally:
+            changeover.progress = replace(progress, engine=None)
+
+    async def _take_out(self, old: _Running, target: Plan, must_wait: Callable[[], bool]) -> bool:
+        """Whether it has stopped. If `must_wait` comes true before it is idle, it serves again."""
+        name, router = old.child.name, self._router
+        ending: set[str] = set()
+        if old.is_ready and self._count(old.models) == 1 and old.models != target.models:
+            listings = (each.listing for each in self._engines(name) if each.listing)
+            ending = {model for each in listings for model in each.models} - set(target.models)
+
+        async def drain() -> None:
+            if ending:
+                self._retired |= ending
+                await router.changeover.retire(ending)
+            log.info("Stopping %s once it is idle", name)
+            self._hold(name)
+            await until_idle(self._engines(name))
+
+        is_idle = False
+        try:
+            is_idle = await self._finish(drain(), unless=lambda: old.is_ready and must_wait())
+        finally:
+            if old.is_ready and not is_idle:
+                log.info("%s goes on serving", name)
+                router.changeover.reinstate(ending)
+                self._release(name)
+                self._steer_aliases(target, leaving=None)
+        if is_idle:
+            await _stop(old)
+            del self._running[name]
+            for engine in self._engines(name):
+                router.fleet.mark_down(engine, "an edit of the config stopped it")
+        return is_idle
+
+    async def _bring_in(self, child: Child, target: Plan, *, on_probation: bool) -> None:
+        """It stays held, so that no client's request is its first."""
+        new = self._running[child.name] = _Running(child, target.models, on_probation)
         self._publish_engines()
-        await self._until(lambda: self._note_readiness() or bool(self._edit))
-        if not self._running[child.name].was_ready:
-            raise _Superseded
-        if target.weights != self._good.weights:
-            self._router.changeover.forget_weight_updates()
+        self._hold(child.name)
+        await self._wait(lambda: self._is_up(child.name))
+        new.has_listened = True
+        for engine in self._engines(child.name) if on_probation else ():
+            await self._finish(smoke_test(engine, target.models[0]))
+        new.ready_since = time.monotonic()
 
-    def _start(self, child: Child, models: Models, *, may_give_up: bool) -> None:
-        def has_started() -> bool:
-            return not may_give_up or running.was_ready
-
-        keeper = asyncio.create_task(child.keep_running(has_started))
-        running = self._running[child.name] = _Running(child, models, keeper)
-
-    def _note_readiness(self) -> bool:
-        """Whether all have been ready."""
+    def _have_all_started(self) -> bool:
         for name, running in self._running.items():
-            running.was_ready |= all(engine.state in _READY for engine in self._engines(name))
-        return all(running.was_ready for running in self._running.values())
+            if running.on_probation and not running.keeper.done() and self._is_up(name):
+                running.ready_since = time.monotonic()
+                running.on_probation = False
+        return all(running.is_ready for running in self._running.values())
+
+    def _have_stayed_up(self) -> bool:
+        """Raises a ClickException if the router has ejected a new engine for failing requests."""
+        watched = [each for each in self._running.values() if each.on_probation]
+        for running in watched:
+            for engine in self._engines(running.child.name):
+                # Silence may be only a long prompt, so that makes the rollout wait, and no more.
+                if engine.state is State.EJECTED and engine.trouble != Symptom.SILENCE:
+                    running.ready_since = None
+                    raise click.ClickException(f"{engine.name} was ejected: {engine.trouble}")
+            running.has_stayed_up |= self._is_proven(running)
+        return all(each.has_stayed_up for each in watched)
+
+    def _is_proven(self, running: _Running) -> bool:
+        """If clients have sent it requests, it must also have served one of them."""
+        name, since = running.child.name, running.ready_since
+        if since is None or not self._is_up(name):
+            return False
+        health_checks = _HEALTH_CHECKS * self._planner.router.health_interval
+        if time.monotonic() - since < min(_STAYS_UP_FOR, since - running.began + health_checks):
+            return False
+        has_served = self._router.changeover.has_served
+        return all(has_served(e, since) or not e.in_flight for e in self._engines(name))
+
+    def _is_up(self, name: str) -> bool:
+        return all(engine.state in _READY for engine in self._engines(name))
+
+    def _is_superseded(self) -> bool:
+        return bool(self._edit) and not self._is_stopping
 
     async def _until(self, condition: Callable[[], bool]) -> None:
-        """Raises what ends a keeper, which is an engine's failure to start."""
-        while not condition():
-            keepers = [running.keeper for running in self._running.values()]
-            done, _ = await asyncio.wait(
-                keepers, timeout=_LOOK_EVERY, return_when="FIRST_COMPLETED"
-            )
-            for keeper in done:
-                keeper.result()
+        """Raises a ClickException if an engine on probation exits meanwhile."""
+        while True:
+            for running in self._running.values():
+                running.raise_failure()
+            if condition():
+                return
+            await asyncio.sleep(_LOOK_EVERY)
+
+    async def _wait(self, condition: Callable[[], bool]) -> None:
+        """As `_until`, but raises _Superseded if a newer edit comes."""
+        await self._until(lambda: self._is_superseded() or condition())
+        if self._is_superseded():
+            raise _Superseded
+
+    async def _finish(
+        self, work: Coroutine[None, None, None], unless: Callable[[], bool] = lambda: False
+    ) -> bool:
+        """Whether the work is done. It is cancelled if `unless` comes true, or `_wait` raises."""
+        task = asyncio.create_task(work)
+        try:
+            await self._wait(lambda: task.done() or unless())
+            if task.done():
+                task.result()
+            return task.done() and not unless()
+        finally:
+            task.cancel()
+
+    def _hold(self, name: str) -> None:
+        if name not in self._holds:
+            self._holds[name] = ExitStack()
+            self._holds[name].enter_context(self._router.fleet.holding(self._engines(name)))
+
+    def _release(self, name: str) -> None:
+        self._holds.pop(name, ExitStack()).close()
+
+    def _release_ready_engines(self) -> None:
+        for name, running in self._running.items():
+            if running.is_ready:
+                self._release(name)
 
     def _steer_aliases(self, target: Plan, leaving: str | None) -> None:
         """They move once the new model has as many engines as the old one will keep."""
@@ -222,7 +392,7 @@ class Rollout:
 
     def _count(self, models: Models, without: str | None = None) -> int:
         others = (each for name, each in self._running.items() if name != without)
-        return sum(each.was_ready and each.models == models for each in others)
+        return sum(each.is_ready and each.models == models for each in others)
 
     def _engines(self, name: str) -> list[Engine]:
         """The router's record of it, or none if the admin API has removed it."""

@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shlex
+import signal
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -15,6 +16,7 @@ from typing import Any
 import click
 import uvloop
 from pydantic import SecretStr
+from yarl import URL
 
 from limpet.engine.settings import EngineSettings
 from limpet.router.config.client_keys import NamedKeys, read_named_keys
@@ -32,6 +34,7 @@ from .logs import never_block_on_stderr, queued, set_log_level
 from .options import Given, options_of
 from .plan import ONLY_IN_FILE, ROUTER_OPTIONS, VLLM_ARGS, Plan, Planner, UpSettings
 from .rollout import Rollout, address_of
+from .router_status import Target
 from .serving import running_router, stop_signal
 from .sources import PREFIX
 from .vllm_backend import KEY_VARIABLE
@@ -130,20 +133,36 @@ def _inherited_variables(
 
 async def _serve(settings: RouterSettings, plan: Plan, rollout: Rollout, needs_key: bool) -> None:
     stop = stop_signal()
+    running: asyncio.Task[None] | None = None
     try:
         async with running_router(settings, await_all=True, follower=rollout) as router:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, router.changeover.confirm)
             # Not supervised: an engine that cannot start must end the command.
-            running = asyncio.create_task(rollout.run(router))
+            running = asyncio.create_task(rollout.run(router, _confirm_command(settings, router)))
             stopping = asyncio.create_task(stop.wait())
             greet = partial(_greet_when_ready, router, plan.models[0], needs_key)
             greeting = supervise("greeting", greet)
             await asyncio.wait([running, stopping], return_when=asyncio.FIRST_COMPLETED)
             greeting.cancel()
             stopping.cancel()
-            if not running.cancel():
+            if running.done():
                 running.result()
+            rollout.wind_down()
     finally:  # the engines stop only now, since the router needs them until it has drained
+        if running:
+            running.cancel()
+            await asyncio.gather(running, return_exceptions=True)
         await rollout.stop()
+
+
+def _confirm_command(settings: RouterSettings, router: Router) -> str:
+    """With no admin key the admin API is off, so a signal stands in for its call."""
+    if not settings.admin_key:
+        return f"kill -USR1 {os.getpid()}"
+    url = URL(router.url)
+    url = url.with_host({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host))
+    where = [] if str(url) == Target().router else ["--router", str(url)]
+    return shlex.join(["limpet", "admin", "confirm-edit", *where])
 
 
 async def _greet_when_ready(router: Router, model: str, needs_key: bool) -> None:

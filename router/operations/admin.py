@@ -22,6 +22,7 @@ from ..queue.dispatcher import Dispatcher
 from ..scheduler.scheduler import Scheduler
 from ..upstream.pool import Pool
 from .cache_reset import reset_caches
+from .changeover import Changeover
 from .status import describe
 from .tunnel import ask_directly
 
@@ -43,11 +44,13 @@ class Admin:
         pool: Pool,
         clients: ClientRegistry,
         control: Control | None,
+        changeover: Changeover,
     ) -> None:
         self._fleet, self._dispatcher = scheduler.fleet, scheduler.dispatcher
         self._catalog, self._policy = scheduler.catalog, scheduler.policy
         self._membership, self._pool, self._clients = membership, pool, clients
         self._control = control
+        self._changeover = changeover
 
     async def answer(self, question: Question) -> Answer | Page:
         if self._control and (fleet_call := self._as_fleet_call(question)):
@@ -94,6 +97,10 @@ class Admin:
                 server = self._fleet.ranks_of(self._named(name)[0])[0]
                 if self._control and verb == "resume" and server.state is State.STALE:
                     await self._control.weights.vouch_for(server)
+                return self._list()
+            case "POST", "confirm-edit":
+                if not self._changeover.confirm():
+                    raise Refusal(409, "nothing_to_confirm", "No edit waits to be confirmed.")
                 return self._list()
             case "GET", "adapters":
                 return self._list_adapters()

@@ -3,13 +3,14 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ..clients.registry import ClientRegistry
 from ..config.address import EngineAddress
 from ..config.client_keys import NamedKeys
 from ..control.calls import Control
+from ..fleet.engine import Engine
 from ..fleet.membership import Membership
 from ..scheduler.request import Request
 from ..scheduler.scheduler import Scheduler
@@ -21,11 +22,12 @@ _LOOK_EVERY = 0.05
 class Progress:
     """How far a change has come. One that was `undone` stands until the next edit."""
 
-    state: Literal["rolling", "undoing", "undone"]
+    state: Literal["waiting", "rolling", "undoing", "undone"]
     done: int = 0
     total: int = 0
     engine: str | None = None  # that is being replaced now
     cause: str | None = None  # of the undoing
+    command: str | None = None  # that confirms a change which is `waiting`
 
 
 @dataclass
@@ -61,6 +63,24 @@ class Changeover:
 
     def set_engines(self, addresses: Sequence[EngineAddress]) -> None:
         self.membership.configure(addresses, "flag")
+
+    @property
+    def awaits_confirmation(self) -> bool:
+        return self.progress is not None and self.progress.state == "waiting"
+
+    def confirm(self) -> bool:
+        """Lets the change that waits go on, and no later one. False if none waits."""
+        if not (self.progress and self.awaits_confirmation):
+            return False
+        self.progress = replace(self.progress, state="rolling", command=None)
+        return True
+
+    def has_served(self, engine: Engine, since: float) -> bool:
+        """Whether a client has had an answer, or part of one, from the engine since then."""
+        return self.scheduler.judge.records[engine].served > since
+
+    def holds_update(self, models: Collection[str]) -> bool:
+        return self.control is not None and self.control.weights.holds_update(models)
 
     def forget_weight_updates(self) -> None:
         if self.control:

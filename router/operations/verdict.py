@@ -125,6 +125,9 @@ def _on_readiness(engines: Sequence[Engine], *, is_new: bool) -> Finding:
 
 
 def _on_change(change: Progress) -> Finding:
+    if change.state == "waiting":
+        cause = "An edit of the config waits, since it would lose the trained weights."
+        return Finding(Verdict.DEGRADED, f"{cause} To accept that, run: {change.command}")
     step = f"{change.done} of {counted(change.total, 'engine')} done"
     step += f", and now {change.engine}" if change.engine else ""
     if change.state == "rolling":

@@ -169,7 +169,7 @@ class Router:
             changeover=self.changeover,
             membership=membership,
         )
-        admin = Admin(scheduler, membership, pool, clients, control)
+        admin = Admin(scheduler, membership, pool, clients, control, self.changeover)
         return OwnRoutes(scheduler, clients, pool, admin, status, metrics, lambda: self.ready)
 
     async def _listen(self) -> list[socket.socket]:

@@ -1,16 +1,27 @@
 """Edits of `limpet up`'s config file, under load, in front of stand-ins for `vllm serve`."""
 
 import json
+import shlex
+import signal
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
 from tests.bodies import chat, image
-from tests.cli.process import Server, get, is_running
+from tests.cli.process import Server, get, is_running, run
 
 pytestmark = pytest.mark.usefixtures("stand_in_vllm")
+
+ADMIN_KEY = "the-admin-key"
+
+
+def post(url, body, key="k"):
+    headers = {"Authorization": f"Bearer {key}"}
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+    with urllib.request.urlopen(request, timeout=30) as reply:
+        return json.load(reply) | {"engine": reply.headers["x-limpet-engine"]}
 
 
 class Up(Server):
@@ -46,12 +57,20 @@ class Up(Server):
 
         self.wait_for(has_settled, 30)
 
+    def until_change(self, state):
+        self.wait_for(lambda: (self.status["change"] or {}).get("state") == state, 30)
+        return self.status
+
     def ask(self, seed, model, seconds=0):
-        body = json.dumps(chat(image(seed), model=model) | {"seconds": seconds}).encode()
-        headers = {"Authorization": "Bearer k"}
-        request = urllib.request.Request(f"{self.url}/v1/chat/completions", body, headers)
-        with urllib.request.urlopen(request, timeout=30) as reply:
-            return json.load(reply) | {"engine": reply.headers["x-limpet-engine"]}
+        body = chat(image(seed), model=model) | {"seconds": seconds}
+        return post(f"{self.url}/v1/chat/completions", body)
+
+    def train(self):
+        post(f"{self.url}/update_weights", {"update_info": "trained"}, ADMIN_KEY)
+
+    def confirm(self):
+        self.until_change("waiting")
+        post(f"{self.url}/admin/confirm-edit", {}, ADMIN_KEY)
 
     @contextmanager
     def under_load(self, model):
@@ -119,6 +138,126 @@ def test_clients_of_an_alias_notice_nothing_of_a_new_model(tmp_path, engines, wo
         up.edit(max_model_len=None)
         up.until_running({gpu: ["v2"] for gpu in gpus})
         assert up.ask(0, "default")["model"] == "v2"
+
+
+def test_an_edit_that_would_lose_trained_weights_waits_for_the_operator(tmp_path):
+    with Up(tmp_path, "--admin-key", ADMIN_KEY, model="m", engines=3, workers=1) as up:
+        up.train()
+        up.edit(engines=2)  # the others keep the weights
+        up.until_running({gpu: ["m"] for gpu in "01"})
+
+        started = up.engine_pids()
+        for edit in ({"model": "other"}, {"model": "m", "max_model_len": 64}):
+            up.edit(model="m")
+            up.until_change(None)
+            up.edit(**edit)
+            status = up.until_change("waiting")
+        command = status["change"]["command"]
+        assert status["verdict"] == "degraded"
+        assert command in status["causes"][0]
+        assert (up.ask(0, "m")["weights"], up.engine_pids()) == ("trained", started)
+
+        assert run(*shlex.split(command)[1:], LIMPET_ADMIN_KEY=ADMIN_KEY).returncode == 0
+        up.until_running({gpu: ["m", "--max-model-len", "64"] for gpu in "01"})
+        assert (up.status["verdict"], up.ask(0, "m")["weights"]) == ("serving", "checkpoint")
+        with pytest.raises(urllib.error.HTTPError, match="409"):
+            post(f"{up.url}/admin/confirm-edit", {}, ADMIN_KEY)
+
+        up.train()
+        up.edit(max_model_len=32)
+        up.until_change("waiting")  # the confirmation was for one edit
+
+
+def test_weights_that_come_while_an_engine_drains_stop_the_edit_too(tmp_path):
+    settings = {"model": "m", "engines": 1, "workers": 1}
+    with Up(tmp_path, "--admin-key", ADMIN_KEY, **settings) as up, ThreadPoolExecutor() as threads:
+        threads.submit(up.ask, 0, "m", seconds=60)
+        up.wait_for(lambda: up.status["engines"][0]["in_flight"])
+        up.edit(max_model_len=64)
+        up.wait_for(lambda: up.status["engines"][0]["drained"])
+        up.train()
+        up.until_change("waiting")
+        assert up.ask(1, "m")["weights"] == "trained"
+        up.process.kill()
+
+
+@pytest.mark.parametrize(("engines", "states"), [(3, ["stale", "stale", "up"]), (2, ["stale"] * 2)])
+def test_an_edit_that_is_undone_forgets_no_trained_weights(tmp_path, engines, states):
+    with Up(tmp_path, "--admin-key", ADMIN_KEY, model="m", engines=engines, workers=1) as up:
+        up.train()
+        up.edit(model="copy-of-m", served_model_name="m", vllm_args="--broken-gpu 1")
+        up.confirm()
+        status = up.until_change("undone")
+        assert [each["state"] for each in status["engines"]] == states
+        if "up" in states:
+            assert {up.ask(seed, "m")["weights"] for seed in range(12)} == {"trained"}
+
+        up.edit(vllm_args=None)
+        up.confirm()
+        up.until_change(None)
+        assert up.status["verdict"] == "serving"
+
+
+def test_an_edit_whose_engine_cannot_answer_stops_there_and_fails_no_client(tmp_path):
+    with Up(tmp_path, model="m", engines=2, workers=1) as up, up.under_load("m"):
+        untouched = up.engine_pids("engine-1")
+        for flags, cause in {
+            "--crashes-on messages": "exited with status 1 soon after it started: RuntimeError",
+            "--fails-with 500": "failed its first request: /v1/chat/completions gave 500",
+            "--crashes-on image_url": "exited with status 1 soon after it started",
+        }.items():
+            restarts = len(up.engine_pids("engine-0")) + 2
+            up.edit(vllm_args=flags)
+            up.wait_for(lambda: len(up.engine_pids("engine-0")) == restarts, 30)  # noqa: B023
+            assert f"engine-0 {cause}" in up.until_change("undone")["causes"][0]
+            assert up.running() == {gpu: ["m"] for gpu in "01"}
+        assert up.engine_pids("engine-1") == untouched
+
+
+def test_an_engine_that_a_client_crashes_later_in_the_rollout_undoes_it(tmp_path):
+    with Up(tmp_path, model="m", engines=2, workers=1) as up:
+        (tmp_path / "loaded-0").touch()
+        up.edit(vllm_args=f"--crashes-on seconds --loads-until {tmp_path / 'loaded'}")
+        up.wait_for(lambda: len(up.engine_pids("engine-1")) == 2, 30)
+        with suppress(urllib.error.HTTPError):  # it may fail, or wait for the undoing
+            up.ask(0, "m")
+        up.until_running({gpu: ["m"] for gpu in "01"}, change="undone")
+
+
+def test_a_model_that_refuses_every_plain_request_still_rolls(tmp_path):
+    with Up(tmp_path, model="m", engines=1, workers=1) as up:
+        up.edit(vllm_args="--fails-with 400")
+        up.until_running({"0": ["m", "--fails-with", "400"]})
+
+
+@pytest.mark.parametrize("model", ["v1", "v2"])
+def test_ctrl_c_gives_waiting_requests_to_the_engine_that_was_to_be_replaced(tmp_path, model):
+    settings = {"model": "v1", "aliases": {"default": "v1"}, "engines": 1, "workers": 1}
+    with Up(tmp_path, **settings) as up, ThreadPoolExecutor() as threads:
+        threads.submit(up.ask, 0, "default", seconds=60)
+        up.wait_for(lambda: up.status["engines"][0]["in_flight"])
+        up.edit(model=model, aliases={"default": model}, max_model_len=64)
+        up.until_change("rolling")
+        waiting = threads.submit(up.ask, 1, "default")
+        up.wait_for(lambda: up.status["queued_requests"])
+        up.process.send_signal(signal.SIGINT)
+        assert waiting.result()["model"] == "v1"
+        assert (up.stop(signal.SIGINT), len(up.engine_pids())) == (0, 1)
+
+
+@pytest.mark.parametrize("flags", ["", "--crashes-on messages"])
+def test_ctrl_c_lets_an_engine_start_for_the_requests_that_wait(tmp_path, flags):
+    with Up(tmp_path, model="m", engines=1, workers=1) as up, ThreadPoolExecutor() as threads:
+        up.edit(vllm_args=f"--loads-until {tmp_path / 'loaded'} {flags}")
+        up.wait_for(lambda: len(up.engine_pids()) == 2, 30)
+        waiting = threads.submit(up.ask, 0, "m")
+        up.wait_for(lambda: up.status["queued_requests"])
+        up.process.send_signal(signal.SIGINT)
+        up.wait_for(lambda: up.status["verdict"] == "stopping")
+        (tmp_path / "loaded-0").touch()
+        assert waiting.result()["model"] == "m"
+        assert up.process.wait(30) == 0
+        assert not any(map(is_running, up.engine_pids()))
 
 
 def test_no_engine_starts_on_a_gpu_that_another_still_has(tmp_path, monkeypatch):
