@@ -48,6 +48,7 @@ class Child:
     environment: Mapping[str, str] = field(repr=False)  # it may hold keys
     share: Share
     reservation: Reservation | None = None  # of `port`
+    key: str | None = field(default=None, repr=False)  # that the router is to send it
     _last_words: str = field(default="", compare=False)
 
     @property

@@ -76,6 +76,21 @@ class Given:
         """Where a setting was given, if it was."""
         return self._values[name].source if name in self._values else None
 
+    @property
+    def overrides(self) -> dict[str, str]:
+        """The settings that beat the config file's, each with its flag or variable."""
+        return {name: value.source for name, value in self._values.items() if not value.file}
+
+    def contradicts_file(self, name: str) -> bool:
+        """Whether a flag or a variable gives a setting another value than the config file does."""
+        written = self.file and self.file.values.get(name)
+        if written is None or name not in self.overrides:
+            return False
+        given = self._values[name].raw
+        if isinstance(given, tuple | list):
+            return list(given) != (written if isinstance(written, list) else [written])
+        return bool(written != ("true" if given is True else given))
+
     def values_for(self, model: type[BaseModel]) -> dict[str, Any]:
         """The values of a model's fields, with those from the config file last."""
         values = sorted(self._values.items(), key=lambda item: item[1].file is not None)

@@ -3,7 +3,8 @@
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any, Literal
 
@@ -40,7 +41,9 @@ class UpSettings(BaseModel):
 VLLM_ARGS = "vllm_args"
 ONLY_IN_FILE = ("clients", "aliases", VLLM_ARGS)
 # The settings whose edits restart engines.
-ENGINE_NAMES = frozenset({*EngineSettings.model_fields, "engines", VLLM_ARGS}).difference(SET_BY_UP)
+ENGINE_NAMES = frozenset(
+    {*EngineSettings.model_fields, "engines", "engine_api_key", VLLM_ARGS}.difference(SET_BY_UP)
+)
 ROUTER_OPTIONS = RouterSettings.model_fields.keys() - FLAGLESS
 _OWN_FLAGS = {*map(flag, [*UpSettings.model_fields, *ROUTER_OPTIONS, "model"])}
 # `up` has no --engine, and --log-level is a flag of vLLM's as well.
@@ -56,6 +59,15 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Override:
+    """A setting as the config file has it, and the source that beats it."""
+
+    name: str
+    written: str = field(repr=False)  # it may be a key
+    source: str
+
+
+@dataclass(frozen=True)
 class Planner:
     """Holds what no edit can change. Its methods raise a ClickException for bad settings."""
 
@@ -64,15 +76,38 @@ class Planner:
     backend: str
     router: RouterSettings
     inherited: Mapping[str, str] = field(repr=False)
-    key: str | None = field(repr=False)
+    random_key: str | None = field(repr=False)  # for the engines, unless the operator gives one
     places: Places
 
     def read(self, file: ConfigFile) -> Given:
         return Given(self.flags, ONLY_IN_FILE, file)
 
+    def overridden(self, file: ConfigFile | None) -> set[Override]:
+        """The file's settings for engines that a flag or a variable contradicts."""
+        if file is None:
+            return set()
+        given = self.read(file)
+        found = {
+            Override(name, str(file.values[name]), given.overrides[name])
+            for name in ENGINE_NAMES
+            if given.contradicts_file(name)
+        }
+        with suppress(click.UsageError):  # `plan` reports it
+            on_line = {each.name: each.values for each in self.line.flags}
+            for each in _vllm_args(file):
+                if on_line.get(each.name, each.values) != each.values:
+                    name = f"{each.name} in {VLLM_ARGS}"
+                    found.add(Override(name, str(each.values), "the command line"))
+        return found
+
+    def engine_key(self, given: Given) -> str | None:
+        chosen = given.parse(RouterSettings, only=["engine_api_key"]).engine_api_key
+        return chosen.get_secret_value() if chosen else self.random_key
+
     def plan(self, given: Given) -> Plan:
         """It may take minutes, to download a model."""
         count, in_file = given.parse(UpSettings).engines, _vllm_args(given.file)
+        key = self.engine_key(given)
         if self.backend == "vllm":
             on_line = [each for each in self.line.flags if each.name not in _NOT_FOR_VLLM]
             unbeaten = [each for each in in_file if all(o.name != each.name for o in on_line)]
@@ -82,14 +117,15 @@ class Planner:
                 _NOT_FOR_VLLM,
                 count,
                 self.inherited,
-                self.key,
+                key,
                 self.router,
                 self.places,
             )
         else:
             _refuse_unknown([*self.line.unknown, *in_file], known=map(flag, self.flags))
-            children = builtin_engines(given, count, self.inherited, self.key, self.places)
-        return Plan({child.name: child for child in children}, served_names(given))
+            children = builtin_engines(given, count, self.inherited, key, self.places)
+        by_name = {child.name: replace(child, key=key) for child in children}
+        return Plan(by_name, served_names(given))
 
 
 def served_names(given: Given) -> tuple[str, ...]:

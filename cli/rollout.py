@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 import click
 
 from limpet.router.config.address import EngineAddress
+from limpet.router.config.edits import overridden_edit
 from limpet.router.config.errors import SettingsError
 from limpet.router.config.file import ConfigFile
 from limpet.router.fleet.engine import Engine, State
@@ -85,6 +86,8 @@ class Rollout:
     def __init__(self, planner: Planner, first: Plan, file: ConfigFile | None) -> None:
         self._planner, self._good = planner, first  # the last plan that all engines ran
         self._asked_for = _engine_settings(file)
+        self._overridden_at_start = planner.overridden(file)
+        self.unapplied: list[str] = []
         self._edit: Given | None = None  # that has yet to be begun
         self._running: dict[str, _Running] = {}
         self._holds: dict[str, ExitStack] = {}
@@ -105,12 +108,12 @@ class Rollout:
                 cause = f"{alias} would stand for a model that no engine serves; change it too"
                 raise file.fault(("aliases", alias), cause)
         self._aliases[models] = aliases
+        overridden = self._planner.overridden(file) - self._overridden_at_start
+        self.unapplied = sorted(overridden_edit(each.name, each.source) for each in overridden)
         asked_before, self._asked_for = self._asked_for, _engine_settings(file)
         for name in sorted(ENGINE_NAMES):
             if self._asked_for[name] != asked_before[name]:
                 self._edit = given
-                if (source := given.source(name)) and not source.endswith("config file"):
-                    log.warning("The edit of %s has no effect, since %s is given", name, source)
         if self._running:
             self._publish_aliases()
 
@@ -400,7 +403,9 @@ class Rollout:
 
 
 def address_of(child: Child) -> EngineAddress:
-    return EngineAddress.model_validate({"url": child.url, "name": child.name})
+    return EngineAddress.model_validate(
+        {"url": child.url, "name": child.name, "api_key": child.key}
+    )
 
 
 def _engine_settings(file: ConfigFile | None) -> dict[str, object]:

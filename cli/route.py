@@ -27,7 +27,8 @@ def route(**flags: Any) -> None:
     if not (settings.engine or settings.config or settings.admin_key):
         raise click.UsageError("--engine: name at least one engine, or give a --config file")
     workers = settings.workers or default_workers()
-    uvloop.run(_serve(settings.model_copy(update={"workers": workers})))
+    update = {"workers": workers, "config_overrides": given.overrides}
+    uvloop.run(_serve(settings.model_copy(update=update)))
 
 
 async def _serve(settings: RouterSettings) -> None:

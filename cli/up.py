@@ -19,7 +19,7 @@ from pydantic import SecretStr
 from yarl import URL
 
 from limpet.engine.settings import EngineSettings
-from limpet.router.config.client_keys import NamedKeys, read_named_keys
+from limpet.router.config.client_keys import NamedKeys, read_named_keys, require_separate_engine_key
 from limpet.router.config.errors import SettingsError
 from limpet.router.config.file import ConfigFile
 from limpet.router.config.settings import FLAGLESS, RouterSettings
@@ -62,11 +62,13 @@ def up(line: CommandLine, /, **flags: Any) -> None:
     needs_key = bool(settings.api_key) or named is not None
     operators = filter(None, [settings.admin_key, settings.metrics_key])
     own_keys = {*settings.api_key, *(named or ()), *operators}
-    key = _engine_key(settings, own_keys, needs_key)
+    # Without a key of their own, the engines' ports would be a way round the router's.
+    random_key = secrets.token_urlsafe(32) if needs_key or settings.engine_api_key else None
     inherited = _inherited_variables(own_keys, named or {}, given.file)
     places = click.get_current_context().with_resource(closing(Places()))
-    planner = Planner(flags, line, chosen.backend, settings, inherited, key, places)
+    planner = Planner(flags, line, chosen.backend, settings, inherited, random_key, places)
     plan = planner.plan(given)
+    key = planner.engine_key(given)
     if chosen.backend == "vllm":
         needs_key |= not key and bool(inherited.get(KEY_VARIABLE))  # vLLM checks it itself
 
@@ -79,6 +81,7 @@ def up(line: CommandLine, /, **flags: Any) -> None:
             "engine_api_key": SecretStr(key) if key else None,
             # `engines` is among them, since here it is a count.
             "config_ignores": frozenset({*flags, VLLM_ARGS} - ROUTER_OPTIONS),
+            "config_overrides": given.overrides,
         }
     )
     if settings.config and not settings.config.is_file():  # a pipe, which cannot be read again
@@ -101,19 +104,11 @@ def _origins(values: Iterable[str]) -> Iterator[str]:
 
 def _named_keys(given: Given, settings: RouterSettings) -> NamedKeys | None:
     try:
-        return read_named_keys(settings, given.file)
+        named = read_named_keys(settings, given.file)
+        require_separate_engine_key(settings, named)
     except SettingsError as error:
         raise click.UsageError(str(error)) from None
-
-
-def _engine_key(settings: RouterSettings, own_keys: set[SecretStr], needs_key: bool) -> str | None:
-    """Without a key of their own, the engines' ports would be a way round the router's."""
-    if not settings.engine_api_key:
-        return secrets.token_urlsafe(32) if needs_key else None
-    if settings.engine_api_key in own_keys:
-        others = "--api-key, --admin-key and --metrics-key, and from each client's key"
-        raise click.UsageError(f"--engine-api-key must differ from {others}")
-    return settings.engine_api_key.get_secret_value()
+    return named
 
 
 def _inherited_variables(

@@ -1,31 +1,18 @@
-"""Checks the key that a request carries."""
+"""Finds the keys that a request carries. They are only ever compared as digests."""
 
 import hashlib
-import hmac
-from collections.abc import Iterable
+import re
+from base64 import b64decode
+from collections.abc import Iterator
+from contextlib import suppress
+from urllib.parse import unquote
 
 from multidict import MultiMapping
-from pydantic import SecretStr
 
 from ..http.errors import Refusal
 
-
-class Keys:
-    """A set of API keys, compared in constant time. An empty set lets everyone in."""
-
-    def __init__(self, keys: Iterable[SecretStr | None]) -> None:
-        self._digests = [digest(key.get_secret_value()) for key in keys if key]
-
-    def __bool__(self) -> bool:
-        return bool(self._digests)
-
-    def are_in(self, headers: MultiMapping[str]) -> bool:
-        offered = offered_digests(headers)
-        return sum(hmac.compare_digest(each, own) for each in offered for own in self._digests) > 0
-
-    def require(self, headers: MultiMapping[str]) -> None:
-        if self._digests and not self.are_in(headers):
-            raise wrong_key()
+_ITEM = re.compile(r'[^\s,;&?"]+')  # of a list, a cookie or a query
+_WORD = re.compile(r"[\w.~+-]+")
 
 
 def offered_digests(headers: MultiMapping[str]) -> list[bytes]:
@@ -35,8 +22,29 @@ def offered_digests(headers: MultiMapping[str]) -> list[bytes]:
     return [digest(key) for key in (*tokens[:1], headers.get("x-api-key")) if key]
 
 
+def basic_credentials(value: str) -> tuple[str, str]:
+    """The user and the password in a header of the Basic scheme. For any other, both are empty."""
+    if value[:5].lower() == "basic":
+        with suppress(ValueError):
+            # The decoder skips spaces and surplus padding, and some clients leave the padding out.
+            user, _, password = b64decode(value[5:] + "==").decode("latin-1").partition(":")
+            return user, password
+    return "", ""
+
+
+def possible_keys(value: str) -> Iterator[str]:
+    """Each part of a header's value that could be a key, whatever the scheme or the syntax."""
+    user, password = basic_credentials(value)
+    for text in {value, unquote(value), user, password, f"{user}:{password}"} - {"", ":"}:
+        # A key may hold any punctuation, so the text is cut coarsely as well as finely.
+        for item in {*text.split(), *_ITEM.findall(text)}:
+            yield item
+            yield item.partition("=")[2]
+        yield from _WORD.findall(text)
+
+
 def digest(key: str) -> bytes:
-    """Digests all have one length, so the time to compare them does not reveal a key's length."""
+    """The time that it takes to compare or look up a digest says nothing about a key."""
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
 
 

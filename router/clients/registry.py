@@ -1,18 +1,14 @@
 """Finds whose key a request carries."""
 
 import logging
-from bisect import bisect_right
-from dataclasses import replace
 
 from multidict import MultiMapping
 
-from ..config.client_keys import NamedKeys
-from ..config.clients import ClientSettings
 from ..config.settings import RouterSettings
-from ..placement.priority import RANKS, Priority
 from ..scoping.scope import Scope
 from .client import ANONYMOUS, Client
-from .keys import digest, offered_digests, wrong_key
+from .keyring import Holder, Keyring
+from .keys import basic_credentials, digest, offered_digests, possible_keys, wrong_key
 
 log = logging.getLogger(__name__)
 
@@ -21,45 +17,44 @@ class ClientRegistry:
     """The holder of each key. Once it asks for a key, no edit opens the router again."""
 
     def __init__(self, settings: RouterSettings) -> None:
-        self.requires_key = bool(settings.api_key or settings.clients)
+        self.requires_key = False
         self.has_named = False
         self.aliases = settings.aliases  # here, since they change what a client may use
         self.are_aliases_moving = False
-        self._unnamed = [digest(key.get_secret_value()) for key in settings.api_key]
-        self._holders = dict.fromkeys(self._unnamed, ANONYMOUS)
+        self._coming: dict[str, str] = {}
+        # Each is made when its key is first used, so that a change takes no time for each client.
+        self._clients: dict[bytes, Client] = {}
+        # These two also cover keys that were replaced, which other routers may still accept.
+        self._operators_ever: set[bytes] = set()
+        self._key_lengths: set[int] = set()
+        self.set_keys(Keyring(settings))
+        self.requires_key |= bool(settings.clients)  # whose keys are yet to be read
 
-    def configure(
-        self, named: NamedKeys | None, aliases: dict[str, str], coming: dict[str, str] | None = None
-    ) -> None:
-        """`named` is None for settings that do not speak of any client.
+    @property
+    def has_admin_key(self) -> bool:
+        return self._keyring.admin is not None
 
-        While other aliases are `coming`, a key that has an alias may use either of its models.
-        """
-        self.aliases, self.are_aliases_moving = aliases, coming is not None
-        self.requires_key |= named is not None
+    def set_keys(self, keyring: Keyring) -> None:
+        self._keyring = keyring
+        self._clients = {}
+        self._operators_ever |= keyring.operators
+        self._key_lengths |= keyring.lengths
+        self._shortest_key = min(self._key_lengths, default=0)
+        self.requires_key |= keyring.asks_for_key
         # For good, since the engines still hold the things of a client that has been removed.
-        self.has_named |= bool(named)
-        entries = (named or {}).items()
-        groups = {each.cache_group or f"client {each.name}" for _, each in entries}
-        is_alone = len(groups) + bool(self._unnamed) <= 1
-        anonymous = ANONYMOUS
-        if self.has_named:
-            scope = Scope(ANONYMOUS.name, None, Priority.NORMAL, is_alone)
-            anonymous = replace(ANONYMOUS, scope=scope)
-        holders = dict.fromkeys(self._unnamed, anonymous) | {
-            digest(key.get_secret_value()): _client(entry, is_alone, aliases, coming or {})
-            for key, entry in entries
-        }
-        ranks = sorted({each.name: RANKS[each.priority] for each in holders.values()}.values())
-        self._holders = {
-            key: replace(each, has_rivals=bisect_right(ranks, RANKS[each.priority]) > 1)
-            for key, each in holders.items()
-        }
-        if self.requires_key and not self._holders:
+        self.has_named |= bool(keyring.names)
+        if self.requires_key and not keyring.holders:
             log.warning(
                 "No client is listed, so all are refused. "
-                "To ask for no key, leave out `clients` and start the router again"
+                "To ask for no key, leave out `api_key` and `clients`, and start the router again"
             )
+
+    def set_aliases(self, aliases: dict[str, str], coming: dict[str, str] | None = None) -> None:
+        """While other aliases are `coming`, a key with an alias may use either of its models."""
+        self.aliases = aliases
+        self.are_aliases_moving = coming is not None
+        self._coming = coming or {}
+        self._clients = {}
 
     def identify(self, headers: MultiMapping[str]) -> Client:
         """Raises a Refusal if a key is required, and theirs is nobody's."""
@@ -70,19 +65,44 @@ class ClientRegistry:
         return client
 
     def find(self, headers: MultiMapping[str]) -> Client | None:
-        # The time that this takes depends on digests, which say nothing about a key.
-        return next(filter(None, map(self._holders.get, offered_digests(headers))), None)
+        for key in offered_digests(headers):
+            if holder := self._keyring.holders.get(key):
+                if key not in self._clients:
+                    self._clients[key] = self._client(holder)
+                return self._clients[key]
+        return None
 
+    def is_operator(self, headers: MultiMapping[str]) -> bool:
+        """Whether they carry the admin key or the metrics key."""
+        return not self._keyring.operators.isdisjoint(offered_digests(headers))
 
-def _client(entry: ClientSettings, is_alone: bool, *aliases: dict[str, str]) -> Client:
-    targets = (each[name] for each in aliases for name in entry.models or () if name in each)
-    models = entry.models and entry.models.union(targets)
-    return Client(
-        name=entry.name,
-        priority=entry.priority,
-        weight=entry.weight,
-        models=models,
-        max_concurrent=entry.max_concurrent,
-        tokens_per_minute=entry.tokens_per_minute,
-        scope=Scope(entry.name, entry.cache_group, entry.priority, is_alone),
-    )
+    def is_admin(self, headers: MultiMapping[str]) -> bool:
+        """A Basic password counts too, since vLLM's client for weight updates takes only a URL."""
+        _, password = basic_credentials(headers.get("authorization", ""))
+        return self._keyring.admin in (*offered_digests(headers), digest(password))
+
+    def holds_own_key(self, value: str) -> bool:
+        """Whether any key of the router's is in a header's value, or in a query's parameter."""
+        if not 0 < self._shortest_key <= len(value):
+            return False
+        keys = {each for each in possible_keys(value) if len(each) in self._key_lengths}
+        holders = self._keyring.holders
+        return any(key in holders or key in self._operators_ever for key in map(digest, keys))
+
+    def _client(self, holder: Holder) -> Client:
+        models = holder.models
+        if models:
+            aliases = (self.aliases, self._coming)
+            models |= {each[name] for each in aliases for name in models if name in each}
+        is_alone = self._keyring.has_one_group
+        scope = Scope(holder.name, holder.cache_group, holder.priority, is_alone)
+        return Client(
+            name=holder.name,
+            priority=holder.priority,
+            weight=holder.weight,
+            models=models,
+            max_concurrent=holder.max_concurrent,
+            tokens_per_minute=holder.tokens_per_minute,
+            scope=scope if self.has_named else None,
+            has_rivals=self._keyring.has_rivals(holder.priority),
+        )

@@ -1,4 +1,4 @@
-"""Gathers the named clients, each with its key.
+"""Gathers the router's keys and its named clients, from the settings and the config file.
 
 No message quotes a path or a variable's name, since a key may have been written in its place.
 """
@@ -13,7 +13,7 @@ from .address import check_key
 from .clients import ClientSettings
 from .errors import SettingsError
 from .file import ConfigFile
-from .settings import RouterSettings
+from .settings import KEYS, RouterSettings
 
 _LARGEST_KEY_FILE = 8192  # far more than any key
 
@@ -24,6 +24,35 @@ class _Listed(BaseModel):
     """The clients of a config file."""
 
     clients: list[ClientSettings] | None = None
+
+
+def with_keys_from(file: ConfigFile | None, settings: RouterSettings) -> RouterSettings:
+    """Replaces each key that nothing overrides with the file's, or none. Raises SettingsError."""
+    if file is None:
+        return settings
+    keys = {name: getattr(settings, name) for name in KEYS}
+    from_file = [
+        n for n in KEYS if n not in settings.overrides and n not in settings.config_ignores
+    ]
+    for name in from_file:
+        keys[name] = file.values.get(name)
+    if not isinstance(keys["api_key"], list):
+        keys["api_key"] = [keys["api_key"]] if keys["api_key"] else []
+    try:
+        checked = RouterSettings.model_validate(keys)
+    except ValidationError as error:
+        # Two keys that are the same have no one place, so point at the first key in the file.
+        place = [name for name in file.values if name in from_file][:1]
+        raise file.explain(error, otherwise_at=tuple(place)) from None
+    return settings.model_copy(update={name: getattr(checked, name) for name in KEYS})
+
+
+def require_separate_engine_key(settings: RouterSettings, named: NamedKeys | None) -> None:
+    """For engines that Limpet starts: whoever holds their key can go round the router."""
+    own = {*settings.api_key, *(named or ()), settings.admin_key, settings.metrics_key}
+    if settings.engine_api_key and settings.engine_api_key in own:
+        others = "--api-key, --admin-key and --metrics-key, and from each client's key"
+        raise SettingsError(f"--engine-api-key must differ from {others}")
 
 
 def read_named_keys(settings: RouterSettings, file: ConfigFile | None) -> NamedKeys | None:

@@ -46,11 +46,12 @@ class ConfigFile:
             place = place[:-1]
         return SettingsError(f"{self.path}, line {self.lines[place]}: {cause}")
 
-    def explain(self, error: ValidationError) -> SettingsError:
+    def explain(self, error: ValidationError, otherwise_at: Place = ()) -> SettingsError:
+        """`otherwise_at` is the place to name if the error is not about one setting."""
         first = error.errors()[0]
         names = [part for part in first["loc"] if isinstance(part, str)]
         cause = first["msg"].removeprefix("Value error, ")
-        return self.fault(first["loc"], ": ".join([*map(shown, names), cause]))
+        return self.fault(first["loc"] or otherwise_at, ": ".join([*map(shown, names), cause]))
 
 
 def shown(name: str) -> str:

@@ -23,7 +23,8 @@ from .aliases import Aliases
 from .clients import ClientSettings
 
 MIB = 2**20
-FLAGLESS = ("aliases", "clients", "config_ignores")
+FLAGLESS = ("aliases", "clients", "config_ignores", "config_overrides")
+KEYS = ("api_key", "admin_key", "metrics_key", "engine_api_key")
 HIDDEN: JsonDict = {"hidden": True}  # marks a flag that `--help` leaves out
 
 
@@ -57,10 +58,14 @@ class RouterSettings(BaseModel):
     )
     config: Path | None = Field(
         default=None,
-        description="A YAML file of settings. Its engines, clients and aliases reload.",
+        description="A YAML file of settings. Its engines, keys, clients and aliases reload.",
     )
     config_ignores: frozenset[str] = Field(
         default=frozenset(), description="Names in that file that are for the router's caller."
+    )
+    config_overrides: dict[str, str] | None = Field(
+        default=None,
+        description="Names in that file that something else overrides, each with what does.",
     )
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port to listen on.")
@@ -151,6 +156,14 @@ class RouterSettings(BaseModel):
     allowed_origins: list[Annotated[str, AfterValidator(check_origin)]] = Field(
         default=[], description="A web origin that may call the router, or *. Repeat for each."
     )
+
+    @property
+    def overrides(self) -> dict[str, str]:
+        """Unless the caller says which settings beat the file's, all those that it gave do."""
+        if self.config_overrides is not None:
+            return self.config_overrides
+        given = self.model_fields_set.difference(FLAGLESS)
+        return {name: f"RouterSettings.{name}" for name in given if getattr(self, name)}
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

@@ -17,6 +17,7 @@ class Exchange(Stream):
     request: web.BaseRequest
     id: str
     path: str  # with no stray slash
+    query: str = ""  # as an engine is to get it
     route: str = ""  # set once it is known to be for an engine
     stored_response: str | None = None  # the id in its path
     has_our_key: bool = False  # which must not reach an engine

@@ -57,7 +57,7 @@ class Forwarder(Generic[Handle]):
     ) -> web.StreamResponse:
         """`given` are the headers for the engine. `aliases` is None while they are moving."""
         scheduler, request = self._scheduler, exchange.request
-        query = request.rel_url.raw_query_string
+        query = exchange.query
         outgoing = Outgoing(request.method, exchange.path + (query and f"?{query}"), given)
         room, keep_alive = scheduler.room_for(handle), None
         try:

@@ -10,14 +10,13 @@ from typing import Generic
 
 from aiohttp import web
 
-from ..clients.keys import Keys
 from ..clients.registry import ClientRegistry
 from ..clients.viewer import Viewer
 from ..config.settings import RouterSettings
 from ..http import cors
 from ..http.browsers import refuse_foreign_pages
 from ..http.errors import Refusal, own_fault
-from ..http.headers import PRIORITY, REQUEST_ID
+from ..http.headers import KEY_HEADERS, PRIORITY, REQUEST_ID
 from ..http.routes import (
     INFERENCE_PATHS,
     ONE_MODEL,
@@ -56,8 +55,6 @@ class DataPath(Listener, Generic[Handle]):
         self._page = StatusPage()
         self._paths = INFERENCE_PATHS.union(settings.extra_path)
         self._origins = settings.allowed_origins
-        self._admin_key = Keys([settings.admin_key])
-        self._operator_keys = Keys([settings.admin_key, settings.metrics_key])
 
     async def __aexit__(self, *_: object) -> None:
         async with aclosing(self._forwarder.copies):
@@ -72,7 +69,9 @@ class DataPath(Listener, Generic[Handle]):
         self._clients = clients
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        request_id = request.headers.get(REQUEST_ID) or f"{getrandbits(128):032x}"
+        request_id = request.headers.get(REQUEST_ID)
+        if not request_id or self._clients.holds_own_key(request_id):  # it is sent on, and logged
+            request_id = f"{getrandbits(128):032x}"
         if (path := request.rel_url.raw_path) not in self._paths and path not in PAGE_PATHS:
             path = without_stray_slashes(path)
         exchange = Exchange(request, request_id, path)
@@ -89,7 +88,7 @@ class DataPath(Listener, Generic[Handle]):
                     asked = request.headers.get(PRIORITY)
                     exchange.priority = exchange.client.grant_priority(asked)
                 finally:  # one that is refused here is counted too
-                    arrival = _arrival(exchange)
+                    arrival = _arrival(exchange, self._clients)
                     handle = await self._scheduler.arrived(arrival, exchange)
                 self._check_rights(exchange)
                 if (is_short := self.is_nearly_full) or exchange.client.scope:
@@ -135,8 +134,10 @@ class DataPath(Listener, Generic[Handle]):
         if self._clients.requires_key:
             exchange.client = self._clients.identify(given)
             exchange.has_our_key = True
-        elif self._operator_keys:
-            exchange.has_our_key = self._operator_keys.are_in(given)
+        else:
+            offered = (value for name in KEY_HEADERS for value in given.getall(name, ()))
+            exchange.has_our_key = any(map(self._clients.holds_own_key, offered))
+        exchange.query = headers.query_for_engine(exchange.request, self._clients)
 
     def _check_rights(self, exchange: Exchange) -> None:
         """Refuses what its key and its path alone rule out."""
@@ -160,9 +161,9 @@ class DataPath(Listener, Generic[Handle]):
         if path == "/v1/models" or (path.startswith(ONE_MODEL) and method == "GET"):
             self._identify(exchange)
             viewer = Viewer(client=exchange.client)
-            question = Question(method, path, viewer, headers.for_engine(exchange))
+            question = Question(method, path, viewer, headers.for_engine(exchange, self._clients))
         elif path in ("/metrics", "/status.json"):
-            is_operator = self._operator_keys.are_in(request.headers)
+            is_operator = self._clients.is_operator(request.headers)
             if path == "/status.json" and not is_operator:
                 self._clients.identify(request.headers)
             viewer = Viewer(sees_all=True)
@@ -170,9 +171,7 @@ class DataPath(Listener, Generic[Handle]):
                 viewer = Viewer(client=self._clients.find(request.headers))
             question = Question(method, path, viewer)
         elif is_for_operators(method, path):
-            question = await read_question(
-                request, path, self._admin_key, engines_check_keys=not self._clients.requires_key
-            )
+            question = await read_question(request, path, self._clients)
         page = await self._ask(question)
         about = {"Content-Type": page.content_type, "Cache-Control": "no-store"}
         return web.Response(body=page.body, status=page.status, headers=about)
@@ -185,7 +184,7 @@ def _described(response: web.Response, exchange: Exchange) -> web.Response:
     return response
 
 
-def _arrival(exchange: Exchange) -> Arrival:
+def _arrival(exchange: Exchange, clients: ClientRegistry) -> Arrival:
     request = exchange.request
     return Arrival(
         exchange.id,
@@ -193,7 +192,7 @@ def _arrival(exchange: Exchange) -> Arrival:
         exchange.route,
         exchange.client,
         exchange.priority,
-        headers.for_engine(exchange),
+        headers.for_engine(exchange, clients),
         request.method,
         request.scheme,
         request.remote,

@@ -1,7 +1,9 @@
-"""Which headers cross the router."""
+"""Which headers cross the router, and which parameters of a query."""
 
+from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 
+from ..clients.registry import ClientRegistry
 from ..http.browsers import BROWSER_MARKS, is_from_a_browser
 from ..http.headers import (
     ENGINE,
@@ -20,6 +22,8 @@ from .exchange import Exchange
 # A further router would grant the priority on the strength of this one's key.
 _NOT_FOR_ENGINES = HOP_BY_HOP | {"host", "expect", "content-length", PRIORITY.lower()}
 _NOT_FOR_ENGINES_WITH_KEYS = _NOT_FOR_ENGINES.union(KEY_HEADERS)
+# An engine needs these to read a body, even if a key is as plain a word as `json`.
+_ABOUT_THE_BODY = frozenset({"content-type", "content-encoding"})
 # vLLM allows every origin by default. Here that is the router's decision.
 _NOT_FOR_CLIENTS = HOP_BY_HOP | {"access-control-allow-origin", "access-control-allow-credentials"}
 
@@ -33,11 +37,15 @@ def describe(headers: CIMultiDict[str], exchange: Exchange) -> None:
         headers.extend(exchange.permissions)
 
 
-def for_engine(exchange: Exchange) -> CIMultiDict[str]:
+def for_engine(exchange: Exchange, clients: ClientRegistry) -> CIMultiDict[str]:
+    """SDKs and gateways copy a key into headers of their own, so each header is searched."""
     withheld = _NOT_FOR_ENGINES_WITH_KEYS if exchange.has_our_key else _NOT_FOR_ENGINES
     if is_from_a_browser(exchange.request):  # or an engine with no key would refuse it in its turn
         withheld |= BROWSER_MARKS
     headers = _without(exchange.request.headers, withheld)
+    for name in [name for name, value in headers.items() if clients.holds_own_key(value)]:
+        if name.lower() not in _ABOUT_THE_BODY:
+            headers.popall(name, None)
     headers[REQUEST_ID] = exchange.id
     if scope := exchange.client.scope:
         headers.popall("accept-encoding", None)  # the usage in a compressed reply could not be read
@@ -48,6 +56,12 @@ def for_engine(exchange: Exchange) -> CIMultiDict[str]:
             else:
                 headers.popall(VLLM_PRIORITY, None)
     return headers
+
+
+def query_for_engine(request: web.BaseRequest, clients: ClientRegistry) -> str:
+    """The query as it was written, but for any parameter that holds a key of the router's."""
+    parameters = request.rel_url.raw_query_string.split("&")
+    return "&".join(each for each in parameters if not clients.holds_own_key(each))
 
 
 def pass_on_priority(headers: CIMultiDict[str], exchange: Exchange, priority: Priority) -> None:

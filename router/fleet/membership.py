@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from pydantic import SecretStr
 from yarl import URL
 
 from ..config.address import EngineAddress
@@ -46,6 +47,12 @@ class Membership:
     def configure(self, addresses: Sequence[EngineAddress], source: Source = "config") -> None:
         self._addresses[source] = list(addresses)
         self._update()
+
+    def set_engine_key(self, key: SecretStr | None) -> None:
+        """For every engine that has none in its own address, from its next request on."""
+        if key != self._settings.engine_api_key:
+            self._settings = self._settings.model_copy(update={"engine_api_key": key})
+            self._update()
 
     def add(self, address: EngineAddress) -> None:
         self._addresses["admin"].append(address)

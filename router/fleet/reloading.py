@@ -1,17 +1,25 @@
-"""Keeps the engines, named clients and aliases as the config file and the key files have them."""
+"""Keeps the engines, keys, clients and aliases as the config file and the key files have them."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, SecretStr, ValidationError
 
+from ..clients.keyring import Keyring
 from ..config.aliases import Aliases
-from ..config.client_keys import NamedKeys, key_files, read_key_file, read_named_keys
+from ..config.client_keys import (
+    key_files,
+    read_key_file,
+    read_named_keys,
+    require_separate_engine_key,
+    with_keys_from,
+)
+from ..config.edits import overridden_edit, unapplied_edits
 from ..config.errors import SettingsError
 from ..config.file import ConfigFile, check_names, parse_config, read_bytes
 from ..config.settings import Addresses, RouterSettings
@@ -19,7 +27,8 @@ from .membership import Membership
 
 log = logging.getLogger(__name__)
 
-_NAMES = {*RouterSettings.model_fields, "engines"} - {"engine", "config", "config_ignores"}
+_NOT_IN_A_FILE = {"engine", "config", "config_ignores", "config_overrides"}
+_NAMES = {*RouterSettings.model_fields, "engines"} - _NOT_IN_A_FILE
 
 
 class _Engines(BaseModel):
@@ -35,11 +44,15 @@ class _Aliases(BaseModel):
 
 
 class Follower(Protocol):
-    """Somebody else who acts on edits of the config file."""
+    """Somebody else who acts on edits of the config file, and who starts the engines."""
 
     @property
     def names(self) -> Collection[str]:
         """The settings that it follows."""
+
+    @property
+    def unapplied(self) -> list[str]:
+        """A sentence for each edit of those that it does not act on, as of the last `on_edit`."""
 
     def on_edit(self, file: ConfigFile, aliases: dict[str, str]) -> None:
         """Also called at the start. Raises SettingsError to refuse the whole edit."""
@@ -53,29 +66,46 @@ class _Reading:
     keys: dict[Path, str] = field(repr=False)
 
 
+@dataclass(frozen=True)
+class _Config:
+    """All that the files say, checked and ready to apply."""
+
+    file: ConfigFile | None = field(repr=False)
+    keyring: Keyring
+    engine_key: SecretStr | None
+    aliases: dict[str, str]
+    engines: Addresses | None
+
+
 class Reloader:
-    """Follows the files. A broken edit changes nothing, and stays in `fault` until mended."""
+    """Follows the files. A broken edit changes nothing, and stays in `fault` until mended.
+
+    All that takes longer for a larger file runs in a thread, and only the result is applied on the
+    event loop. `unapplied` has a sentence for each part of a sound edit that is not in force.
+    """
 
     def __init__(
         self,
         membership: Membership,
         settings: RouterSettings,
-        on_clients: Callable[[NamedKeys | None, dict[str, str]], None],
+        on_clients: Callable[[Keyring, dict[str, str]], None],
         follower: Follower | None = None,
     ) -> None:
         """Raises SettingsError if the files are not fit to start with."""
-        self._path = path = settings.config
+        self.fault: str | None = None
+        self.unapplied: list[str] = []
+        self._path = settings.config
         self._membership = membership
         self._settings = settings
-        self._on_clients, self._follower = on_clients, follower
-        self._live = {"engines", "clients", "aliases"} - self._settings.config_ignores
+        self._on_clients = on_clients
+        self._follower = follower
         self._has_engines = False
-        self.fault: str | None = None
-        content = read_bytes(path) if path else b""
-        self._first = self._running = self._parse(content)
+        self._has_asked_for_key = False
+        content = read_bytes(self._path) if self._path else b""
+        self._running = file = self._parse(content)
         # Kept here, so that a restarted `watch` carries on.
-        self._handled = _Reading(content, _read_keys(key_files(self._settings, self._first)))
-        self._key_files = set(self._handled.keys)
+        self._handled = _Reading(content, _read_keys(key_files(settings, file)))
+        self._first = self._check(file)
         self._apply(self._first)
 
     async def watch(self, interval: float) -> None:
@@ -83,40 +113,43 @@ class Reloader:
         latest = self._handled
         while True:
             await asyncio.sleep(interval / 2)
-            earlier, latest = latest, await asyncio.to_thread(self._read)
+            earlier = latest
+            latest = await asyncio.to_thread(self._read)
             if earlier == latest != self._handled:
                 self._handled = latest
-                self._reload(latest.config)
+                await self._reload(latest.config)
 
     def _read(self) -> _Reading:
-        keys = _read_keys(self._key_files)
+        keys = _read_keys(self._handled.keys)
         try:
             return _Reading(read_bytes(self._path) if self._path else b"", keys)
         except SettingsError as error:
             return _Reading(str(error), keys)
 
+    async def _reload(self, content: bytes | str) -> None:
+        try:
+            self._apply(await asyncio.to_thread(self._load, content))
+        except SettingsError as error:
+            with suppress(SettingsError):  # a broken edit must not hold up a key file's rotation
+                running = await asyncio.to_thread(self._check, self._running)
+                self._on_clients(running.keyring, running.aliases)
+            log.error("Keeping the running engines and clients: %s", error)
+            self.fault = str(error)
+        else:
+            log.info("Reloaded %s", self._path or "the key files")
+            self.fault = None
+            for sentence in self.unapplied:
+                log.warning("%s", sentence)
+
+    def _load(self, content: bytes | str) -> _Config:
+        file = self._parse(content)
+        self._follow_key_files(file)
+        return self._check(file)
+
     def _parse(self, content: bytes | str) -> ConfigFile | None:
         if isinstance(content, str):
             raise SettingsError(content)
         return parse_config(self._path, content) if self._path else None
-
-    def _reload(self, content: bytes | str) -> None:
-        try:
-            self._follow_key_files(file := self._parse(content))
-            self._apply(file)
-        except SettingsError as error:
-            log.error("Keeping the running engines and clients: %s", error)
-            self.fault = str(error)
-            with suppress(SettingsError):  # a broken edit must not hold up a key's rotation
-                self._on_clients(*self._names_in(self._running))
-            return
-        self.fault = None
-        log.info("Reloaded %s", self._path or "the key files")
-        if file and self._first:
-            live = self._live.union(self._follower.names if self._follower else ())
-            for name in sorted((file.values.keys() | self._first.values.keys()) - live):
-                if file.values.get(name) != self._first.values.get(name):
-                    log.warning("The new value of %s takes effect at the next start", name)
 
     def _follow_key_files(self, edited: ConfigFile | None) -> None:
         """Also those of an edit that may fail, since what it lacks may be a file yet to come."""
@@ -124,31 +157,68 @@ class Reloader:
         known = self._handled.keys
         keys = {path: known[path] for path in paths & known.keys()}
         self._handled = _Reading(self._handled.config, keys | _read_keys(paths - known.keys()))
-        self._key_files = paths
 
-    def _apply(self, file: ConfigFile | None) -> None:
-        """Checks everything before it changes anything."""
+    def _check(self, file: ConfigFile | None) -> _Config:
+        """Changes nothing. Raises SettingsError for the first fault."""
+        ignored = self._settings.config_ignores
         if file:
-            check_names(file, _NAMES | self._settings.config_ignores)
-        addresses = self._engines_of(file) if file and "engines" in self._live else None
-        named, aliases = self._names_in(file)
-        if file and self._follower:
-            self._follower.on_edit(file, aliases)
-        self._on_clients(named, aliases)
-        if addresses is not None:
-            self._has_engines = True
-            self._membership.configure(addresses)
-        self._running = file
+            check_names(file, _NAMES | ignored)
+        engines = self._engines_of(file) if file and "engines" not in ignored else None
+        aliases = self._aliases_of(file)
+        settings = with_keys_from(file, self._settings)
+        named = read_named_keys(settings, file)
+        if self._follower:
+            require_separate_engine_key(settings, named)
+        return _Config(file, Keyring(settings, named), settings.engine_api_key, aliases, engines)
 
-    def _names_in(self, file: ConfigFile | None) -> tuple[NamedKeys | None, dict[str, str]]:
-        aliases = self._settings.aliases
-        if file and (listed := file.values.get("aliases")) is not None:
-            try:
-                own = _Aliases.model_validate({"aliases": listed}).aliases
-                aliases = _Aliases(aliases=own | aliases).aliases
-            except ValidationError as error:
-                raise file.explain(error) from None
-        return read_named_keys(self._settings, file), aliases
+    def _apply(self, config: _Config) -> None:
+        if config.file and self._follower:
+            self._follower.on_edit(config.file, config.aliases)
+        self._on_clients(config.keyring, config.aliases)
+        if not self._follower:  # which gives each engine its key as it starts it
+            self._membership.set_engine_key(config.engine_key)
+        if config.engines is not None:
+            self._has_engines = True
+            self._membership.configure(config.engines)
+        self._has_asked_for_key |= config.keyring.asks_for_key
+        self._running = config.file
+        self.unapplied = list(self._find_unapplied(config))
+
+    def _find_unapplied(self, config: _Config) -> Iterator[str]:
+        if not (config.file and self._first.file):
+            return
+        settings = self._settings
+        follower = self._follower
+        left_to_others = follower.names if follower else settings.config_ignores
+        yield from unapplied_edits(settings, self._first.file, config.file, left_to_others)
+
+        flagged = {each.name: each for each in settings.engine}
+        for engine in config.engines or ():
+            is_overridden = flagged.get(engine.name, engine) != engine
+            if is_overridden and engine not in (self._first.engines or ()):
+                yield overridden_edit(f"the engine {engine.name}", "--engine")
+
+        if self._has_asked_for_key and not config.keyring.asks_for_key:
+            yield (
+                "The config lists no key for clients, so all are refused. "
+                "To ask for no key, restart the router."
+            )
+        if follower:
+            yield from follower.unapplied
+            if self._has_asked_for_key and not (config.engine_key or settings.engine_api_key):
+                yield (
+                    "The engines were started with no key, so their ports are a way round the "
+                    "router's. Set engine_api_key, which restarts them one at a time."
+                )
+
+    def _aliases_of(self, file: ConfigFile | None) -> dict[str, str]:
+        if not file or (listed := file.values.get("aliases")) is None:
+            return self._settings.aliases
+        try:
+            own = _Aliases.model_validate({"aliases": listed}).aliases
+            return _Aliases(aliases=own | self._settings.aliases).aliases
+        except ValidationError as error:
+            raise file.explain(error) from None
 
     def _engines_of(self, file: ConfigFile) -> Addresses | None:
         if file.values.get("engines") is None:

@@ -3,12 +3,11 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..clients.registry import ClientRegistry
 from ..config.address import EngineAddress
-from ..config.client_keys import NamedKeys
 from ..control.calls import Control
 from ..fleet.engine import Engine
 from ..fleet.membership import Membership
@@ -41,14 +40,12 @@ class Changeover:
     publish: Callable[[], None]  # tells the data path of a change in `clients`
     client_timeout: float
     progress: Progress | None = None
-    _named: NamedKeys | None = field(default=None, repr=False)
     _aliases: dict[str, str] | None = None
     _coming: dict[str, str] | None = None
 
-    def configure(self, named: NamedKeys | None, aliases: dict[str, str]) -> None:
-        self._named = named
+    def configure(self, aliases: dict[str, str]) -> None:
         in_force = aliases if self._aliases is None else self._aliases
-        self.clients.configure(named, in_force, self._coming)
+        self.clients.set_aliases(in_force, self._coming)
         self.publish()
         # Only now, so that a request that goes on finds the new aliases in its own process.
         if self._coming is None:
@@ -59,7 +56,7 @@ class Changeover:
     def set_aliases(self, aliases: dict[str, str], coming: dict[str, str] | None = None) -> None:
         """While others are `coming`, new requests wait to learn what their aliases stand for."""
         self._aliases, self._coming = aliases, coming
-        self.configure(self._named, aliases)
+        self.configure(aliases)
 
     def set_engines(self, addresses: Sequence[EngineAddress]) -> None:
         self.membership.configure(addresses, "flag")

@@ -72,6 +72,7 @@ class Status:
     is_ready: Callable[[], bool]
     is_stopping: Callable[[], bool]
     config_fault: Callable[[], str | None]
+    unapplied_edits: Callable[[], list[str]]
     changeover: Changeover
     membership: Membership
     started: float = field(default_factory=lambda: time.monotonic())
@@ -95,6 +96,7 @@ class Status:
             paused_since=paused_since,
             is_stopping=self.is_stopping(),
             config_fault=config_fault,
+            unapplied_edits=self.unapplied_edits(),
             change=change,
             discovery_faults=self.membership.faults.values(),
         )

@@ -43,6 +43,7 @@ def judge(
     is_stopping: bool,
     paused_since: float | None,
     config_fault: str | None,
+    unapplied_edits: Iterable[str],
     change: Progress | None,
     discovery_faults: Iterable[str],
 ) -> tuple[Verdict, list[str]]:
@@ -60,6 +61,7 @@ def judge(
     if config_fault:
         effect = "The config is broken, so its earlier keys and engines are still in force"
         findings.append(Finding(Verdict.DEGRADED, f"{effect}: {config_fault}."))
+    findings += (Finding(Verdict.DEGRADED, sentence) for sentence in unapplied_edits)
     findings += (Finding(Verdict.DEGRADED, fault) for fault in discovery_faults)
     findings += [_on_change(change)] if change else []
     findings += _on_engines([engine for engine in engines if not engine.is_withdrawn], len(engines))

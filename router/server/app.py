@@ -11,8 +11,8 @@ from typing import Self
 
 from yarl import URL
 
+from ..clients.keyring import Keyring
 from ..clients.registry import ClientRegistry
-from ..config.client_keys import NamedKeys
 from ..config.settings import RouterSettings
 from ..config.tls import towards_clients, towards_engines
 from ..control.calls import Control
@@ -134,9 +134,10 @@ class Router:
             if self._front:
                 self._front.set_clients(clients)
 
-        def on_clients(named: NamedKeys | None, aliases: dict[str, str]) -> None:
-            metrics.usage.set_clients(entry.name for entry in (named or {}).values())
-            self.changeover.configure(named, aliases)
+        def on_clients(keyring: Keyring, aliases: dict[str, str]) -> None:
+            metrics.usage.set_clients(keyring.names)
+            clients.set_keys(keyring)
+            self.changeover.configure(aliases)  # which also tells the data path of the keys
 
         # Engines join only now, when all that observes the fleet is in place.
         membership = stack.enter_context(closing(Membership(fleet, settings)))
@@ -166,6 +167,7 @@ class Router:
             is_ready=lambda: self.ready,
             is_stopping=lambda: self._is_draining,
             config_fault=self._config_fault,
+            unapplied_edits=lambda: self._reloader.unapplied if self._reloader else [],
             changeover=self.changeover,
             membership=membership,
         )

@@ -152,7 +152,7 @@ async def test_a_broken_edit_keeps_the_running_engines(rig, file, caplog, edit):
     file.write_text("engines: []\nport: 1\n")
     await rig.until_healthy(0)
     assert caplog.text.count("Keeping") == 1
-    assert "port takes effect at the next start" in caplog.text
+    assert "The edit of port is not in force" in caplog.text
 
 
 async def test_reloading_outlives_an_unforeseen_error(rig, file, caplog, monkeypatch):
@@ -163,7 +163,7 @@ async def test_reloading_outlives_an_unforeseen_error(rig, file, caplog, monkeyp
         file.write_text("engines: []")
         await until(lambda: "ZeroDivisionError" in caplog.text)
     file.write_text(first + "port: 1")
-    await until(lambda: "port takes effect at the next start" in caplog.text)
+    await until(lambda: "The edit of port is not in force" in caplog.text)
 
 
 async def test_a_reload_keeps_what_the_admin_api_did(rig, file):
