@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..http.errors import Refusal
 from ..placement.priority import RANKS, Priority
-from ..scoping.scope import Scope
+from ..scoping.scope import Scope, model_not_allowed
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +33,7 @@ class Client:
 
     def require_model(self, model: str | None) -> None:
         if not self.may_use(model):
-            allowed = ", ".join(sorted(self.models or ()))
-            message = f"With this key, a request must name one of these models: {allowed}."
-            raise Refusal(403, "model_not_allowed", message)
+            raise model_not_allowed(self.models or ())
 
     def require_response(self, response_id: str) -> None:
         """Answers for another's response as for one that does not exist."""

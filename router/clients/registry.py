@@ -95,7 +95,7 @@ class ClientRegistry:
             aliases = (self.aliases, self._coming)
             models |= {each[name] for each in aliases for name in models if name in each}
         is_alone = self._keyring.has_one_group
-        scope = Scope(holder.name, holder.cache_group, holder.priority, is_alone)
+        scope = Scope(holder.name, holder.cache_group, holder.priority, is_alone, models)
         return Client(
             name=holder.name,
             priority=holder.priority,

@@ -25,6 +25,8 @@ from ..http.routes import (
     without_stray_slashes,
 )
 from ..messages import Arrival, Handle, Outcome, Page, Question, Scheduling
+from ..scoping.adapters import ADAPTER_HEADER
+from ..scoping.scope import model_not_allowed
 from ..upstream.pool import Pool
 from . import headers
 from .exchange import Exchange
@@ -143,9 +145,13 @@ class DataPath(Listener, Generic[Handle]):
         """Refuses what its key and its path alone rule out."""
         if self.is_out_of_grace:
             raise _stopped(exchange)
-        if exchange.client.models is not None:
+        if (models := exchange.client.models) is not None:
             for model in exchange.request.query.getall("model", ()):
                 exchange.client.require_model(model)
+            for adapter in exchange.request.headers.getall(ADAPTER_HEADER, ()):
+                # No alias is replaced in a header, so an engine would take it for another model.
+                if adapter not in models or adapter in self._clients.aliases:
+                    raise model_not_allowed(models)
         if exchange.stored_response:
             exchange.client.require_response(exchange.stored_response)
 

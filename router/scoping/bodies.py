@@ -15,13 +15,14 @@ from ..http.errors import Refusal
 from ..media.demand import Demand, read_demand
 from ..media.hints import RoutingHints, hints_of_document, hints_of_form
 from ..media.multipart import is_form, split_form
-from ..media.skeleton import Piece, Skeleton, Span, chunks_of
+from ..media.skeleton import Piece, Skeleton, chunks_of
 from ..placement.priority import Priority
-from .engines import find_gap, refuses_salt
+from .adapters import ADAPTER_FIELDS, adapters_in_body
+from .engines import find_gap, handled_as, refuses_salt
 from .media import MediaScoper
-from .scope import UNSCOPED, Scope
+from .scope import UNSCOPED, Scope, model_not_allowed
 
-_SCOPING_FIELDS = {b"cache_salt", b"priority", b"lora", b"lora_path"}
+_SCOPING_FIELDS = {b"cache_salt", b"priority", *map(str.encode, ADAPTER_FIELDS)}
 _FORM_FIELD = b'%b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -39,12 +40,13 @@ class Opening:
     """The start of a scoped body. It holds the router's fields, which differ by kind of engine."""
 
     scope: Scope
-    route: str
+    route: str  # whose handler the engine runs
     fields: dict[str, Any] = field(default_factory=dict)
     has_media: bool = False
     has_one_time_names: bool = False
     is_all: bool = False  # the client's document has no other field
     delimiter: bytes | None = None  # if the body is a form
+    has_unlisted_tag: bool = False  # it names `x:latest`, and the key is only for `x`
 
     @property
     def response_id(self) -> str | None:
@@ -53,6 +55,9 @@ class Opening:
     def for_engine(self, kind: str | None, *, is_copy: bool = False) -> bytes:
         """Raises a Refusal if that engine cannot keep the request apart."""
         scope, fields = self.scope, self.fields.copy()
+        if self.has_unlisted_tag and kind in ("sglang", "vllm"):
+            # Only Ollama takes that for the same model. To SGLang it is an adapter called `latest`.
+            raise model_not_allowed(scope.models or ())
         if scope.needs_isolation and (gap := find_gap(kind, self.route, has_media=self.has_media)):
             advice = f"The operator can give this client `cache_group: {UNSCOPED}`."
             message = f"Other clients could detect this request, since {gap}. {advice}"
@@ -117,6 +122,7 @@ def _scope_form(
         opening.fields["cache_salt"] = salt
     opening.delimiter, opening.has_media = form.delimiter, True
     hints = hints_of_form(form, session_id, salt)
+    opening.has_unlisted_tag = opening.scope.has_unlisted_tag([hints.model])
     rest = memoryview(skeleton.body)[skeleton.body.index(form.delimiter) :]
     return Scoped(hints, Demand(hints.tokens), (), opening, [rest])
 
@@ -125,6 +131,7 @@ def _scope_document(skeleton: Skeleton, session_id: str | None, opening: Opening
     document, scope, fields = skeleton.parse(), opening.scope, opening.fields
     if not skeleton.is_whole:
         raise ValueError("it is too intricate: over 100,000 values, or 8 MiB outside long strings")
+    opening.route = handled_as(opening.route, document.keys())
     salt = document["cache_salt"] = _own_salt(document.get("cache_salt"), skeleton, scope)
     hints = hints_of_document(document, skeleton, session_id)
     del document["cache_salt"]
@@ -148,7 +155,9 @@ def _scope_document(skeleton: Skeleton, session_id: str | None, opening: Opening
     rest = skeleton.dump(document)
     rest[0] = rest[0][1:]  # the opening has the brace
     demand = read_demand(document, skeleton, hints)
-    return Scoped(hints, demand, _adapters(document, skeleton), opening, rest)
+    adapters = () if scope.models is None else adapters_in_body(document, skeleton, opening.route)
+    opening.has_unlisted_tag = scope.has_unlisted_tag([hints.model, *adapters])
+    return Scoped(hints, demand, adapters, opening, rest)
 
 
 def _own_salt(given: object, skeleton: Skeleton, scope: Scope) -> str | list[str] | None:
@@ -158,12 +167,3 @@ def _own_salt(given: object, skeleton: Skeleton, scope: Scope) -> str | list[str
     if not given:
         return scope.salt
     return list(map(wrap, given)) if type(given) is list else wrap(given)  # SGLang takes a list
-
-
-def _adapters(document: dict[str, Any], skeleton: Skeleton) -> set[str | None]:
-    paths = document.get("lora_path") or []  # SGLang's
-    named = (
-        skeleton.text(str(path)) for path in (paths if type(paths) is list else [paths]) if path
-    )
-    adapters = {None if isinstance(name, Span) else name for name in named}
-    return adapters | {None} if document.get("lora") else adapters  # llama.cpp's go by number

@@ -12,6 +12,7 @@ from secrets import token_hex
 
 from blake3 import blake3
 
+from ..http.errors import Refusal
 from ..media.skeleton import Piece, chunks_of
 from ..placement.priority import Priority
 
@@ -29,6 +30,7 @@ class Scope:
     cache_group: str | None
     priority: Priority
     is_alone: bool  # its cache group is the only one, so there is nobody to hide its media from
+    models: frozenset[str] | None = None  # None allows any
 
     @property
     def needs_salt(self) -> bool:
@@ -51,6 +53,11 @@ class Scope:
         """Its group's name for a salt, a uuid or a file."""
         group = f"group {self.cache_group}" if self.cache_group else f"client {self.client}"
         return _digest(f"{kind} of {group}", content)
+
+    def has_unlisted_tag(self, names: Iterable[str | None]) -> bool:
+        """Whether any of them ends in `:latest`, and is not among its models in just that form."""
+        tagged = {name for name in names if name and name.endswith(":latest")}
+        return self.models is not None and not tagged <= self.models
 
     def cap_priority(self, asked: object) -> object:
         """What is left of a request's own vLLM priority. Engines read "-5" and -5.0 as -5 too."""
@@ -79,6 +86,12 @@ class Scope:
     def _start_of_ids(self, model: str) -> str:
         name = chunks_of(model.removesuffix(":latest"))
         return self._start_of_all_ids + _digest("model", name)[:8]
+
+
+def model_not_allowed(models: Iterable[str]) -> Refusal:
+    allowed = ", ".join(sorted(models))
+    message = f"With this key, a request must name one of these models, and no other: {allowed}."
+    return Refusal(403, "model_not_allowed", message)
 
 
 def _digest(purpose: str, content: Iterable[Piece]) -> str:
