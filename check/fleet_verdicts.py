@@ -9,7 +9,7 @@ from .findings import Finding, Level, some_of
 from .measurements import EngineRecord, Routing, Sample
 from .timing import best, duration
 
-_MOVED_BY_LOAD = (Reason.SPILLED, Reason.SPREAD, Reason.FAILOVER)
+_MOVED_BY_LOAD = (Reason.SPILLED, Reason.SPREAD, Reason.DRAINED, Reason.FAILOVER)
 _SLOWER_BY_TIMES, _SLOWER_BY_SECONDS = 2, 0.05
 _VALUES_SHOWN = 4
 

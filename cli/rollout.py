@@ -32,9 +32,8 @@ Models = tuple[str, ...]
 
 _LOOK_EVERY = 0.05
 _READY = (State.UP, State.STALE, State.ASLEEP)
-# A new engine must stay up this many seconds before the next is stopped. If it starts in a moment,
-# and is checked often, then its start-up time and this many health checks are enough.
-_STAYS_UP_FOR, _HEALTH_CHECKS = 10, 5
+_ANSWERS_WITHIN = 300  # seconds, since an engine may compile kernels for its first request
+_STAYS_UP_FOR = 10  # seconds that a new engine must stay up before the next is stopped
 
 
 @dataclass
@@ -46,7 +45,6 @@ class _Running:
     # If it exits on probation it is not restarted, and the edit or the command fails.
     on_probation: bool
     keeper: asyncio.Task[None] = field(init=False)
-    began: float = field(default_factory=time.monotonic)
     has_listened: bool = False
     ready_since: float | None = None  # None while it starts, and once it has failed
     has_stayed_up: bool = False
@@ -293,8 +291,9 @@ class Rollout:
         self._hold(child.name)
         await self._wait(lambda: self._is_up(child.name))
         new.has_listened = True
+        timeout = _ANSWERS_WITHIN * self._router.fleet.time_unit
         for engine in self._engines(child.name) if on_probation else ():
-            await self._finish(smoke_test(engine, target.models[0]))
+            await self._finish(smoke_test(engine, target.models[0], timeout))
         new.ready_since = time.monotonic()
 
     def _have_all_started(self) -> bool:
@@ -321,8 +320,7 @@ class Rollout:
         name, since = running.child.name, running.ready_since
         if since is None or not self._is_up(name):
             return False
-        health_checks = _HEALTH_CHECKS * self._planner.router.health_interval
-        if time.monotonic() - since < min(_STAYS_UP_FOR, since - running.began + health_checks):
+        if time.monotonic() - since < _STAYS_UP_FOR * self._router.fleet.time_unit:
             return False
         has_served = self._router.changeover.has_served
         return all(has_served(e, since) or not e.in_flight for e in self._engines(name))

@@ -105,6 +105,10 @@ class EngineStatus:
         return self.state == State.UP and not self.drained
 
     @property
+    def is_withdrawn(self) -> bool:
+        return self.drained
+
+    @property
     def has_room(self) -> bool:
         return self.capacity is None or self.in_flight < self.capacity
 
@@ -134,6 +138,8 @@ class Waiting:
 class History:
     """A figure for each minute of the last hour, the oldest first."""
 
+    step_seconds: int
+    latest_since: int  # when the last of them began, in Unix seconds
     requests: list[int]
     failed: list[int]
     given_up: list[int]

@@ -18,14 +18,13 @@ from limpet.router.upstream.errors import Symptom
 from limpet.router.upstream.pool import Pool
 from limpet.router.upstream.trial import try_out
 
-_TIMEOUT = 300  # seconds; an engine may compile kernels for its first request
 _RETRY_AFTER = 0.2
 _PICTURE_SIDE = 224
 _NOT_IMPLEMENTED = 501
 _CHAT, _TEXT = "/v1/chat/completions", "Count to 20."
 
 
-async def smoke_test(engine: Engine, model: str) -> None:
+async def smoke_test(engine: Engine, model: str, max_wait: float) -> None:
     """Raises a ClickException if the engine fails or hangs on each plain request that it takes.
 
     A model may have no use for any of them, as one for speech has none. Its refusals then pass.
@@ -41,9 +40,9 @@ async def smoke_test(engine: Engine, model: str) -> None:
         # A first picture is what most often runs an engine out of memory. A model for text refuses
         # it, sometimes with a 500, so all that counts is that the engine still answers afterwards.
         body = _chat([picture, {"type": "text", "text": _TEXT}])
-        await _ask(pool, engine, _CHAT, body | {"model": model})
+        await _ask(pool, engine, _CHAT, body | {"model": model}, max_wait)
         for route, body in requests.items():
-            status, symptom = await _ask(pool, engine, route, body | {"model": model})
+            status, symptom = await _ask(pool, engine, route, body | {"model": model}, max_wait)
             if status == OK and not symptom:
                 return
             if status == OK or (status >= FAILED and status != _NOT_IMPLEMENTED):
@@ -57,20 +56,20 @@ def _chat(content: object) -> dict[str, Any]:
 
 
 async def _ask(
-    pool: Pool, engine: Engine, route: str, body: dict[str, Any]
+    pool: Pool, engine: Engine, route: str, body: dict[str, Any], max_wait: float
 ) -> tuple[int, Symptom | None]:
     """Asks again for as long as the engine is busy, out of reach or asleep."""
     headers = CIMultiDict({"Content-Type": "application/json", REQUEST_ID: PROBE_ID})
     request = Outgoing("POST", route, headers, [json.dumps(body).encode()])
-    deadline = time.monotonic() + _TIMEOUT
+    deadline = time.monotonic() + max_wait
     while time.monotonic() < deadline:
         if engine.state is not State.ASLEEP:
-            status, symptom = await try_out(pool, engine, request, _TIMEOUT)
+            status, symptom = await try_out(pool, engine, request, max_wait)
             is_out_of_reach = status == FAILED and not symptom
             if not (status == BUSY or is_out_of_reach or symptom is Symptom.SILENCE):
                 return status, symptom
         # A trainer may put the fleet to sleep at any moment, which is no fault of the edit.
         if engine.state is State.ASLEEP:
-            deadline = time.monotonic() + _TIMEOUT
+            deadline = time.monotonic() + max_wait
         await asyncio.sleep(_RETRY_AFTER)
-    raise click.ClickException(f"{engine.name} did not answer a request within {_TIMEOUT} s")
+    raise click.ClickException(f"{engine.name} did not answer a request within {max_wait:g} s")

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from collections.abc import Sequence
 from math import ceil
 from typing import Any
@@ -13,7 +14,15 @@ from rich.text import Text
 from limpet.router.operations.verdict import counted, span
 
 from .options import Given, options_of
-from .router_status import EngineStatus, PromptTokens, Requests, RouterStatus, Target, fetch_status
+from .router_status import (
+    EngineStatus,
+    History,
+    PromptTokens,
+    Requests,
+    RouterStatus,
+    Target,
+    fetch_status,
+)
 from .terminal import condition, plain, show, table
 
 _MODELS_SHOWN = 3
@@ -37,7 +46,8 @@ def status(as_json: bool, **flags: Any) -> None:
     if as_json:
         click.echo(json.dumps(document, indent=2))
     else:
-        parts = (_engines, _waiting, _model_loads, _history, _caches, _uncached, _decisions, _usage)
+        fleet = (_engines, _waiting, _model_loads, _aliases)
+        parts = (*fleet, _history, _caches, _uncached, _decisions, _usage)
         show(_summary(target, router), *filter(None, (part(router) for part in parts)))
 
 
@@ -133,15 +143,25 @@ def _history(router: RouterStatus) -> RenderableType | None:
         return None
     lost = [sum(pair) for pair in zip(history.failed, history.given_up, strict=False)]
     shares = [share or 0 for share in history.cached_share]
-    rows = table("Each minute", "Peak", "Up to now", numbers=("Peak",))
+    rows = table("Each minute", "Peak", "When", "Up to now", numbers=("Peak",))
     for name, values, form in (
         ("Requests", history.requests, "{:,}"),
         ("Longest wait", history.longest_wait_seconds, "{:,.1f} s"),
         ("Failed or given up", lost, "{:,}"),
         ("Not computed", shares, "{:.1%}"),
     ):
-        rows.add_row(name, form.format(max(values, default=0)), _bars(values))
+        peak = form.format(max(values, default=0))
+        rows.add_row(name, peak, _time_of_peak(history, values), _bars(values))
     return rows
+
+
+def _time_of_peak(history: History, values: Sequence[float]) -> str:
+    """The latest minute that reached it, in this machine's time zone."""
+    if not any(values):
+        return "-"
+    ago = list(reversed(values)).index(max(values))
+    began = time.localtime(history.latest_since - ago * history.step_seconds)
+    return f"{time.strftime('%H:%M', began)} ({f'{ago} min ago' if ago else 'now'})"
 
 
 def _bars(values: Sequence[float]) -> str:
@@ -163,6 +183,17 @@ def _model_loads(router: RouterStatus) -> RenderableType | None:
         rows.add_row(
             plain(model.name), verdict, f"{model.engines_up:,}", saturation, plain(waiting or "0")
         )
+    return rows
+
+
+def _aliases(router: RouterStatus) -> RenderableType | None:
+    if not router.aliases:
+        return None
+    listed = {model for engine in router.members for model in engine.models}
+    rows = table("Alias", "Stands for", "", numbers=())
+    for alias, model in sorted(router.aliases.items()):
+        note = "" if model in listed else "no engine lists this model"
+        rows.add_row(plain(alias), plain(model), plain(note, "yellow"))
     return rows
 
 

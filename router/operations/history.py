@@ -58,6 +58,7 @@ class History:
         minutes = self._minutes
         return {
             "step_seconds": STEP,
+            "latest_since": int(time.time() - time.monotonic() + self._began),
             "requests": [each.requests for each in minutes],
             "failed": [each.failed for each in minutes],
             "given_up": [each.given_up for each in minutes],

@@ -34,6 +34,7 @@ _MEANINGS = {
     Reason.FOLLOWED: "followed its prompt away from home",
     Reason.SPREAD: "a new image, sent to a quieter engine",
     Reason.SPILLED: "its engine was too busy",
+    Reason.DRAINED: "its engine was drained, or was being replaced",
     Reason.FAILOVER: "its engine was down, or failed it",
     Reason.PINNED: "named an image by uuid",
     Reason.STORED_RESPONSE: "needed a response that one engine stores",

@@ -9,7 +9,7 @@ from typing import cast
 from ..media.blocks import Block
 from .affinity import LONG_TEXT, Affinity
 from .load import EngineLoad, FleetLoad
-from .policy import Candidate, Choice, E, Plan, Reason
+from .policy import Candidate, Choice, E, Plan, Reason, why_passed_over
 from .prefixes import PrefixIndex
 from .rendezvous import first_ranked
 from .traffic import Traffic
@@ -165,7 +165,7 @@ class LeastCost(Plan):
         if engine.name == self._affinity.follow and engine is wanted:
             return Reason.FOLLOWED
         if not home.healthy:
-            return Reason.FAILOVER
+            return why_passed_over(home)
         if held.get(engine.name, 0) > max(held.get(home.name, 0), self._quote.at_home):
             return Reason.FOLLOWED
         is_new = bool(images) and all(image.engine is None for image in images)

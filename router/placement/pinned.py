@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .policy import Choice, E, Plan, Reason
+from .policy import Choice, E, Plan, Reason, why_passed_over
 from .rendezvous import rank
 
 
@@ -33,8 +33,8 @@ class PinnedToKey(Pinned):
     def choose(self, engines: Sequence[E], usable: Sequence[E]) -> Choice[E] | None:
         if (engine := self.target(engines, usable)) is None or engine not in usable:
             return None
-        is_first = engine is self._rank(engines)[0]
-        return Choice(engine, Reason.PINNED if is_first else Reason.FAILOVER)
+        first = self._rank(engines)[0]
+        return Choice(engine, Reason.PINNED if engine is first else why_passed_over(first))
 
     def _rank(self, engines: Sequence[E]) -> list[E]:
         return sorted(rank(self.key, engines), key=lambda engine: engine.name != self.owner)

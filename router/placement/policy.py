@@ -18,6 +18,10 @@ class Candidate(Ranked, Protocol):
     @property
     def healthy(self) -> bool: ...
 
+    @property
+    def is_withdrawn(self) -> bool:
+        """Whether it gets no requests on purpose, as during a drain or a rollout."""
+
 
 E = TypeVar("E", bound=Candidate)
 
@@ -32,11 +36,17 @@ class Reason(StrEnum):
     FOLLOWED = "followed"
     SPREAD = "spread"
     SPILLED = "spilled"
+    DRAINED = "drained"
     FAILOVER = "failover"
     PINNED = "pinned"
     STORED_RESPONSE = "stored-response"
     LEAST_LOADED = "least-loaded"
     ROUND_ROBIN = "round-robin"
+
+
+def why_passed_over(home: Candidate) -> Reason:
+    """The reason for a request whose engine cannot take it. Only a fault is a failover."""
+    return Reason.DRAINED if home.is_withdrawn else Reason.FAILOVER
 
 
 class Choice(NamedTuple, Generic[E]):

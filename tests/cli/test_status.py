@@ -97,9 +97,16 @@ async def test_it_charts_the_last_hour(rig, clock):
     clock.ahead += 120
 
     async def has_chart():
-        return "Requests 1 █▁▁" in rows(await output("status", rig.router.url))
+        lines = "\n".join(rows(await output("status", rig.router.url)))
+        return re.search(r"Requests 1 \d\d:\d\d \(2 min ago\) █▁▁", lines)
 
     await until(has_chart)
+
+
+async def test_it_shows_aliases(rig):
+    await rig.start(1, aliases={"[red]default": "m", "next": "n"})
+    lines = rows(await output("status", rig.router.url))
+    assert {"[red]default m", "next n no engine lists this model"} <= set(lines)
 
 
 async def test_names_are_shown_as_text(rig):

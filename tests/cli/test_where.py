@@ -52,7 +52,7 @@ async def test_with_weights_ranks_models_and_engines_out_of_service(rig, file_of
         place = await foretold(router, file_of(content), "--model", model)
         assert place == placed(await rig.post(chat(content, model=model)))
         seen.update(place)
-    assert seen == {"heavy", "ranked@0", "ranked@1", "any", "home", "failover"}
+    assert seen == {"heavy", "ranked@0", "ranked@1", "any", "home", "drained", "failover"}
 
 
 async def test_keys_are_those_of_the_access_log_and_no_url_is_fetched(rig, file_of, tmp_path):

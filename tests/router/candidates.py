@@ -10,3 +10,4 @@ class EngineView:
     in_flight: int = 0
     weight: float = 1
     healthy: bool = True
+    is_withdrawn: bool = False

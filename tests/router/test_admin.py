@@ -65,7 +65,7 @@ async def test_a_drained_engine_finishes_its_work_and_gets_no_more_until_resumed
     await until(lambda: rig.router.fleet.engines[0].state == "down")
     await drained.start()
     await until(lambda: rig.router.fleet.engines[0].state == "up")
-    assert placed(await rig.post(body)) == ("e1", "failover")
+    assert placed(await rig.post(body)) == ("e1", "drained")
     assert await rig.metric("limpet_engine_drained") == 1
     await rig.admin("POST", "engines/e0/resume")
     assert placed(await rig.post(body)) == ("e0", "home")

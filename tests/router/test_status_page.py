@@ -1,10 +1,12 @@
 """The status page, in a real browser."""
 
 import asyncio
+import re
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from selenium.webdriver import Keys
 
 from limpet.router.placement.policy import Reason
 from tests.bodies import chat, image
@@ -172,7 +174,8 @@ async def test_it_charts_what_happened_before_it_opened_and_can_be_read(rig, pag
     clock.ahead += 600
     await page.open(rig.router.url)
     await page.shows("#past-failures span[title]", *[""] * 11)
-    assert await page.visible("#past-failures p") == ["1 failed, 0 given up"]
+    [summary] = await page.visible("#past-failures p")
+    assert re.match(r"1 failed, 0 given up, most at \d+:\d\d", summary)
     bars = """return [...document.querySelectorAll("#past-requests u")]
         .filter((bar) => bar.offsetHeight).map((bar) => bar.parentElement.title)"""
     assert await page.run(bars) == ["10 minutes ago: 2 requests"]
@@ -183,6 +186,56 @@ async def test_it_charts_what_happened_before_it_opened_and_can_be_read(rig, pag
         features = [{"name": "prefers-color-scheme", "value": scheme}]
         page.browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
         assert await page.run(FAINT_TEXTS) == []
+
+
+async def test_a_past_minute_can_be_read_by_keyboard_and_by_touch(rig, page, clock):
+    await rig.start(1)
+    await rig.post(chat())
+    clock.ahead += 180
+    await page.open(rig.router.url)
+    await page.shows("#past-requests span[title]", *[""] * 4)
+
+    async def shows_picked(age, figure):
+        async def does():
+            when, requests = await page.visible("#past-requests small, #picker span")
+            return (when.rpartition(": ")[2], requests.partition(" · ")[2]) == (figure, age)
+
+        await until(does)
+
+    await shows_picked("This minute", "0 requests")
+    await page.type("#picked", Keys.LEFT * 3)
+    await shows_picked("3 minutes ago", "1 request")
+    clock.ahead += 60
+    await shows_picked("4 minutes ago", "1 request")
+    await page.type("#picked", Keys.END)
+    await shows_picked("This minute", "0 requests")
+
+    point = await page.run("""const bar = document.querySelector("#past-waits span[title]");
+        bar.scrollIntoView({block: "center"});
+        const {x, y, width} = bar.getBoundingClientRect();
+        return {x: x + width / 2, y: y + 5}""")
+    for kind, points in (("touchStart", [point]), ("touchEnd", [])):
+        touch = {"type": kind, "touchPoints": points}
+        page.browser.execute_cdp_cmd("Input.dispatchTouchEvent", touch)
+    await shows_picked("4 minutes ago", "1 request")
+    time = (await page.visible("#picker span"))[0].partition(" · ")[0]
+    assert f"a minute, at {time}" in (await page.visible("#past-requests p"))[0]
+
+
+async def test_it_shows_aliases_and_a_drain_is_no_fault(rig, page):
+    await rig.start(2, admin_key=ADMIN_KEY, aliases={ENGINE: "m", "next": MODEL})
+    await rig.admin("POST", "engines/e0/drain")
+    rig.engines[0].kill()
+    await rig.post(chat(next(rig.images_at_home_on(rig.engines[0]))))
+    await page.open(rig.router.url)
+    await page.shows(".badge[data-tone=idle]", "down, drained")
+    assert await page.visible("#verdict, #health p, #decisions code") == [
+        *("Serving", "1 drained", "drained")
+    ]
+    assert await page.visible("#aliases td > :not(:empty)") == [
+        *(ENGINE, "m"),
+        *("next", MODEL, "no engine lists this model"),
+    ]
 
 
 async def test_a_start_is_neutral_until_it_is_overdue(rig, page):

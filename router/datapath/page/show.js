@@ -8,7 +8,7 @@ import {
 const FEW_ENGINES = 12;
 const MODELS_SHOWN = 3;
 const LOADS_KEPT = 60;
-const STATE_TONES = { up: "good", down: "bad", ejected: "bad", drained: "idle", leaving: "idle" };
+const STATE_TONES = { up: "good", down: "bad", ejected: "bad", leaving: "idle" };
 const VERDICT_TONES = {
   serving: "good", starting: "idle", asleep: "idle", failing: "bad", "not ready": "bad",
 };
@@ -38,6 +38,7 @@ export function show(status) {
   showDecisions(status);
   showUsage(status.usage);
   showModels(status.models);
+  showAliases(status.aliases, members);
   showEngines();
   $("main").hidden = false;
 }
@@ -52,7 +53,8 @@ export function showVerdict(text, tone, causes = []) {
 
 function withCondition(engine) {
   const condition = engine.drained && engine.state === "up" ? "drained" : engine.state;
-  const tone = STATE_TONES[condition] ?? (engine.missed ? "warn" : "idle");
+  // A drained engine is out on purpose, so it is no fault if it is down as well.
+  const tone = engine.drained ? "idle" : STATE_TONES[condition] ?? (engine.missed ? "warn" : "idle");
   return { ...engine, condition, tone, urgency: TONE_ORDER.indexOf(tone) };
 }
 
@@ -96,8 +98,9 @@ function showUncached(uncached) {
 
 function showHealth(up, members) {
   const others = new Map();
-  for (const { condition, tone } of members) {
-    if (tone !== "good") others.set(condition, (others.get(condition) ?? 0) + 1);
+  for (const { condition, drained, tone } of members) {
+    const name = drained ? "drained" : condition;
+    if (tone !== "good") others.set(name, (others.get(name) ?? 0) + 1);
   }
   const note = [...others].map(([condition, number]) => `${number} ${condition}`).join(", ");
   showGauge($("#health"), `${up}/${members.length}`, up / members.length);
@@ -176,6 +179,17 @@ function showModels(models) {
     write($(".up", row), count(model.engines_up));
     showGauge($(".saturation", row), percent(model.saturation), model.saturation);
     write($(".waiting", row), waiting.join(", ") || "0");
+  });
+}
+
+function showAliases(aliases, members) {
+  const entries = Object.entries(aliases).sort(([a], [b]) => byName(a, b));
+  const listed = new Set(members.flatMap((engine) => engine.models));
+  $("#aliases").hidden = !entries.length;
+  showList($("#aliases tbody"), $("#alias"), entries, (row, [alias, model]) => {
+    write($("b", row), alias);
+    write($("div", row), model);
+    write($("small", row), listed.has(model) ? "" : "no engine lists this model");
   });
 }
 
