@@ -36,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.send_error(404)
         message = {"role": "assistant", "content": f"GPU {os.environ['CUDA_VISIBLE_DEVICES']}"}
         choice = {"index": 0, "message": message, "finish_reason": "stop"}
-        time.sleep(request.get("seconds", 0))  # as if it were writing
+        time.sleep(request.get("seconds", self.server.seconds))  # as if it were writing
         usage = {"prompt_tokens": 10_000 if "image_url" in str(request) else 9}
         reply = {"model": self.server.model, "choices": [choice], "usage": usage}
         return self.answer(reply | {"weights": self.server.weights})
@@ -68,6 +68,7 @@ def main():
     parser.add_argument("--max-model-len", type=int)
     parser.add_argument("--crashes-on", help="Exits on a request that holds this text.")
     parser.add_argument("--fails-with", type=int, help="Gives each request this status.")
+    parser.add_argument("--hangs", action="store_true")
     parser.add_argument("--broken-gpu", help="Cannot start there.")
     parser.add_argument("--loads-until", help="Starts once this file exists, with -GPU added.")
     options, _ = parser.parse_known_args()
@@ -84,6 +85,7 @@ def main():
     server.weights = "checkpoint"
     server.version = "default"
     server.crashes_on = options.crashes_on
+    server.seconds = 120 if options.hangs else 0
     server.fails_with = options.fails_with
     server.serve_forever()
 

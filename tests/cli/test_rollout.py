@@ -224,6 +224,13 @@ def test_an_engine_that_a_client_crashes_later_in_the_rollout_undoes_it(tmp_path
         up.until_running({gpu: ["m"] for gpu in "01"}, change="undone")
 
 
+def test_an_edit_whose_engine_hangs_is_undone(tmp_path):
+    with Up(tmp_path, model="m", engines=1, workers=1, speed=500) as up:
+        up.edit(vllm_args="--hangs")
+        up.until_running({"0": ["m"]}, change="undone")
+        assert "engine-0 did not answer a request" in up.status["causes"][0]
+
+
 def test_a_model_that_refuses_every_plain_request_still_rolls(tmp_path):
     with Up(tmp_path, model="m", engines=1, workers=1) as up:
         up.edit(vllm_args="--fails-with 400")

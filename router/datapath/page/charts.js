@@ -78,7 +78,11 @@ const present = () => history.requests.length - 1;
 const began = (at) => history.latest_since - (present() - at) * history.step_seconds;
 const bounded = (at) => Math.max(0, Math.min(present(), at));
 const age = (at) => (at < present() ? `${counted(present() - at, "minute")} ago` : "This minute");
-const clockTime = (at) => new Date(1000 * began(at)).toLocaleTimeString([], { timeStyle: "short" });
+
+function clockTime(at) {
+  const time = new Date(1000 * began(at)).toLocaleTimeString([], { timeStyle: "short" });
+  return time.replace(" ", "\u00a0"); // so that no line breaks before "PM"
+}
 
 function timeOfPeak(values, lead) {
   const peak = Math.max(...values);
