@@ -122,7 +122,8 @@ class Planner:
                 self.places,
             )
         else:
-            _refuse_unknown([*self.line.unknown, *in_file], known=map(flag, self.flags))
+            known = map(flag, self.flags.keys() - {"speed"})  # a hidden flag is never suggested
+            _refuse_unknown([*self.line.unknown, *in_file], known)
             children = builtin_engines(given, count, self.inherited, key, self.places)
         by_name = {child.name: replace(child, key=key) for child in children}
         return Plan(by_name, served_names(given))

@@ -79,7 +79,7 @@ class Rollout:
 
     names = ENGINE_NAMES
     _router: Router
-    _confirm_command: str
+    _confirm_command: Callable[[], str]
 
     def __init__(self, planner: Planner, first: Plan, file: ConfigFile | None) -> None:
         self._planner, self._good = planner, first  # the last plan that all engines ran
@@ -115,10 +115,10 @@ class Rollout:
         if self._running:
             self._publish_aliases()
 
-    async def run(self, router: Router, confirm_command: str) -> None:
+    async def run(self, router: Router, confirm_command: Callable[[], str]) -> None:
         """Never returns. Raises a ClickException if one of the first engines cannot start.
 
-        `confirm_command` is what the operator must run to accept the loss of trained weights.
+        `confirm_command` gives what the operator must run to accept the loss of trained weights.
         """
         self._router = router
         self._confirm_command = confirm_command
@@ -224,7 +224,8 @@ class Rollout:
 
     def _loses_weights(self, target: Plan, is_undoing: bool) -> bool:
         """Whether the steps that are left would leave no engine with a model's trained weights."""
-        stopped, holders = self._running.keys() & self._steps(target), self._weight_holders()
+        stopped = self._running.keys() & self._steps(target)
+        holders = self._weight_holders()
         if holders or is_undoing:
             return bool(holders) and holders <= stopped
         # They are lost already, but only the operator may let the checkpoint answer in their place.
@@ -242,8 +243,10 @@ class Rollout:
 
     async def _wait_for_operator(self, progress: Progress, must_wait: Callable[[], bool]) -> bool:
         """Whether the operator has confirmed. False if there is no longer a reason to wait."""
-        changeover, command = self._router.changeover, self._confirm_command
+        # After Ctrl-C this never returns, so no further step begins.
         await self._wait(lambda: not self._is_stopping)
+        changeover = self._router.changeover
+        command = self._confirm_command()
         log.warning("The edit would lose the trained weights. To accept that, run: %s", command)
         changeover.progress = replace(progress, state="waiting", engine=None, command=command)
         try:
@@ -254,7 +257,8 @@ class Rollout:
 
     async def _take_out(self, old: _Running, target: Plan, must_wait: Callable[[], bool]) -> bool:
         """Whether it has stopped. If `must_wait` comes true before it is idle, it serves again."""
-        name, router = old.child.name, self._router
+        name = old.child.name
+        router = self._router
         ending: set[str] = set()
         if old.is_ready and self._count(old.models) == 1 and old.models != target.models:
             listings = (each.listing for each in self._engines(name) if each.listing)
@@ -317,7 +321,8 @@ class Rollout:
 
     def _is_proven(self, running: _Running) -> bool:
         """If clients have sent it requests, it must also have served one of them."""
-        name, since = running.child.name, running.ready_since
+        name = running.child.name
+        since = running.ready_since
         if since is None or not self._is_up(name):
             return False
         if time.monotonic() - since < _STAYS_UP_FOR * self._router.fleet.time_unit:

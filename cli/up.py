@@ -133,7 +133,7 @@ async def _serve(settings: RouterSettings, plan: Plan, rollout: Rollout, needs_k
         async with running_router(settings, await_all=True, follower=rollout) as router:
             asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, router.changeover.confirm)
             # Not supervised: an engine that cannot start must end the command.
-            running = asyncio.create_task(rollout.run(router, _confirm_command(settings, router)))
+            running = asyncio.create_task(rollout.run(router, partial(_confirm_command, router)))
             stopping = asyncio.create_task(stop.wait())
             greet = partial(_greet_when_ready, router, plan.models[0], needs_key)
             greeting = supervise("greeting", greet)
@@ -150,12 +150,13 @@ async def _serve(settings: RouterSettings, plan: Plan, rollout: Rollout, needs_k
         await rollout.stop()
 
 
-def _confirm_command(settings: RouterSettings, router: Router) -> str:
+def _confirm_command(router: Router) -> str:
     """With no admin key the admin API is off, so a signal stands in for its call."""
-    if not settings.admin_key:
+    if not router.changeover.clients.has_admin_key:
         return f"kill -USR1 {os.getpid()}"
     url = URL(router.url)
-    url = url.with_host({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host))
+    if loopback := {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(url.host or ""):
+        url = url.with_host(loopback)
     where = [] if str(url) == Target().router else ["--router", str(url)]
     return shlex.join(["limpet", "admin", "confirm-edit", *where])
 
