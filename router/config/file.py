@@ -21,6 +21,8 @@ _MOST_VALUES = 100_000  # aliases can make a small file a huge one
 _CHARACTERS_A_STEP = 1000  # so that aliases of a long text reach that limit sooner
 _MERGE = "<<"
 _UNUSABLE_CHARACTER = re.compile("[\0\ud800-\udfff]")  # no path, host or variable can hold one
+# In an indent, or after a name's colon or a list's dash, where YAML needs a plain space.
+_NO_BREAK_SPACE = re.compile(rb"^[ -]*(?:[\w-]+:)?\xc2\xa0", re.MULTILINE)
 _NUMBER_OR_SWITCH = re.compile(
     r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?|true|false"
 )
@@ -88,6 +90,9 @@ def parse_config(path: Path, content: bytes) -> ConfigFile:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = re.sub(r" '[^']{3,}'$", "", error.problem or "bad YAML")
+        if found := _NO_BREAK_SPACE.search(content):
+            line = content.count(b"\n", 0, found.start()) + 1
+            cause = "this is a no-break space, as web pages have; type a plain space in its place"
         raise SettingsError(f"{path}, line {line}: {cause}") from None
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1

@@ -18,8 +18,19 @@ class Loader(yaml.SafeLoader):
     """
 
     def __init__(self, content: bytes) -> None:
+        self._mark: yaml.Mark | None = None
         super().__init__(content)  # which decodes all of it into `buffer`
         self._masked = _IN_BRACES.sub(r"$_\1_", self.buffer)
+
+    def get_mark(self) -> yaml.Mark:
+        """One for each line, since no message gives a column.
+
+        Two for each value would be most of a large file's objects. The garbage collector walks
+        those in one go, and no other thread can run meanwhile.
+        """
+        if self._mark is None or self._mark.line != self.line:
+            self._mark = super().get_mark()
+        return self._mark
 
     def peek(self, index: int = 0) -> str:
         return self._masked[self.pointer + index]

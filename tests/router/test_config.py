@@ -16,6 +16,7 @@ from tests.waiting import until
 
 BROKEN = {
     "engines:\n  - url: [a\n": "line 3: expected ',' or ']'",
+    "port:\xa01\nengines: [a]\n": "line 1: this is a no-break space",
     "engines:\n\t- a\n": "line 2: found character",
     "engines:\n  - a\n  - url: b\n    weight: heavy\n": "line 4: engines: weight: ",
     "engines:\n  - url: a\n    wieght: 2\n": "line 3: engines: wieght: ",
