@@ -6,6 +6,7 @@ import ssl
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 from urllib.parse import quote
 
@@ -81,7 +82,7 @@ def resume(model: str | None, **flags: Any) -> None:
 @options_of(Routers)
 def drain(engine: str, **flags: Any) -> None:
     """Give ENGINE no new requests, and return once it has finished its others."""
-    path = f"admin/engines/{quote(engine, safe='')}/drain"
+    path = _of_engine(engine, "drain")
     _tell_all(flags, _Call(path, f"{engine} is drained, and idle", awaited=engine))
 
 
@@ -89,10 +90,18 @@ def drain(engine: str, **flags: Any) -> None:
 @click.argument("engine")
 @options_of(Routers)
 def undrain(engine: str, **flags: Any) -> None:
-    """Give ENGINE requests again."""
-    _tell_all(
-        flags, _Call(f"admin/engines/{quote(engine, safe='')}/resume", f"{engine} is undrained")
-    )
+    """Give ENGINE requests again, unless it is stale."""
+    success = partial(_describe_engine, engine, "is undrained")
+    _tell_all(flags, _Call(_of_engine(engine, "resume"), success))
+
+
+@admin.command()
+@click.argument("engine")
+@options_of(Routers)
+def vouch(engine: str, **flags: Any) -> None:
+    """Declare that ENGINE holds its model's newest weights, so that it may serve."""
+    success = partial(_describe_engine, engine, "counts as holding the newest weights")
+    _tell_all(flags, _Call(_of_engine(engine, "vouch"), success))
 
 
 @admin.command("confirm-edit")
@@ -149,6 +158,22 @@ def unload(name: str, model: str | None, **flags: Any) -> None:
     _tell_all(flags, call)
 
 
+def _of_engine(engine: str, verb: str) -> str:
+    return f"admin/engines/{quote(engine, safe='')}/{verb}"
+
+
+def _rows_of(engine: str, document: Any) -> list[Any]:
+    """Those of that engine, or of that server's ranks, in a list of engines."""
+    rows = document["engines"]
+    return [row for row in rows if engine in (row["name"], row["name"].rpartition("@")[0])]
+
+
+def _describe_engine(engine: str, outcome: str, document: Any) -> str:
+    """Says so if the engine still gets no requests because it is stale."""
+    causes = [row["trouble"] for row in _rows_of(engine, document) if row["state"] == "stale"]
+    return f"{engine} {outcome}" + (f", but is stale: {causes[0]}" if causes else "")
+
+
 def _of_model(model: str | None, route: str) -> str:
     return f"admin/models/{quote(model, safe='')}{route}" if model else route.lstrip("/")
 
@@ -199,10 +224,7 @@ async def _make(call: _Call, session: aiohttp.ClientSession, router: str) -> Any
     url = URL(f"{router.rstrip('/')}/{call.path}", encoded=True)
     query = {} if call.model is None else {"model": call.model}
     document = await _ask(session, call.method, url.with_query(query), call.body)
-    while call.awaited and any(
-        engine["in_flight"] and call.awaited in (engine["name"], engine["name"].rpartition("@")[0])
-        for engine in document["engines"]
-    ):
+    while call.awaited and any(row["in_flight"] for row in _rows_of(call.awaited, document)):
         await asyncio.sleep(_LOOK_EVERY)
         document = await _ask(session, "GET", URL(router) / "admin/engines")
     return document

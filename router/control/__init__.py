@@ -1,1 +1,1 @@
-"""Changes what engines hold: adapters, weights and sleep, with one call for a whole model."""
+"""Follows and changes what engines hold: adapters, weights, pauses and sleep."""

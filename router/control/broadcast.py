@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..fleet.engine import Engine, State
@@ -13,11 +14,30 @@ from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import Pool
 
 ABSENT = (State.STARTING, State.DOWN, State.LISTING)
+READING_TIMEOUT = 10  # This is for a question that changes nothing, in seconds.
 _LONGEST_QUOTE = 500
 _NO_SUCH_ROUTE = (
     "it has no such route. vLLM has those for adapters with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, "
     "and the others with VLLM_SERVER_DEV_MODE=1"
 )
+
+
+@dataclass(frozen=True)
+class FleetCall:
+    """With no `model`, it is for the only one, or for the one that has the adapter."""
+
+    method: str
+    route: str
+    query: str = ""
+    body: bytes = b""
+    model: str | None = None
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        """Its body. One that is not a JSON object has none, and is left for engines to judge."""
+        with suppress(ValueError, TypeError, RecursionError):
+            return {**json.loads(self.body)}
+        return {}
 
 
 class Result(NamedTuple):
@@ -38,12 +58,12 @@ class Caller:
     """Calls servers with the router's key. A failure is a result, and never an exception."""
 
     pool: Pool
-    patience: float
+    timeout: float
 
     async def call(self, server: Engine, method: str, target: str, body: bytes = b"") -> Result:
         try:
             status, reply = await fetch(
-                self.pool, server, target, self.patience, method=method, body=body
+                self.pool, server, target, self.timeout, method=method, body=body
             )
         except (Unreachable, Died, TimeoutError) as error:
             return Result(server, error=str(error) or "it did not answer in time")
@@ -63,6 +83,10 @@ class Caller:
             return await self.call(server, method, target, body)
 
         return await asyncio.gather(*map(call, servers))
+
+    async def pass_on(self, call: FleetCall, servers: Iterable[Engine]) -> list[Result]:
+        target = call.route + (call.query and f"?{call.query}")
+        return await self.broadcast(servers, call.method, target, call.body)
 
 
 def report(results: Sequence[Result]) -> tuple[dict[str, Any], int]:

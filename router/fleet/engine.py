@@ -20,7 +20,7 @@ class State(StrEnum):
     LISTING = "listing"  # it passes its health check, and has been asked for its models
     UP = "up"
     DOWN = "down"
-    ASLEEP = "asleep"  # by its own gauge. It would queue requests, and run none.
+    ASLEEP = "asleep"  # by a `/sleep` or its own gauge. It would queue requests, and run none.
     STALE = "stale"  # it lacks the weights or an adapter that its peers have
     EJECTED = "ejected"  # it passes its health check, but not requests
     ON_TRIAL = "on-trial"  # after an ejection: one request at a time, until one succeeds
@@ -45,7 +45,10 @@ class Engine:
         self.is_drained = False  # by the operator
         self.holds = 0  # by those who are about to restart it, say. Requests wait for it meanwhile.
         self.lacks: dict[str, str] = {}  # what makes it stale, and why
-        self.is_paused = False  # with one of its models
+        self.is_frozen = False  # Its server has taken a `/pause`, so its requests stand still.
+        self.is_paused = False  # It is frozen, or the admin API has paused one of its models.
+        self.is_asleep = False  # This outlasts its state, so that it is still asleep when back up.
+        self.sleep_called_at = -inf  # A reading from before then cannot tell whether it sleeps.
         self.capacity: float = 0  # a hard limit, from its state and `--max-in-flight`
         self.in_flight = 0
         self.probed_at = inf  # when it was sent the probe that it has yet to answer

@@ -38,7 +38,7 @@ class Reading:
     block_size: int | None = None
     deferred: int | None = None
     tokens: int | None = None  # the sum of its dialect's `progress`
-    is_asleep: bool = False
+    is_asleep: bool | None = None
 
     @property
     def gauges(self) -> Gauges | None:
@@ -100,6 +100,7 @@ class Exposition:
             values = [each[name] for each in gauges if name in each]
             return combine(values) if values else None
 
+        awake = over_ranks("awake", max)
         caching = _label(ranks[0].config, "enable_prefix_caching", "True|False")
         return Reading(
             counts=_counts(dialect, ranks, is_caching_off=caching == b"False"),
@@ -115,7 +116,7 @@ class Exposition:
             block_size=_whole(_label(ranks[0].config, "block_size")),
             deferred=_whole(over_ranks("deferred", sum)),
             tokens=_whole(over_ranks("tokens", sum)),
-            is_asleep=over_ranks("awake", max) == 0,
+            is_asleep=None if awake is None else awake == 0,
         )
 
 

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 PROBE_TIMED_OUT = "its health check timed out"
 _LOOK_EVERY = 0.02
+_PASSING_PROBES = (State.UP, State.ASLEEP, State.STALE, State.EJECTED, State.ON_TRIAL)
 
 
 class Fleet:
@@ -113,7 +114,7 @@ class Fleet:
             for engine in self.ranks_of(server):
                 engine.lacks.pop(what, None)
                 engine.lacks |= {what: cause} if cause else {}
-                if engine.state in (State.UP, State.STALE, State.EJECTED, State.ON_TRIAL):
+                if engine.state in _PASSING_PROBES:
                     self.bring_up(engine)
 
     def set_paused(self, model: str, is_paused: bool) -> None:
@@ -123,10 +124,22 @@ class Fleet:
             for engine in self.engines:
                 self._update_capacity(engine)
 
-    def set_asleep(self, engine: Engine, is_asleep: bool) -> None:
-        if is_asleep and engine.state in (State.UP, State.EJECTED, State.ON_TRIAL):
-            self._move(engine, State.ASLEEP, "its metrics say that it sleeps")
-        elif not is_asleep and engine.state is State.ASLEEP:
+    def set_frozen(self, server: Engine, is_frozen: bool) -> None:
+        """Records whether the server itself is paused. Requests wait for it meanwhile."""
+        if server.is_frozen == is_frozen:
+            return
+        log.info("%s is %s", server.location.name, "paused" if is_frozen else "no longer paused")
+        with self.one_change():
+            for engine in self.ranks_of(server):
+                engine.is_frozen = is_frozen
+                self._update_capacity(engine)
+
+    def set_asleep(self, engine: Engine, is_asleep: bool | None) -> None:
+        """None stands for a reading that does not say, and changes nothing."""
+        if is_asleep is None or is_asleep == engine.is_asleep:
+            return
+        engine.is_asleep = is_asleep
+        if engine.state in _PASSING_PROBES:
             self.bring_up(engine)
 
     def eject(self, engine: Engine, cause: str) -> None:
@@ -137,8 +150,12 @@ class Fleet:
         self._move(engine, State.ON_TRIAL)
 
     def bring_up(self, engine: Engine) -> None:
-        cause = next(iter(engine.lacks.values()), "")
-        self._move(engine, State.STALE if cause else State.UP, cause)
+        if engine.is_asleep:
+            self._move(engine, State.ASLEEP, "it has been put to sleep")
+        elif cause := next(iter(engine.lacks.values()), ""):
+            self._move(engine, State.STALE, cause)
+        else:
+            self._move(engine, State.UP)
 
     def _add_holds(self, engines: Sequence[Engine], count: int) -> None:
         with self.one_change():
@@ -175,7 +192,7 @@ class Fleet:
 
     def _update_capacity(self, engine: Engine) -> None:
         models = engine.listing.models if engine.listing else ()
-        engine.is_paused = any(model in models for model in self.paused_models)
+        engine.is_paused = engine.is_frozen or any(model in models for model in self.paused_models)
         engine.capacity = (
             0 if engine.is_withdrawn or engine.is_paused else self._capacities.get(engine.state, 0)
         )

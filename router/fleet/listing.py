@@ -10,19 +10,22 @@ import msgspec
 
 from .dialects import OWNERS, Kind
 
+Model = frozenset[str]  # A base model is known by all of its names.
+
 
 @dataclass(eq=False)
 class Listing:
-    """Engines that list the same models share one. One that names none may serve any."""
+    """Engines that list the same models and paths share one. One that names none may serve any."""
 
     models: dict[str, bool] = field(default_factory=dict)  # each with whether it is an adapter
     needs_clients_key: bool = False
     kind: Kind | None = None
     context: int | None = None  # in tokens, for a prompt and its answer
+    paths: dict[str, str] = field(default_factory=dict)  # of vLLM's adapters, by their names
     body: bytes = b""  # the latest that one of them sent
 
     @cached_property
-    def bases(self) -> frozenset[str]:
+    def bases(self) -> Model:
         """Its models, less vLLM's adapters. vLLM refuses one that it lacks, or has it loaded."""
         is_vllm = self.kind == "vllm"
         return frozenset(name for name, adapter in self.models.items() if not (is_vllm and adapter))
@@ -38,6 +41,7 @@ class _Card(msgspec.Struct, gc=False):
 
     id: Any
     parent: Any = None
+    root: Any = None
     owned_by: Any = None
     max_model_len: Any = None
 
@@ -63,7 +67,10 @@ class Listings:
         kind = OWNERS.get(str(cards[0].owned_by)) if models else None
         lengths = (card.max_model_len for card in cards if type(card.max_model_len) is int)
         context = max(lengths, default=None)
-        key = kind, context, frozenset(models.items())
-        listing = self._known.setdefault(key, Listing(models, kind=kind, context=context))
+        adapters = [card for card in cards if card.parent] if kind == "vllm" else []
+        paths = {card.id: card.root for card in adapters if type(card.id) is type(card.root) is str}
+        key = kind, context, frozenset(models.items()), frozenset(paths.items())
+        new = Listing(models, kind=kind, context=context, paths=paths)
+        listing = self._known.setdefault(key, new)
         listing.body = body
         return listing

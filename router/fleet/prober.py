@@ -36,11 +36,13 @@ class Prober:
         settings: RouterSettings,
         keeps_clients_keys: Callable[[], bool],
         last_sign_of_life: Callable[[Engine], float],
+        prepare: Callable[[Engine, Listing], Awaitable[bool]],
     ) -> None:
-        # Both get a server's first rank, and its list as read and as sent. The second may change
-        # the server before the list counts, and then returns True.
-        self.on_listing: Callable[[Engine, Listing, bytes], None] = lambda *_: None
-        self.prepare: Callable[[Engine, Listing, bytes], Awaitable[bool]] | None = None
+        """`prepare` gets a server's first rank and its list, before that list counts.
+
+        It returns True if it changed the server, which is then listed again.
+        """
+        self._prepare = prepare
         self._fleet = fleet
         self._pool = pool
         self._path = settings.health_path
@@ -111,7 +113,10 @@ class Prober:
         with suppress(TimeoutError, Died):
             status = await self._list(ranks, _PATIENCE, may_prepare=True)
         if status != 200:
-            await self._record(ranks, Listing() if status in _NO_SUCH_ROUTE else ranks[0].listing)
+            listing = Listing() if status in _NO_SUCH_ROUTE else ranks[0].listing
+            if listing:
+                await self._prepare(ranks[0], listing)
+            await self._record(ranks, listing)
 
     async def _list(
         self, ranks: Sequence[Engine], patience: float, *, may_prepare: bool = False
@@ -120,10 +125,6 @@ class Prober:
         status, body = await fetch(self._pool, ranks[0], "/v1/models", patience)
         if status == 200:
             listing = self._listings.read(body)
-            if may_prepare and self.prepare and await self.prepare(ranks[0], listing, body):
-                return await self._list(ranks, patience)
-            await self._record(ranks, listing)
-            self.on_listing(ranks[0], listing, body)
         elif status not in _WANTS_A_KEY:
             return status
         elif "Authorization" in ranks[0].headers:
@@ -131,7 +132,10 @@ class Prober:
         elif self._keeps_clients_keys():
             raise _WrongKeyError("it wants a key; set --engine-api-key")
         else:
-            await self._record(ranks, Listing(needs_clients_key=True))
+            listing = Listing(needs_clients_key=True)
+        if may_prepare and await self._prepare(ranks[0], listing):
+            return await self._list(ranks, patience)
+        await self._record(ranks, listing)
         return 200
 
     async def _record(self, ranks: Sequence[Engine], listing: Listing | None) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 
 from ..upstream.call import fetch
@@ -86,6 +86,8 @@ class Scraper:
         exposition = Exposition(body if status == 200 else b"")
         for engine in ranks:
             reading = exposition.reading(engine.rank)
+            if began < engine.sleep_called_at:  # Its gauge may be from before that call.
+                reading = replace(reading, is_asleep=None)
             engine.kind = (engine.listing and engine.listing.kind) or reading.kind or engine.kind
             for listen in self.listeners:
                 listen(engine, reading)

@@ -40,7 +40,7 @@ class Judge:
 
     def on_gauges(self, engine: Engine, gauges: Gauges | None, now: float) -> None:
         self.records[engine].on_gauges(now, gauges)
-        is_asleep = bool(gauges and gauges.is_asleep)
+        is_asleep = gauges.is_asleep if gauges else None
         if is_asleep or engine.state is State.ASLEEP:  # so that it gets work as soon as it wakes
             self._ask_for_reading(engine, self.unit / 2)
         self.fleet.set_asleep(engine, is_asleep)

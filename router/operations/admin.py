@@ -12,8 +12,9 @@ from pydantic import ValidationError
 from ..clients.registry import ClientRegistry
 from ..config.address import EngineAddress
 from ..config.file import shown
-from ..control.calls import Control, FleetCall
-from ..fleet.engine import Engine, State
+from ..control.broadcast import FleetCall
+from ..control.calls import Control
+from ..fleet.engine import Engine
 from ..fleet.membership import Membership
 from ..http.errors import Refusal
 from ..http.routes import FLEET_CALLS
@@ -43,7 +44,7 @@ class Admin:
         membership: Membership,
         pool: Pool,
         clients: ClientRegistry,
-        control: Control | None,
+        control: Control,
         changeover: Changeover,
     ) -> None:
         self._fleet, self._dispatcher = scheduler.fleet, scheduler.dispatcher
@@ -53,7 +54,7 @@ class Admin:
         self._changeover = changeover
 
     async def answer(self, question: Question) -> Answer | Page:
-        if self._control and (fleet_call := self._as_fleet_call(question)):
+        if fleet_call := self._as_fleet_call(question):
             return await self._control.answer(fleet_call)
         if direct := _DIRECT.fullmatch(question.path):
             engine, is_paused = self._named(unquote(direct[1]))[0], self._dispatcher.is_paused
@@ -91,12 +92,10 @@ class Admin:
                 self._remove(name)
                 return self._list()
             case "POST", "engines", name, "drain" | "resume" as verb:
-                with self._fleet.one_change():
-                    for engine in self._named(name):
-                        self._fleet.set_drained(engine, verb == "drain")
-                server = self._fleet.ranks_of(self._named(name)[0])[0]
-                if self._control and verb == "resume" and server.state is State.STALE:
-                    await self._control.weights.vouch_for(server)
+                await self._set_drained(name, verb == "drain")
+                return self._list()
+            case "POST", "engines", name, "vouch":
+                await self._vouch_for(name)
                 return self._list()
             case "POST", "confirm-edit":
                 if not self._changeover.confirm():
@@ -151,6 +150,22 @@ class Admin:
             raise Refusal(409, "engine_is_a_rank", f"Drain this rank, or remove all of {server}.")
         log.info("The admin API removes %s", name)
         self._membership.remove(name)
+
+    async def _set_drained(self, name: str, is_drained: bool) -> None:
+        engines = self._named(name)
+        if not is_drained and any(engine.is_drained for engine in engines):
+            await self._control.inventory.refresh(self._server_of(name))
+        with self._fleet.one_change():
+            for engine in engines:
+                self._fleet.set_drained(engine, is_drained)
+
+    async def _vouch_for(self, name: str) -> None:
+        server = self._server_of(name)
+        log.info("The admin API vouches for the weights of %s", server.location.name)
+        await self._control.weights.vouch_for(server)
+
+    def _server_of(self, name: str) -> Engine:
+        return self._fleet.ranks_of(self._named(name)[0])[0]
 
     def _named(self, name: str) -> list[Engine]:
         if engines := [e for e in self._fleet.engines if name in (e.name, e.location.name)]:

@@ -36,7 +36,7 @@ class Changeover:
     scheduler: Scheduler
     membership: Membership
     clients: ClientRegistry
-    control: Control | None
+    control: Control
     publish: Callable[[], None]  # tells the data path of a change in `clients`
     client_timeout: float
     progress: Progress | None = None
@@ -77,11 +77,10 @@ class Changeover:
         return self.scheduler.judge.records[engine].served > since
 
     def holds_update(self, models: Collection[str]) -> bool:
-        return self.control is not None and self.control.weights.holds_update(models)
+        return self.control.weights.holds_update(models)
 
     def forget_weight_updates(self) -> None:
-        if self.control:
-            self.control.weights.forget()
+        self.control.weights.forget()
 
     async def retire(self, models: Collection[str]) -> None:
         """Refuses further requests for these, and returns when the earlier ones are answered."""

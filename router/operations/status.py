@@ -9,6 +9,7 @@ from typing import Any
 
 from ..clients.registry import ClientRegistry
 from ..clients.viewer import Viewer
+from ..control.inventory import Inventory
 from ..fleet.engine import Engine, State
 from ..fleet.membership import Membership
 from ..placement.policy import Reason
@@ -76,6 +77,7 @@ class Status:
     unapplied_edits: Callable[[], list[str]]
     changeover: Changeover
     membership: Membership
+    inventory: Inventory
     started: float = field(default_factory=lambda: time.monotonic())
 
     def document(self, viewer: Viewer) -> dict[str, Any]:
@@ -99,7 +101,7 @@ class Status:
             config_fault=config_fault,
             unapplied_edits=self.unapplied_edits(),
             change=change,
-            discovery_faults=self.membership.faults.values(),
+            discovery_faults=[*self.membership.faults.values(), *self.inventory.faults()],
         )
         return {
             "ready": self.is_ready(),

@@ -13,7 +13,7 @@ class Gauges(NamedTuple):
     hits_out_of_order: bool = False  # a cached image saves its work wherever it is in a prompt
     deferred: int = 0  # of those that wait, for something other than a seat
     tokens: int | None = None  # a counter that rises while it works, and not only as requests end
-    is_asleep: bool = False
+    is_asleep: bool | None = None
 
     @property
     def queued(self) -> int:

@@ -15,7 +15,9 @@ from ..clients.keyring import Keyring
 from ..clients.registry import ClientRegistry
 from ..config.settings import RouterSettings
 from ..config.tls import towards_clients, towards_engines
+from ..control.broadcast import Caller
 from ..control.calls import Control
+from ..control.inventory import Inventory
 from ..datapath.acceptor import listen
 from ..datapath.handler import DataPath
 from ..fleet.fleet import Fleet
@@ -105,30 +107,29 @@ class Router:
     async def _assemble(self, stack: AsyncExitStack, pool: Pool) -> OwnRoutes:
         settings, fleet, clients = self._settings, self.fleet, self._clients
         scraper = stack.enter_context(closing(Scraper(fleet, pool)))
+        caller = Caller(pool, settings.request_timeout)
+        # An operator who has set no admin key does not expect a router to change engines.
+        inventory = Inventory(fleet, caller, may_change_engines=lambda: clients.has_admin_key)
+        stack.callback(inventory.close)
         prober = Prober(
             fleet,
             pool,
             settings,
             keeps_clients_keys=lambda: clients.requires_key,
             last_sign_of_life=lambda engine: scheduler.judge.records[engine].last_sign_of_life,
+            prepare=inventory.prepare,
         )
         stack.callback(prober.close)
         scheduler = Scheduler(settings, fleet, pool, scraper.ask_for_reading, prober.relist)
         dispatcher, caches = scheduler.dispatcher, FleetCacheStats(fleet)
         services = Services(scheduler, History(caches.fleet_total))
         stack.callback(supervise("status", partial(_look, services, scheduler.judge.unit)).cancel)
-        scraper.listeners += [caches.record, services.on_reading]
+        scraper.listeners += [caches.record, services.on_reading, inventory.on_reading]
         scraper.listeners.append(lambda engine, new: scheduler.on_gauges(engine, new.gauges))
         scraper.on_fresh_reading = lambda engine, new: dispatcher.read_gauges(engine, new.gauges)
         metrics = Metrics(scheduler, caches, services, self._config_fault)
 
-        # An operator who has set no admin key does not expect a router to change engines.
-        control = (
-            Control(fleet, pool, prober, settings.request_timeout) if settings.admin_key else None
-        )
-        if control:
-            stack.callback(control.close)
-            scraper.listeners.append(control.on_reading)
+        control = stack.enter_context(closing(Control(fleet, caller, inventory, prober.relist)))
 
         def publish() -> None:
             if self._front:
@@ -170,6 +171,7 @@ class Router:
             unapplied_edits=lambda: self._reloader.unapplied if self._reloader else [],
             changeover=self.changeover,
             membership=membership,
+            inventory=inventory,
         )
         admin = Admin(scheduler, membership, pool, clients, control, self.changeover)
         return OwnRoutes(scheduler, clients, pool, admin, status, metrics, lambda: self.ready)

@@ -15,7 +15,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/weight_info":
             return self.answer({"weight_version": self.server.version})
         adapters = ({"id": name, "parent": self.server.model} for name in self.server.adapters)
-        return self.answer({"object": "list", "data": [{"id": self.server.model}, *adapters]})
+        base = {"id": self.server.model, "owned_by": "vllm"}
+        return self.answer({"object": "list", "data": [base, *adapters]})
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "{}")

@@ -9,7 +9,8 @@ from tests.bodies import chat
 from tests.ports import free_port
 from tests.router.conftest import rig as rig
 from tests.router.rig import ADMIN_KEY, placed
-from tests.router.test_fleet_calls import start as start_vllm
+from tests.router.trainable import start as start_vllm
+from tests.router.trainable import state_of, update
 from tests.waiting import until
 
 
@@ -79,3 +80,17 @@ async def test_adapters_are_loaded_listed_and_unloaded_through_routers_that_shar
     engines[1].refuses = ["/v1/load_lora_adapter"]
     result = await admin("adapters", "load", "a", "/loras/a", routers=urls[:1])
     assert (result.exit_code, result.stdout.split(": ", 1)[1]) == (1, "FAILED: e1: no memory\n")
+
+
+async def test_undrain_says_that_an_engine_is_stale_and_only_vouch_ends_that(rig):
+    restarted, _ = await start_vllm(rig, "mm")
+    urls = [rig.router.url]
+    await update(rig, 1)
+    await admin("drain", "e0", routers=urls)
+    restarted.reset()
+    result = await admin("undrain", "e0", routers=urls)
+    assert "e0 is undrained, but is stale: it lacks the last weight update" in result.stdout
+    result = await admin("vouch", "e0", routers=urls)
+    assert result.stdout.endswith("e0 counts as holding the newest weights\n")
+    assert await state_of(rig, 0) == "up"
+    assert (await admin("vouch", "e9", routers=urls)).exit_code == 1

@@ -99,6 +99,8 @@ class FakeEngine:
             return web.Response(status=self.health)
         if request.path == "/metrics":
             return web.Response(text=self.metrics)
+        if request.path in ("/weight_info", "/is_paused"):  # as vLLM, outside its development mode
+            return web.Response(status=404)
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         if request.path == "/v1/models":

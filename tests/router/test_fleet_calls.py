@@ -1,123 +1,31 @@
 """Calls that were written for one vLLM server, made on all of a model's."""
 
 import asyncio
-import json
 import os
 from base64 import b64encode
 
 import pytest
-from aiohttp import web
 
 from limpet.router.http.routes import FLEET_CALLS
-from tests.bodies import chat, image
-from tests.router.rig import ADMIN_KEY, CHAT, FakeEngine, in_both_modes
+from tests.bodies import chat
+from tests.router.rig import ADMIN_KEY, CHAT, in_both_modes
+from tests.router.trainable import (
+    LOAD,
+    UNLOAD,
+    add,
+    answers,
+    call,
+    join,
+    load,
+    restart,
+    start,
+    state_of,
+    status_of,
+    stop_router,
+    until_state,
+    until_states,
+)
 from tests.waiting import until
-
-LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
-
-
-class Vllm(FakeEngine):
-    """Keeps adapters, weights and sleep as vLLM does."""
-
-    def __init__(self, name, model="m"):
-        super().__init__(name)
-        self.models, self.answer, self.refuses, self.lives = [model], self.serve, (), 0
-        self.gate = asyncio.Event()
-        self.gate.set()
-
-    async def boot(self):
-        self.paths, self.weights, self.lives = {}, 0, self.lives + 1
-        self.set_awake(1)
-        return await self.start()
-
-    def set_awake(self, awake):
-        self.metrics = (
-            f"process_start_time_seconds {self.lives}\nvllm:num_requests_running 0\n"
-            f'vllm:engine_sleep_state{{sleep_state="awake"}} {awake}\n'
-        )
-
-    def bodies(self, route):
-        return [json.loads(each.body) for each in self.received if each.target == route]
-
-    async def _handle(self, request):
-        if request.path != "/v1/models":
-            return await super()._handle(request)
-        base = self.models[0]
-        cards = [{"id": name, "root": path, "parent": base} for name, path in self.paths.items()]
-        return web.json_response({"data": [{"id": base, "owned_by": "vllm"}, *cards]})
-
-    async def serve(self, request):
-        body = json.loads(self.received[-1].body or "{}")
-        name = body.get("lora_name") or body.get("model")
-        if request.path in self.refuses:
-            return refusal(500, "no memory")
-        if request.path in (CHAT, LOAD):
-            await self.gate.wait()
-        if request.path == LOAD:
-            if name in self.paths and not body.get("load_inplace"):
-                return refusal(400, "already loaded")
-            if not (body["lora_path"].startswith("/") or body["lora_path"] == "org/on-hub"):
-                return refusal(404, "no such adapter")
-            self.paths[name] = body["lora_path"]
-            return web.Response(text="Success")
-        if request.path in (CHAT, UNLOAD) and name not in (*self.models, *self.paths):
-            return refusal(404, "not found")
-        if request.path == UNLOAD:
-            del self.paths[name]
-        elif request.path in ("/sleep", "/wake_up"):
-            self.set_awake(int(request.path == "/wake_up"))
-        self.weights = body.get("update_info", self.weights)
-        held = {"adapter": self.paths.get(name), "weights": self.weights}
-        return web.json_response({"engine": self.name, "world_size": 2, "results": [1]} | held)
-
-
-def refusal(status, message):
-    return web.json_response({"error": {"message": message}}, status=status)
-
-
-async def add(rig, name, model="m"):
-    rig.callback((engine := await Vllm(name, model).boot()).kill)
-    return engine
-
-
-async def start(rig, models="mmm", **settings):
-    rig.engines = [await add(rig, f"e{n}", model) for n, model in enumerate(models)]
-    rig.router = await rig.new_router(admin_key=ADMIN_KEY, **settings)
-    return rig.engines
-
-
-async def call(rig, path, body=None, key=ADMIN_KEY):
-    method = FLEET_CALLS.get(path, "POST")
-    async with rig.client.request(method, path, json=body, headers={"x-api-key": key}) as reply:
-        return reply.status, await reply.json()
-
-
-def load(path="/loras/a", **more):
-    return {"lora_name": "a", "lora_path": path} | more
-
-
-async def answers(rig, model="m"):
-    replies = [await rig.post(chat(image(seed), model=model)) for seed in range(24)]
-    assert {reply.status for reply in replies} == {200}
-    return [await reply.json() for reply in replies]
-
-
-async def state_of(rig, number):
-    engines = (await rig.admin("GET", "engines"))[1]["engines"]
-    return sorted(engines, key=lambda engine: engine["name"])[number]["state"]
-
-
-async def until_state(rig, number, state):
-    async def holds():
-        return await state_of(rig, number) == state
-
-    await until(holds)
-
-
-async def restart(rig, number):
-    rig.engines[number].kill()
-    await until_state(rig, number, "down")
-    await rig.engines[number].boot()
 
 
 @in_both_modes
@@ -198,13 +106,14 @@ async def test_an_engine_that_restarts_has_the_adapters_before_any_request(rig, 
 
 
 async def test_one_that_joins_gets_them_but_those_found_running_are_left_alone(rig):
-    rig.engines = [await add(rig, name) for name in ("e0", "e1")]
-    rig.engines[0].paths["a"] = "/by/hand"
+    first, second = await start(rig, "mm")
+    await call(rig, LOAD, load())
+    await stop_router(rig)
+    second.paths.clear()
     await rig.new_router(admin_key=ADMIN_KEY)
-    joiner = await add(rig, "e2")
-    await rig.admin("POST", "engines", json={"url": f"127.0.0.1:{joiner.port}", "name": "e2"})
+    joiner = await join(rig, "e2")
     await rig.until_healthy(3)
-    assert (rig.engines[1].paths, joiner.paths) == ({}, {"a": "/by/hand"})
+    assert (second.paths, joiner.paths) == ({}, first.paths)
 
 
 @pytest.mark.parametrize("fault", ["refuses", "is out of reach"])
@@ -232,63 +141,12 @@ async def test_an_engine_that_joins_during_a_slow_replacement_serves_and_then_ge
     first.gate.clear(), slow.gate.clear()
     replacing = asyncio.create_task(call(rig, LOAD, load("/new", load_inplace=True)))
     await until(lambda: slow.open_requests)
-    joiner = await add(rig, "e2")
-    await rig.admin("POST", "engines", json={"url": f"127.0.0.1:{joiner.port}", "name": "e2"})
+    joiner = await join(rig, "e2")
     await rig.until_healthy(3)
     first.gate.set(), slow.gate.set()
     await replacing
     assert {each["adapter"].rstrip("/.") for each in await answers(rig, "a")} == {"/new"}
     await until(lambda: joiner.paths == first.paths)
-
-
-async def update(rig, version):
-    await call(rig, "/start_weight_update")
-    await call(rig, "/update_weights", {"update_info": version})
-    return await call(rig, "/finish_weight_update")
-
-
-@pytest.mark.parametrize("fault", ["misses a part", "restarts", "restarts unseen", "joins"])
-async def test_an_engine_without_the_latest_weights_gets_no_traffic(rig, fault):
-    engines = await start(rig, "mm")
-    engines[1].refuses = ["/update_weights"] * (fault == "misses a part")
-    await update(rig, 1)
-    if fault == "restarts":
-        await restart(rig, 1)
-    elif fault == "restarts unseen":
-        engines[1].weights, engines[1].lives = 0, 2
-        engines[1].set_awake(1)
-    elif fault == "joins":
-        joiner = await add(rig, "e2")
-        await rig.admin("POST", "engines", json={"url": f"127.0.0.1:{joiner.port}", "name": "e2"})
-    await until_state(rig, -1, "stale")
-    assert {each["weights"] for each in await answers(rig)} == {1}
-    status = await (await rig.client.get("/status.json")).json()
-    assert "the last weight update, and waits for the next" in " ".join(status["causes"])
-
-    engines[1].refuses = ()
-    assert (await update(rig, 2))[0] == 200
-    assert await state_of(rig, -1) == "up"
-
-
-async def test_an_engine_that_was_only_out_of_reach_or_is_vouched_for_serves(rig):
-    engines = await start(rig, "mm")
-    await call(rig, "/collective_rpc", {"method": "reload_weights"})
-    engines[0].kill()
-    await until_state(rig, 0, "down")
-    await engines[0].start()
-    await until_state(rig, 0, "up")
-    await restart(rig, 0)
-    await until_state(rig, 0, "stale")
-    await rig.admin("POST", "engines/e0/resume")
-    assert await state_of(rig, 0) == "up"
-
-
-async def test_an_update_that_every_engine_refuses_changes_nothing(rig):
-    for engine in await start(rig, "mm"):
-        engine.refuses = ["/update_weights"]
-    assert (await call(rig, "/update_weights", {"update_info": 1}))[0] == 500
-    await restart(rig, 0)
-    await until_state(rig, 0, "up")
 
 
 async def test_a_trainer_sees_one_server_with_all_the_gpus(rig):
@@ -300,19 +158,100 @@ async def test_a_trainer_sees_one_server_with_all_the_gpus(rig):
     assert [each.bodies(route)[0]["init_info"]["rank_offset"] for each in engines] == [1, 3, 5]
 
 
-async def test_sleep_lets_running_requests_finish_and_holds_new_ones(rig):
-    [engine] = await start(
-        rig, "m", queue_timeout=0, health_interval=600, speed=0.01
-    )  # no gauge helps
-    engine.gate.clear()
-    running = rig.post_soon(chat(model="m"))
-    await until(lambda: engine.open_requests)
-    sleeping = asyncio.create_task(call(rig, "/sleep?level=2"))
-    await rig.until_metric("limpet_engine_drained", 1)
-    held = rig.post_soon(chat(model="m"))
-    await rig.until_metric("limpet_queued_requests", 1)
-    engine.gate.set()
-    assert ((await running).status, (await sleeping)[0]) == (200, 200)
-    await call(rig, "/wake_up")
-    assert (await held).status == 200
-    assert [each.target for each in engine.received] == [CHAT, "/sleep?level=2", "/wake_up", CHAT]
+async def adapters_answering(rig):
+    return {each["adapter"].rstrip("/.") for each in await answers(rig, "a")}
+
+
+@pytest.mark.parametrize("admin_key", [ADMIN_KEY, None])
+@pytest.mark.parametrize("source", ["the router", "--lora-modules"])
+async def test_a_new_router_tells_which_load_of_an_adapter_is_newer(rig, admin_key, source):
+    rig.engines = lagging, other = [await add(rig, name) for name in ("e0", "e1")]
+    if source == "--lora-modules":
+        lagging.paths["a"] = other.paths["a"] = "/old"
+    rig.router = await rig.new_router(admin_key=ADMIN_KEY)
+    if source == "the router":
+        await call(rig, LOAD, load("/old"))
+    lagging.kill()
+    await call(rig, LOAD, load("/new", load_inplace=True))
+    await stop_router(rig)
+    await lagging.start()
+    lagging.received.clear()
+    await rig.new_router(healthy=2 if admin_key else 1, admin_key=admin_key)
+    assert await adapters_answering(rig) == {"/new"}
+    if admin_key:
+        assert lagging.paths == other.paths
+    else:
+        await until_states(rig, "stale", "up")
+        assert not lagging.received
+
+
+async def test_engines_that_restart_with_other_adapters_keep_them(rig):
+    rig.engines = [await add(rig, name) for name in ("e0", "e1")]
+    for engine in rig.engines:
+        engine.paths = {"a": "/old", "removed": "/removed"}
+    await rig.new_router(admin_key=ADMIN_KEY)
+    await restart(rig, 0, a="/new")
+    await rig.until_healthy(2)
+    status = await status_of(rig)
+    assert status["verdict"] == "degraded"
+    assert "e0 and e1 hold different versions of the adapter 'a'" in status["causes"][0]
+    await restart(rig, 1, a="/new")
+    await rig.until_healthy(2)
+    assert [engine.paths for engine in rig.engines] == [{"a": "/new"}] * 2
+    assert not any("different versions" in cause for cause in (await status_of(rig))["causes"])
+
+
+async def test_a_load_outlasts_the_flag_that_it_replaced_but_not_a_new_one(rig):
+    rig.engines = first, second = [await add(rig, name) for name in ("e0", "e1")]
+    first.paths["a"] = second.paths["a"] = "/flag"
+    await rig.new_router(admin_key=ADMIN_KEY)
+    await call(rig, LOAD, load("/loaded", load_inplace=True))
+    await restart(rig, 0, a="/flag")
+    await rig.until_healthy(2)
+    assert first.paths == second.paths
+
+    await restart(rig, 0, a="/newer-flag")
+    await rig.until_healthy(2)
+    joiner = await join(rig, "e2")
+    await rig.until_healthy(3)
+    assert (first.paths, joiner.paths) == ({"a": "/newer-flag"}, {})
+
+
+@pytest.mark.parametrize("through", ["this router", "another router"])
+async def test_an_unloaded_adapter_is_not_brought_back_by_an_engine_that_was_away(rig, through):
+    engine, away = await start(rig, "mm")
+    await call(rig, LOAD, load())
+    await engine.until_asked("/v1/models")
+    away.kill()
+    await until_state(rig, 1, "down")
+    if through == "this router":
+        await call(rig, UNLOAD, {"lora_name": "a"})
+    else:
+        engine.paths.clear()
+        await engine.until_asked("/v1/models", 4)
+    await away.start()
+    await rig.until_healthy(2)
+    await restart(rig, 0)
+    await rig.until_healthy(2)
+    assert engine.paths == away.paths == {}
+
+
+async def test_a_restart_between_two_probes_is_not_taken_for_an_unload(rig):
+    [engine] = await start(rig, "m")
+    await call(rig, LOAD, load())
+    await engine.until_asked("/v1/models")
+    before = engine.paths
+    engine.reset()
+    await until(lambda: engine.paths == before)
+
+
+async def test_two_routers_do_not_undo_each_others_loads(rig):
+    engines = await start(rig, "mm")
+    clients = [rig.client]
+    await rig.new_router(admin_key=ADMIN_KEY)
+    clients.append(rig.client)
+    for number, path in enumerate(["/one", "/two", "org/on-hub", "/three"]):
+        rig.client = clients[number % 2]
+        assert (await call(rig, LOAD, load(path, load_inplace=True)))[0] == 200
+        await engines[0].until_asked("/v1/models", 8)
+        assert {engine.paths["a"].rstrip("/.") for engine in engines} == {path}
