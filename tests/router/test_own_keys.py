@@ -117,6 +117,9 @@ async def test_keys_can_be_added_and_removed_but_no_edit_opens_the_router(rig, f
     await rig.start(1, config=file)
     file.write_text(f"engines: []\nadmin_key: {ADMIN}")
     await until(lambda: admin_answers(200))
+    password = {"Authorization": basic(f"trainer:{ADMIN}")}
+    assert (await rig.post(b"", "/reset_prefix_cache", headers=password)).status == 200
+    assert "Authorization" not in rig.engines[0].received[-1].headers
     file.write_text("engines: []")
     await until(lambda: admin_answers(404))
     await rig.post(chat(), headers=bearer(ADMIN))  # which another router may still accept
