@@ -248,4 +248,7 @@ async def _comes_up(url: str, process: asyncio.subprocess.Process, patience: flo
 
 def sped_up(speed: float) -> list[str]:
     """The flags that make Limpet keep pace with a clock that runs this many times as fast."""
-    return [f"--speed={speed}", f"--health-interval={RouterSettings().health_interval / speed}"]
+    return [
+        f"--timer-speed={speed}",
+        f"--health-interval={RouterSettings().health_interval / speed}",
+    ]

@@ -5,6 +5,7 @@ workers the same calls cross a socket, so no record here holds a body or a conne
 """
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from multidict import CIMultiDict
@@ -39,6 +40,7 @@ class Arrival:
     peer: str | None
     stored_response: str | None  # the id in its path
     has_our_key: bool  # which must not reach an engine
+    former_client: str | None  # whose key it carries, if an edit has removed that
 
 
 class Contents(NamedTuple):
@@ -49,6 +51,7 @@ class Contents(NamedTuple):
     demand: Demand | None = None
     opening: Opening | None = None
     adapters: tuple[str | None, ...] = ()
+    alias: str | None = None  # the name that its client wrote, if `hints.model` has replaced it
 
 
 class Order(NamedTuple):
@@ -62,6 +65,15 @@ class Order(NamedTuple):
     reason: str = ""
     turn: Priority = Priority.NORMAL  # its place in the engine's own queue
     wants_copy: bool = False  # for an engine on trial, if the request proves sound
+    attempt: int = 0  # its number, since a hedged request has two at once
+    model: str | None = None  # the name that the body must carry
+
+
+class Step(Enum):
+    """What follows a fault, other than a new `Order`."""
+
+    RELAY = auto()  # the engine's reply goes to the client as it is
+    DROP = auto()  # this attempt is over, and the request's other attempt goes on
 
 
 class Fault(NamedTuple):
@@ -72,8 +84,8 @@ class Fault(NamedTuple):
         "died",  # the engine hung up with no reply
         "cut",  # it hung up part-way through one
         "timeout",
-        "recalled",
-        "comments",  # its stream has had nothing else, for as long as they can be held back
+        "stuck",  # it stays open, and the request wants a second attempt beside it
+        "aborted",  # by the router
         "busy",
         "cache_miss",
         "too_long",  # for that engine's context
@@ -149,8 +161,11 @@ class Stream(Protocol):
     def is_backed_up(self) -> bool:
         """Whether it waits for a client that reads slowly."""
 
-    def recall(self, is_answered: bool) -> None:
-        """Gives the attempt up, unless its reply has begun and the scheduler has yet to hear."""
+    def hedge(self, attempt: int) -> None:
+        """Starts a second attempt beside this one. It does nothing if the reply has begun."""
+
+    def abort(self, attempt: int, is_answered: bool) -> None:
+        """Ends this attempt. It does nothing if the reply began after the scheduler decided."""
 
 
 class Room(Protocol):
@@ -177,7 +192,7 @@ class Scheduling(Protocol[Handle]):
     and the last, `finished` gives back all that it held.
     """
 
-    async def arrived(self, arrival: Arrival, stream: Stream) -> Handle: ...
+    async def arrived(self, arrival: Arrival) -> Handle: ...
 
     async def admit(self, request: Handle, is_short_of_sockets: bool) -> None:
         """Before the body is read. Only a named client's request, or one in a crowd, need ask."""
@@ -187,19 +202,14 @@ class Scheduling(Protocol[Handle]):
     async def may_spool(self, request: Handle, model: str | None, size: int) -> bool:
         """Whether its body had better wait in a file, so that other models' can be read."""
 
-    async def wait_for_aliases(self, request: Handle) -> None:
-        """Returns once it is known what they stand for, and the data path has been told."""
-
-    async def place(self, request: Handle, contents: Contents) -> Order:
+    async def place(self, request: Handle, contents: Contents, stream: Stream) -> Order:
         """Waits for its turn and a slot."""
 
-    async def failed(self, request: Handle, fault: Fault) -> bool:
-        """True to `move` it. False to pass the engine's reply on, if the fault came with one."""
+    async def retry(self, request: Handle, attempt: int, fault: Fault) -> Order | Step:
+        """Decides what follows a fault and, if that is another attempt, waits for its slot."""
 
-    async def move(self, request: Handle) -> Order: ...
-
-    def answered(self, request: Handle, status: int, response_id: str | None) -> None:
-        """Its reply is about to be relayed, so no further attempt can follow."""
+    def answered(self, request: Handle, attempt: int, status: int, response_id: str | None) -> None:
+        """That attempt's reply is about to be relayed. Any other attempt has been closed."""
 
     def finished(self, request: Handle, outcome: Outcome) -> None: ...
 

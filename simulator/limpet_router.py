@@ -36,6 +36,7 @@ _ARRIVAL = Arrival(
     peer=None,
     stored_response=None,
     has_our_key=False,
+    former_client=None,
 )
 
 
@@ -44,7 +45,10 @@ class _Unwatched:
 
     output, is_backed_up = 0, False
 
-    def recall(self, is_answered: bool) -> None:
+    def hedge(self, attempt: int) -> None:
+        raise NotImplementedError
+
+    def abort(self, attempt: int, is_answered: bool) -> None:
         raise NotImplementedError
 
 
@@ -87,17 +91,17 @@ class LimpetRouter(RouterModel):
         scheduler, hints = self._scheduler, request.hints
         if hints.previous_response:  # no simulated engine can be asked whether it has that
             hints = replace(hints, previous_response=None)
-        handle = await scheduler.arrived(_ARRIVAL, _Unwatched())
+        handle = await scheduler.arrived(_ARRIVAL)
         handle.arrived = time.monotonic()
-        order = await scheduler.place(handle, Contents(hints))
+        order = await scheduler.place(handle, Contents(hints), _Unwatched())
 
         def on_first_token() -> None:
             if hints.is_streamed:
-                scheduler.answered(handle, 200, None)
+                scheduler.answered(handle, order.attempt, 200, None)
 
         def on_end() -> None:
             if not hints.is_streamed:
-                scheduler.answered(handle, 200, None)
+                scheduler.answered(handle, order.attempt, 200, None)
             usage = None if hints.is_streamed else Usage(request.prompt_tokens)
             scheduler.finished(handle, Outcome("", 200, Relayed(usage)))
 

@@ -43,7 +43,7 @@ class Reader:
             "LIMPET_PORT": str(self.port),
             "LIMPET_ROUTER": self.url,
             "LIMPET_HEALTH_INTERVAL": "0.1",
-            "LIMPET_SPEED": "20",
+            "LIMPET_TIMER_SPEED": "20",
             "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7",
         }
 

@@ -24,15 +24,18 @@ class Client:
         """Whether any request could be entitled to go before one of its own at that priority."""
         return self.has_rivals or priority is not self.priority or priority is Priority.LOW
 
-    def may_use(self, model: str | None) -> bool:
-        """A request that names no model could reach any, so it needs a key for all."""
-        if self.models is None or model in self.models:
+    def may_use(self, model: str | None, alias: str | None = None) -> bool:
+        """A request that names no model could reach any, so it needs a key for all.
+
+        `alias` is the name by which it asked, and a key that lists that may use its model.
+        """
+        if self.models is None or model in self.models or alias in self.models:
             return True
         # Ollama lists `eye` as `eye:latest`.
         return model is not None and model.removesuffix(":latest") in self.models
 
-    def require_model(self, model: str | None) -> None:
-        if not self.may_use(model):
+    def require_model(self, model: str | None, alias: str | None = None) -> None:
+        if not self.may_use(model, alias):
             raise model_not_allowed(self.models or ())
 
     def require_response(self, response_id: str) -> None:

@@ -20,14 +20,16 @@ class ClientRegistry:
         self.requires_key = False
         self.has_named = False
         self.aliases = settings.aliases  # here, since they change what a client may use
-        self.are_aliases_moving = False
+        self.known_aliases = self.aliases  # those, and any that an edit is about to add
         self._coming: dict[str, str] = {}
         # Each is made when its key is first used, so that a change takes no time for each client.
         self._clients: dict[bytes, Client] = {}
         # These two also cover keys that were replaced, which other routers may still accept.
         self._operators_ever: set[bytes] = set()
         self._key_lengths: set[int] = set()
-        self.set_keys(Keyring(settings))
+        self._former: dict[bytes, str] = {}  # whose key each was, before an edit removed it
+        self._keyring = Keyring(settings)
+        self.set_keys(self._keyring)
         self.requires_key |= bool(settings.clients)  # whose keys are yet to be read
 
     @property
@@ -35,6 +37,8 @@ class ClientRegistry:
         return self._keyring.admin is not None
 
     def set_keys(self, keyring: Keyring) -> None:
+        earlier = self._keyring.holders
+        self._former |= {key: earlier[key].name for key in earlier.keys() - keyring.holders}
         self._keyring = keyring
         self._clients = {}
         self._operators_ever |= keyring.operators
@@ -43,7 +47,7 @@ class ClientRegistry:
         self.requires_key |= keyring.asks_for_key
         # For good, since the engines still hold the things of a client that has been removed.
         self.has_named |= bool(keyring.names)
-        if self.requires_key and not keyring.holders:
+        if self.refuses_everyone:
             log.warning(
                 "No client is listed, so all are refused. "
                 "To ask for no key, leave out `api_key` and `clients`, and start the router again"
@@ -52,9 +56,17 @@ class ClientRegistry:
     def set_aliases(self, aliases: dict[str, str], coming: dict[str, str] | None = None) -> None:
         """While other aliases are `coming`, a key with an alias may use either of its models."""
         self.aliases = aliases
-        self.are_aliases_moving = coming is not None
+        self.known_aliases = (coming or {}) | aliases
         self._coming = coming or {}
         self._clients = {}
+
+    @property
+    def refuses_everyone(self) -> bool:
+        return self.requires_key and not self._keyring.holders
+
+    def former_holder(self, headers: MultiMapping[str]) -> str | None:
+        """Tells a client that an edit has shut out from a stranger."""
+        return next(filter(None, map(self._former.get, offered_digests(headers))), None)
 
     def identify(self, headers: MultiMapping[str]) -> Client:
         """Raises a Refusal if a key is required, and theirs is nobody's."""

@@ -113,7 +113,7 @@ class RouterSettings(BaseModel):
     health_interval: float = Field(
         default=2, gt=0, description="Seconds between health probes of an engine."
     )
-    speed: float = Field(
+    timer_speed: float = Field(
         default=1,
         ge=0.001,
         description="Runs the router's own timers this many times as fast, for benchmarks.",

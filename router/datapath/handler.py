@@ -53,7 +53,7 @@ class DataPath(Listener, Generic[Handle]):
     ) -> None:
         super().__init__(settings, sockets, count_engines)
         self._scheduler, self._ask, self._clients, self._pool = scheduler, ask, clients, pool
-        self._forwarder = Forwarder(settings, scheduler, pool, lambda: self._clients.aliases)
+        self._forwarder = Forwarder(settings, scheduler, pool)
         self._page = StatusPage()
         self._paths = INFERENCE_PATHS.union(settings.extra_path)
         self._origins = settings.allowed_origins
@@ -85,16 +85,19 @@ class DataPath(Listener, Generic[Handle]):
                 refuse_foreign_pages(request, self._origins)
             if self._is_for_an_engine(exchange):
                 try:
-                    aliases = None if self._clients.are_aliases_moving else self._clients.aliases
                     self._identify(exchange)
                     asked = request.headers.get(PRIORITY)
                     exchange.priority = exchange.client.grant_priority(asked)
+                except Refusal:
+                    exchange.former_client = self._clients.former_holder(request.headers)
+                    raise
                 finally:  # one that is refused here is counted too
                     arrival = _arrival(exchange, self._clients)
-                    handle = await self._scheduler.arrived(arrival, exchange)
+                    handle = await self._scheduler.arrived(arrival)
                 self._check_rights(exchange)
                 if (is_short := self.is_nearly_full) or exchange.client.scope:
                     await self._scheduler.admit(handle, is_short)
+                aliases = self._clients.known_aliases
                 return await self._forwarder.forward(exchange, handle, arrival.headers, aliases)
             return _described(await self._answer(exchange), exchange)
         except Refusal as error:
@@ -204,6 +207,7 @@ def _arrival(exchange: Exchange, clients: ClientRegistry) -> Arrival:
         request.remote,
         exchange.stored_response,
         exchange.has_our_key,
+        exchange.former_client,
     )
 
 

@@ -10,7 +10,7 @@ from multidict import CIMultiDictProxy
 from ..config.settings import MIB, RouterSettings
 from ..http.codings import BROKEN_CODING, DECODER_MEMORY, Decoder, decoders_for
 from ..http.errors import Refusal
-from ..media.aliases import resolve_alias
+from ..media.aliases import model_of, rename_model
 from ..media.hints import RoutingHints, read_hints
 from ..media.multipart import is_form
 from ..media.skeleton import Buffer, Skeleton
@@ -38,12 +38,16 @@ class Inspector:
 
     async def rename(
         self, given: Headers, body: Buffer, reservation: Room, aliases: Mapping[str, str]
-    ) -> bytes | None:
-        """A plain copy that names the real model, if the body names an alias."""
+    ) -> tuple[str, bytes] | None:
+        """If the body names an alias: that, and a plain copy that names the real model."""
 
-        def resolve(skeleton: Skeleton, content_type: str, _: str | None) -> bytes | None:
+        def resolve(
+            skeleton: Skeleton, content_type: str, _: str | None
+        ) -> tuple[str, bytes] | None:
+            if (alias := model_of(skeleton, content_type)) not in aliases:
+                return None
             try:
-                return resolve_alias(skeleton, content_type, aliases)
+                return alias, rename_model(skeleton.body, content_type, alias, aliases[alias])
             except ValueError as error:
                 message = f"The body names an alias, but {error}."
                 raise Refusal(400, "unreadable_body", message) from None
@@ -52,7 +56,7 @@ class Inspector:
         if plain := await self._inflate(given, body, reservation):
             renamed = await self._parse(resolve, given, plain, reservation)
         # The copy is made before it is counted, or every body would have to reserve twice its size.
-        await reservation.grow_to(size := len(renamed) if renamed else size)
+        await reservation.grow_to(size := len(renamed[1]) if renamed else size)
         reservation.shrink_to(size)
         return renamed
 

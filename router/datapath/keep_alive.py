@@ -8,40 +8,41 @@ from multidict import CIMultiDict
 
 from ..http.errors import Refusal
 from ..http.headers import NO_BUFFERING, REQUEST_ID
-from ..http.sse import EventSplitter
+from ..http.sse import COMMENT, COMMENT_INTERVAL, EventSplitter
 from .exchange import Exchange
 from .relay import start_stream
 
 # The first comment costs the reply its status and its engine's name, so it comes late.
-_FIRST_AFTER, _THEN_EVERY = 25, 15
-_COMMENT = b": waiting\n\n"
+_FIRST_AFTER = 25
 
 
 class KeepAlive:
-    """Until `stop`, it writes comments, which clients skip. The request can still move."""
+    """Writes comments, which clients skip, while its block lasts. The request can still move."""
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
-        self._loop = asyncio.get_running_loop()
-        self._pending: asyncio.TimerHandle | asyncio.Task[None]
-        self._pending = self._loop.call_later(_FIRST_AFTER, self._begin)
+        self._pending: asyncio.TimerHandle | asyncio.Task[None] | None = None
 
-    def stop(self) -> None:
-        self._pending.cancel()
+    def __enter__(self) -> None:
+        if self._exchange.is_event_stream:
+            self._pending = asyncio.get_running_loop().call_later(_FIRST_AFTER, self._begin)
+
+    def __exit__(self, *_: object) -> None:
+        if self._pending:
+            self._pending.cancel()
 
     def _begin(self) -> None:
-        self._pending = self._loop.create_task(self._keep_commenting())
+        self._pending = asyncio.create_task(self._keep_commenting())
 
     async def _keep_commenting(self) -> None:
         exchange = self._exchange
         headers = CIMultiDict({"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
         headers.extend({REQUEST_ID: exchange.id, **NO_BUFFERING, **(exchange.permissions or {})})
         with suppress(ConnectionError):  # the request's own task hears of that too
-            if exchange.opened is None:  # or else an earlier wait has opened it
-                exchange.opened = await start_stream(exchange.request, 200, headers)
+            exchange.opened = await start_stream(exchange.request, 200, headers)
             while True:
-                await exchange.opened.write(_COMMENT)
-                await asyncio.sleep(_THEN_EVERY)
+                await exchange.opened.write(COMMENT)
+                await asyncio.sleep(COMMENT_INTERVAL)
 
 
 async def end_with(refusal: Refusal, exchange: Exchange, opened: web.StreamResponse) -> None:

@@ -10,7 +10,7 @@ from multidict import CIMultiDict
 from ..http.answers import failure_in
 from ..http.errors import Refusal
 from ..http.headers import NO_BUFFERING
-from ..http.sse import EventSplitter
+from ..http.sse import COMMENT, COMMENT_INTERVAL, EventSplitter
 from ..http.usage import UsageReader
 from ..upstream.call import Call
 from ..upstream.errors import BROKEN, Died
@@ -45,7 +45,9 @@ async def relay(
     body = _BodyWriter(call, transport, events, usage, is_chunked=is_chunked)
     try:
         fault = await _copy(call, body, request)
-    finally:  # many clients hang up as soon as they have read `[DONE]`
+    finally:
+        body.close()
+        # Many clients hang up as soon as they have read `[DONE]`.
         call.saw_last_event = bool(events and events.has_ended)
 
     if events and not fault:
@@ -95,6 +97,14 @@ class _BodyWriter:
         self._events = events
         self._is_chunked = is_chunked
         self._read_usage = usage.feed
+        self._has_written = True  # since the timer last looked
+        self._timer: asyncio.TimerHandle | None = None
+        if events:
+            self._keep_alive(events)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
 
     def write(self, piece: bytes) -> bool:
         """Holds back an event that is not whole. Returns whether the client has fallen behind."""
@@ -110,8 +120,20 @@ class _BodyWriter:
         if transport.is_closing():
             raise ConnectionResetError("the client has left")
         if piece:  # an empty chunk would end the body
-            transport.write(b"%x\r\n%b\r\n" % (len(piece), piece) if self._is_chunked else piece)
+            self._send(piece)
+            self._has_written = True
         return transport.get_write_buffer_size() > _MOST_UNSENT
+
+    def _send(self, piece: bytes) -> None:
+        self._transport.write(b"%x\r\n%b\r\n" % (len(piece), piece) if self._is_chunked else piece)
+
+    def _keep_alive(self, events: EventSplitter) -> None:
+        """Puts a comment into each long silence, so that no proxy cuts the stream."""
+        if not (self._has_written or events.is_inside_event or self._transport.is_closing()):
+            self._send(COMMENT)
+        self._has_written = False
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(COMMENT_INTERVAL, self._keep_alive, events)
 
 
 async def _copy(call: Call, body: _BodyWriter, request: web.BaseRequest) -> Refusal | None:

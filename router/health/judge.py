@@ -18,10 +18,12 @@ from .record import Attempt, Failure, Record
 _FAILURES = 5  # of its last ten requests
 _STALLED_STREAMS = 3  # and at least half of its streams
 # An engine has had work to do and shown none for this long: read its counters, send it a probe,
-# eject it, and take its requests back. The last comes late, since it throws away any work done.
-_READ_AFTER, _PROBE_AFTER, _EJECT_AFTER, _RECALL_AFTER = 2, 5, 10, 60
+# eject it, and hedge its requests. The last comes late, since it may do their work twice.
+_READ_AFTER, _PROBE_AFTER, _EJECT_AFTER, _HEDGE_AFTER = 2, 5, 10, 60
+# One long step looks just like a hang, so only after this long is any work thrown away.
+GIVE_UP_AFTER = 300
 _LONE_PROBE_AFTER = 20  # with no peer to turn to, a probe only informs the status
-_FROZEN_AFTER, _DOWN_RECALL_AFTER = 4, 15  # one that is down may be draining, and so still at work
+_FROZEN_AFTER, _DOWN_HEDGE_AFTER = 4, 15  # one that is down may be draining, and so still at work
 _LONGEST_PATIENCE = 80
 _FIRST_EJECTION, _LONGEST_EJECTION, _FORGIVEN_AFTER = 5, 60, 120
 _SHORTEST_UNIT = 0.1  # seconds, since a busy host delays any process by nearly as much
@@ -39,7 +41,11 @@ class Judge:
         self._groups: dict[Listing | None, list[Engine]] = {}  # for one sweep
 
     def on_gauges(self, engine: Engine, gauges: Gauges | None, now: float) -> None:
-        self.records[engine].on_gauges(now, gauges)
+        record = self.records[engine]
+        # A probe raises the counters too, and that gives no client anything.
+        if record.on_gauges(now, gauges) and record.probe_ended < record.read_at - self.unit:
+            record.progressed = now
+        record.read_at = now
         is_asleep = gauges.is_asleep if gauges else None
         if is_asleep or engine.state is State.ASLEEP:  # so that it gets work as soon as it wakes
             self._ask_for_reading(engine, self.unit / 2)
@@ -54,6 +60,9 @@ class Judge:
         elif progress.output or record.served < attempt.sent <= now - self.unit:
             symptom = Symptom.STALLS if progress.output else Symptom.TIMEOUTS
             record.on_failure(Failure(symptom, attempt.sent, now, key))
+
+    def on_probe_start(self, engine: Engine) -> None:
+        self.records[engine].probe_ended = inf
 
     def on_probe_end(
         self, engine: Engine, status: int, symptom: Symptom | None, now: float
@@ -95,17 +104,20 @@ class Judge:
         self._groups.clear()
         for engine in self.records.keys() - {*self.fleet.engines, *self.fleet.leaving}:
             del self.records[engine]
-        for record in self.records.values():
+        for engine, record in self.records.items():
             for attempt, progress in record.attempts.items():
                 record.watch(attempt, progress, now)
-            if is_held_up:
+                if engine.is_paused:  # its requests are meant to stand still
+                    progress.since = now
+            if is_held_up or engine.is_paused:
                 record.on_reply(now)
         with self.fleet.one_change():
             for engine in self.fleet.engines:
-                self._examine(engine, now)
+                if not engine.is_paused:
+                    self._examine(engine, now)
         for engine, record in self.records.items():
-            if record.attempts and engine.state is not State.LEAVING:
-                self._recall_from(engine, now)
+            if record.attempts and engine.state is not State.LEAVING and not engine.is_paused:
+                self._rescue_from(engine, now)
 
     def _examine(self, engine: Engine, now: float) -> None:
         record, state = self.records[engine], engine.state
@@ -141,15 +153,15 @@ class Judge:
 
     def _diagnose(self, engine: Engine, now: float) -> Symptom | None:
         record = self.records[engine]
-        after = _RECALL_AFTER if self.may_be_writing(engine) else _EJECT_AFTER
+        after = _HEDGE_AFTER if self.may_be_writing(engine) else _EJECT_AFTER
         if now - record.probed >= self._patience(record, after - _PROBE_AFTER):
             return Symptom.SILENCE
         if record.failed_probe:
             return record.failed_probe
         # A healthy engine may pause streams too, when it preempts them or holds back a tool call.
         if self._stalls(record, now, _EJECT_AFTER):
-            is_long = self._stalls(record, now, _RECALL_AFTER)
-            if is_long and now - record.finished >= _RECALL_AFTER * self.unit:
+            is_long = self._stalls(record, now, _HEDGE_AFTER)
+            if is_long and now - record.finished >= _HEDGE_AFTER * self.unit:
                 return Symptom.STALLS
             if now - record.probe_ended >= _EJECT_AFTER * self.unit:
                 self.probe(engine)
@@ -195,23 +207,24 @@ class Judge:
         waits = [now - next((a.sent for a in self.records[p].attempts), now) for p in peers]
         return bool(peers) and silence >= least + 2 * median_low(waits)
 
-    def _recall_from(self, engine: Engine, now: float) -> None:
+    def _rescue_from(self, engine: Engine, now: float) -> None:
         record, state = self.records[engine], engine.state
         if state is State.DOWN:
-            after = 0 if engine.trouble == PROBE_TIMED_OUT else _DOWN_RECALL_AFTER
+            after = 0 if engine.trouble == PROBE_TIMED_OUT else _DOWN_HEDGE_AFTER
             is_hung = now - max(record.worked, engine.since) >= after * self.unit
         else:
-            is_hung = now - record.probed >= self._patience(record, _RECALL_AFTER - _PROBE_AFTER)
+            is_hung = now - record.probed >= self._patience(record, _HEDGE_AFTER - _PROBE_AFTER)
             is_hung = is_hung and any(self._is_well(peer, now) for peer in self._peers(engine))
-        stalled = now - self._patience(record, _RECALL_AFTER)
         is_out = state in (State.DOWN, State.EJECTED, State.ON_TRIAL)
+        long_ago = now - GIVE_UP_AFTER * self.unit
         for attempt, progress in list(record.attempts.items()):
             if progress.output:
-                is_lost = is_out and progress.since <= stalled
-            else:
-                is_lost = is_hung or state is State.ASLEEP
-            if is_lost:
-                attempt.recall()
+                if is_out and progress.since <= long_ago:
+                    attempt.rescue(is_overdue=True)
+            elif state is State.ASLEEP:
+                attempt.rescue(is_overdue=False)
+            elif is_hung:
+                attempt.rescue(is_overdue=max(attempt.sent, record.worked) <= long_ago)
 
     def _readmit(self, engine: Engine, now: float) -> None:
         self.records[engine].clear(now)

@@ -39,8 +39,8 @@ class Attempt(Protocol):
     def is_backed_up(self) -> bool:
         """Whether its stream waits for a client that reads slowly."""
 
-    def recall(self) -> None:
-        """Moves it to another engine if that is safe, or ends it if its stream has begun."""
+    def rescue(self, *, is_overdue: bool) -> None:
+        """Its engine is silent. Hedges it if that is safe, or gives it up if it is overdue."""
 
 
 @dataclass(slots=True)
@@ -61,6 +61,8 @@ class Record:
         self.finished = -inf  # when it last finished a request
         self.served = -inf  # the same, or it advanced a stream
         self.worked = -inf  # the same, or its counters rose, or it answered a probe
+        self.progressed = -inf  # its counters last rose by its clients' work, and not by a probe
+        self.read_at = -inf  # when its gauges were last read
         self.silent_since = inf  # it has had work to do since then, and shown none
         self.probed = inf  # when the first probe went out that it has yet to answer
         self.heard = -inf  # when a reply of any kind last began
@@ -116,15 +118,17 @@ class Record:
         """Even a refusal shows that it is not hung."""
         self.silent_since, self.probed = now if self.attempts else inf, inf
 
-    def on_gauges(self, now: float, gauges: Gauges | None) -> None:
+    def on_gauges(self, now: float, gauges: Gauges | None) -> bool:
+        """Returns whether they show work since the last reading."""
         before, self.gauges = self.gauges, gauges
         if not (before and gauges):
-            return
+            return False
         # A long prompt adds to no counter until its end, but takes KV memory as it goes.
         takes_memory = (gauges.kv_usage or 0) > (before.kv_usage or 1)
         has_counted = (gauges.tokens or 0) > (before.tokens or 0)
-        if has_counted or (takes_memory and gauges.running == before.running):
+        if has_worked := has_counted or (takes_memory and gauges.running == before.running):
             self.on_work(now)
+        return has_worked
 
     def watch(self, attempt: Attempt, progress: Progress, now: float) -> None:
         if (output := attempt.output) > progress.output:

@@ -1,49 +1,21 @@
-"""Puts a model's real name in place of its alias, and leaves every other byte of a body alone."""
+"""Puts another model's name in a body, and leaves every other byte alone."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 
 from .multipart import is_form, split_form
 from .skeleton import Buffer, Skeleton
 
-_JSON_FIELD = re.compile(rb'"model"\s*:\s*"((?:[^"\\]|\\.){1,4096}+)"')
-_MOST_TRIED = 8  # places, since each try parses the body again
+# JSON may spell any letter of a key as an escape.
+_MODEL_KEY = "".join(rf"(?:{letter}|\\u(?i:{ord(letter):04x}))" for letter in "model")
+_JSON_FIELD = re.compile(rf'"{_MODEL_KEY}"\s*:\s*"((?:[^"\\]|\\.){{1,4096}}+)"'.encode())
+
+Place = tuple[int, int]
 
 
-def resolve_alias(
-    skeleton: Skeleton, content_type: str, aliases: Mapping[str, str]
-) -> bytes | None:
-    """The new body, or None if it names no alias. Raises ValueError if that cannot be replaced.
-
-    The name may stand in several places, such as `metadata`. The right one is that which changes
-    the model that a parser finds.
-    """
-    if (alias := _model_of(skeleton, content_type)) not in aliases:
-        return None
-    body, model, in_form = memoryview(skeleton.body), aliases[alias], is_form(content_type)
-    written = (model if in_form else json.dumps(model)[1:-1]).encode()
-    for start, end in islice(_places_of(alias, skeleton.body, in_form), _MOST_TRIED):
-        renamed = b"".join((body[:start], written, body[end:]))
-        if _model_of(Skeleton(renamed), content_type) == model:
-            return renamed
-    raise ValueError("its `model` cannot be told from its other fields")
-
-
-def _places_of(alias: str, body: Buffer, in_form: bool) -> Iterator[tuple[int, int]]:
-    if in_form:
-        fields = re.finditer(rb"\r\n\r\n(%b)\r\n--" % re.escape(alias.encode()), body)
-        yield from (found.span(1) for found in fields)
-        return
-    for found in _JSON_FIELD.finditer(body):
-        with suppress(ValueError):
-            if json.loads(b'"%b"' % found[1]) == alias:
-                yield found.span(1)
-
-
-def _model_of(skeleton: Skeleton, content_type: str) -> str:
+def model_of(skeleton: Skeleton, content_type: str) -> str:
     """Empty if it names none, or cannot be read."""
     with suppress(ValueError):
         if is_form(content_type):
@@ -52,3 +24,40 @@ def _model_of(skeleton: Skeleton, content_type: str) -> str:
         if isinstance(model := skeleton.parse().get("model"), str):
             return model
     return ""
+
+
+def rename_model(body: Buffer, content_type: str, old: str, new: str) -> bytes:
+    """The body's model must be `old`. Raises ValueError if it cannot be found in the bytes."""
+    in_form = is_form(content_type)
+    places = list(_places_of(old, body, in_form))
+    if len(places) > 1:
+        # The name also stands elsewhere, as in each message of a history. With every place
+        # replaced by its number, a single parse tells which of them is the request's own.
+        numbered = _replace(body, {place: b"%d" % n for n, place in enumerate(places)})
+        number = model_of(Skeleton(numbered), content_type)
+        places = [place for n, place in enumerate(places) if str(n) == number]
+    if not places:
+        raise ValueError("its `model` cannot be replaced. Send it as UTF-8")
+    return _replace(body, {places[0]: (new if in_form else json.dumps(new)[1:-1]).encode()})
+
+
+def _places_of(name: str, body: Buffer, in_form: bool) -> Iterator[Place]:
+    plain = name.encode(errors="surrogatepass")
+    if in_form:
+        fields = re.finditer(rb"\r\n\r\n(%b)\r\n--" % re.escape(plain), body)
+        yield from (found.span(1) for found in fields)
+        return
+    for found in _JSON_FIELD.finditer(body):
+        with suppress(ValueError):
+            if found[1] == plain or json.loads(b'"%b"' % found[1]) == name:
+                yield found.span(1)
+
+
+def _replace(body: Buffer, texts: dict[Place, bytes]) -> bytes:
+    view = memoryview(body)
+    pieces: list[bytes | memoryview] = []
+    position = 0
+    for (start, end), text in texts.items():
+        pieces += view[position:start], text
+        position = end
+    return b"".join((*pieces, view[position:]))

@@ -47,11 +47,7 @@ class Changeover:
         in_force = aliases if self._aliases is None else self._aliases
         self.clients.set_aliases(in_force, self._coming)
         self.publish()
-        # Only now, so that a request that goes on finds the new aliases in its own process.
-        if self._coming is None:
-            self.scheduler.aliases_settled.set()
-        else:
-            self.scheduler.aliases_settled.clear()
+        self.scheduler.set_aliases(in_force, are_settled=self._coming is None)
 
     def set_aliases(self, aliases: dict[str, str], coming: dict[str, str] | None = None) -> None:
         """While others are `coming`, new requests wait to learn what their aliases stand for."""
@@ -85,7 +81,7 @@ class Changeover:
     async def retire(self, models: Collection[str]) -> None:
         """Refuses further requests for these, and returns when the earlier ones are answered."""
         scheduler = self.scheduler
-        since = time.monotonic() + scheduler.judge.unit / 2  # when workers know the new aliases
+        since = time.monotonic()
         scheduler.retired |= dict.fromkeys(models, since)
 
         def is_awaited(request: Request) -> bool:
@@ -95,7 +91,7 @@ class Changeover:
                 return request.hints.model in models
             return time.monotonic() < since + self.client_timeout  # its body is on its way
 
-        while time.monotonic() < since or any(map(is_awaited, scheduler.requests)):  # noqa: ASYNC110
+        while any(map(is_awaited, scheduler.requests)):  # noqa: ASYNC110
             await asyncio.sleep(_LOOK_EVERY)
 
     def reinstate(self, models: Collection[str]) -> None:

@@ -17,9 +17,9 @@ from ..scheduler.scheduler import Scheduler
 from .cache_counters import CACHES, cached_share, hit_rate
 from .cache_stats import FleetCacheStats
 from .log_writer import dropped_lines
+from .model_health import ModelHealth
 from .model_load import model_loads
 from .series import Counters, Histogram, Histograms
-from .services import Services
 from .sharing_metrics import ClientMetrics, model_metrics, trouble_metric
 from .sliding_counter import SlidingCounter
 from .usage_ledger import UsageLedger
@@ -32,7 +32,7 @@ class Metrics(Observer, Collector):
         self,
         scheduler: Scheduler,
         caches: FleetCacheStats,
-        services: Services,
+        health: ModelHealth,
         config_fault: Callable[[], str | None],
     ) -> None:
         self.workers: Callable[[], dict[str, int]] | None = None  # each one's process id
@@ -40,7 +40,7 @@ class Metrics(Observer, Collector):
         fleet = self._fleet = scheduler.fleet
         self._scheduler = scheduler
         self._dispatcher, self._budget = scheduler.dispatcher, scheduler.budget
-        self._caches, self._services, self._config_fault = caches, services, config_fault
+        self._caches, self._health, self._config_fault = caches, health, config_fault
         self.recent_decisions = SlidingCounter()
         self.usage = UsageLedger(fleet, scheduler.catalog)
         self._registry = CollectorRegistry()
@@ -108,7 +108,7 @@ class Metrics(Observer, Collector):
         yield _dropped_lines()
         yield from _process_metrics(self.workers() if self.workers else None)
         yield from model_metrics(model_loads(self._scheduler, self._caches))
-        yield trouble_metric(self._services.findings())
+        yield trouble_metric(self._health.findings())
         yield from _prompt_metrics(self._caches)
         yield from _cache_metrics(self._caches)
 

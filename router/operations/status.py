@@ -20,9 +20,9 @@ from ..scoping.scope import UNSCOPED
 from .cache_counters import CACHES, cached_share, hit_rate
 from .cache_stats import FleetCacheStats
 from .changeover import Changeover
+from .model_health import ModelHealth
 from .model_load import OTHER_MODEL, model_loads
 from .outcomes import Tally
-from .services import Services
 from .sliding_counter import WINDOW, SlidingCounter
 from .usage_ledger import UsageLedger
 from .verdict import Finding, describe_outage, is_missed, judge, judge_model, seconds_out
@@ -70,7 +70,7 @@ class Status:
     caches: FleetCacheStats
     decisions: SlidingCounter
     usage: UsageLedger
-    services: Services
+    health: ModelHealth
     is_ready: Callable[[], bool]
     is_stopping: Callable[[], bool]
     config_fault: Callable[[], str | None]
@@ -81,7 +81,7 @@ class Status:
     started: float = field(default_factory=lambda: time.monotonic())
 
     def document(self, viewer: Viewer) -> dict[str, Any]:
-        outcomes, findings = self.services.outcomes, self.services.findings()
+        outcomes, findings = self.health.outcomes, self.health.findings()
         recent, tallies = self.caches.fleet_recent.totals(), outcomes.by_engine()
         engines = [*self.scheduler.fleet.engines, *self.scheduler.fleet.leaving]
         if (config_fault := self.config_fault()) and not viewer.sees_all:
@@ -93,11 +93,12 @@ class Status:
         verdict, causes = judge(
             self.scheduler.fleet.engines,
             findings,
-            self.services.in_use(),
+            self.health.in_use(),
             started=self.started,
             is_ready=self.is_ready(),
             paused_since=paused_since,
             is_stopping=self.is_stopping(),
+            refuses_everyone=self.clients.refuses_everyone,
             config_fault=config_fault,
             unapplied_edits=self.unapplied_edits(),
             change=change,
@@ -117,7 +118,7 @@ class Status:
             "requests": outcomes.of_fleet().document(),
             "queued_requests": self.scheduler.waiting,
             "waiting": self._waiting(viewer, now),
-            "history": self.services.history.document(),
+            "history": self.health.history.document(),
             "buffered_bytes": self.scheduler.budget.in_use,
             "prompt_tokens": _prompt_tokens(recent),
             "caches": self._caches(recent),

@@ -41,6 +41,7 @@ def judge(
     started: float,
     is_ready: bool,
     is_stopping: bool,
+    refuses_everyone: bool,
     paused_since: float | None,
     config_fault: str | None,
     unapplied_edits: Iterable[str],
@@ -57,6 +58,8 @@ def judge(
         findings.append(Finding(Verdict.PAUSED, cause))
     if not is_ready:
         findings.append(_on_readiness(engines, is_new=now - started <= _TIME_TO_START))
+    if refuses_everyone:
+        findings.append(Finding(Verdict.FAILING, "No client is listed, so every key is refused."))
     findings += _on_models(by_model, models_in_use)
     if config_fault:
         effect = "The config is broken, so its earlier keys and engines are still in force"
@@ -163,10 +166,14 @@ def _on_engines(wanted: Sequence[Engine], total: int) -> list[Finding]:
         longest = max(missed or absent, key=seconds_out)
         cause = f"{longest.name} is {longest.state}, {describe_outage(longest)}."
         findings.append(Finding(verdict, cause))
-    if paused := sum(engine.is_paused for engine in wanted):
-        cause = f"A model is paused on {counted(paused, 'engine')}, and its requests wait."
+    if paused := [engine for engine in wanted if engine.is_paused]:
+        models = sorted({name for each in paused if each.listing for name in each.listing.bases})
+        names = ", ".join(models[:_MOST_MODELS_NAMED]) or "a model"
+        cause = (
+            f"Requests for {names} wait, since it is paused on {counted(len(paused), 'engine')}."
+        )
         findings.append(
-            Finding(Verdict.PAUSED if paused == len(wanted) else Verdict.SERVING, cause)
+            Finding(Verdict.PAUSED if len(paused) == len(wanted) else Verdict.SERVING, cause)
         )
     if asleep := sum(engine.state is State.ASLEEP for engine in wanted):
         cause = f"{counted(asleep, 'engine')} {'is' if asleep == 1 else 'are'} asleep."

@@ -12,7 +12,7 @@ from ..fleet.engine import Engine, State
 from ..fleet.fleet import Fleet
 from ..http.errors import Refusal
 from ..placement.gauges import Gauges
-from ..placement.policy import Choice
+from ..placement.policy import Choice, Plan
 from ..placement.priority import Priority
 from .lines import Lines
 from .ticket import Ticket
@@ -117,6 +117,13 @@ class Dispatcher:
             self.release(ticket)  # it may have been given a slot just as its client left
             raise
         return choice
+
+    def redirect(self, ticket: Ticket[Engine], model: str, plan: Plan) -> None:
+        """Makes a ticket that has no slot one for another model. It keeps its age."""
+        self._wake(ticket)  # if it waits, `acquire` then puts it in its new line
+        ticket.model = model
+        ticket.plan = plan
+        ticket.unserved = 0
 
     def try_acquire(self, ticket: Ticket[Engine], engine: Engine) -> bool:
         """Takes a slot on that very engine, whatever its limit, unless the fleet is paused."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from ..fleet.engine import Engine
 from ..http.routes import NO_MODEL_PATHS, READ_ONLY_PATHS
@@ -33,7 +33,10 @@ class Attempt:
     in_flight: int  # this router's other requests on the engine, when it was sent
     gauges: Gauges | None  # the engine's latest reading then
     stream: Stream
-    may_move: Callable[[], bool] | None  # None once it is over
+    number: int
+    # Tells the data path what to do if the judge finds it stuck. None once it has failed or ended.
+    on_stuck: Callable[["Attempt", bool], None] | None
+    is_open: bool = True
     is_answered: bool = False  # part of its reply may have been relayed
     retry_cause: RetryCause | None = None
 
@@ -45,22 +48,30 @@ class Attempt:
     def is_backed_up(self) -> bool:
         return self.stream.is_backed_up
 
-    def recall(self) -> None:
-        if self.may_move and (self.is_answered or self.may_move()):
-            self.stream.recall(self.is_answered)
+    def rescue(self, *, is_overdue: bool) -> None:
+        if self.on_stuck:
+            self.on_stuck(self, is_overdue)
+
+
+class Stuck(NamedTuple):
+    """An attempt that stays open on a silent engine while a hedge runs, and its slot there."""
+
+    attempt: Attempt
+    ticket: Ticket[Engine]
 
 
 @dataclass(eq=False)
 class Request(Arrival):
     """A request and its outcome so far. The scheduler fills it in, and observers read it."""
 
-    stream: Stream
     runs_model: bool  # false for tokenizing, and for fetching or cancelling a stored response
     is_telling: bool  # its fate says something of an engine's health: even a hung one can tokenize
     at_most_once: bool = False  # an engine works on it whatever becomes of the connection
     hints: RoutingHints | None = None
     demand: Demand | None = None
     opening: Opening | None = None
+    alias: str | None = None  # the name that its client wrote, if that is one
+    stream: Stream | None = None
     awaits_aliases: bool = False
 
     # What it holds until it is finished.
@@ -68,14 +79,18 @@ class Request(Arrival):
     spooled: int = 0  # bytes on disk
     ticket: Ticket[Engine] | None = None
 
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)  # in the order that they were sent
+    current: Attempt | None = None  # the one that is under way, or that gave the answer
+    stuck: Stuck | None = None
     engine: str = ""  # of the attempt that is under way, or that gave the answer
     reason: str = ""
     engine_status: int | None = None  # of the latest attempt, even if a 200 hid it
     added_headers: dict[str, str] | None = None  # for the engine, in place of the client's own
     has_killed: bool = False
     has_failed: bool = False
-    recalls: int = 0
+    # A request may be what silences its engine, so it gets a second one and no more.
+    may_hedge: bool = True
+    may_leave_silence: bool = True
     suspects: tuple[Attempt, ...] = ()  # whose engines are at fault if another serves it
 
     status: int = CLIENT_LEFT
@@ -88,11 +103,16 @@ class Request(Arrival):
     is_in_background: bool = False  # its reply is over, but an engine still works on it
 
     @classmethod
-    def of(cls, arrival: Arrival, stream: Stream) -> Self:
+    def of(cls, arrival: Arrival) -> Self:
         runs_model = not (arrival.stored_response or arrival.route in _RUN_NO_MODEL)
         is_telling = runs_model and arrival.method == "POST"
-        fields: list[Any] = [*vars(arrival).values(), stream, runs_model, is_telling]
+        fields: list[Any] = [*vars(arrival).values(), runs_model, is_telling]
         return cls(*fields)  # quicker than by name
+
+    @property
+    def attempt(self) -> Attempt:
+        assert self.current, "it has not been sent"
+        return self.current
 
     @property
     def age(self) -> float:

@@ -6,22 +6,22 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..fleet.catalog import Catalog
-from ..fleet.engine import Engine, State
+from ..fleet.engine import Engine
 from ..health.judge import Judge
 from ..health.record import Failure
 from ..http.errors import Refusal
+from ..http.headers import ENGINE, REASON
 from ..media.hints import RoutingHints
 from ..messages import Fault, Outcome
 from ..placement.pinned import Pinned, PinnedToEngine
 from ..queue.dispatcher import Dispatcher
 from ..queue.ticket import Ticket
 from ..upstream.errors import Symptom
-from .request import Request, RetryCause
+from .request import Attempt, Request, RetryCause
 from .trials import Trials
 
 # Any engine of a model has these, whatever its version, so a 404 there is the engine's fault.
 _BASIC_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
-_MOST_RECALLED = 2  # times, so that a request that hangs engines cannot hang them all
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Retries:
         self, request: Request, ticket: Ticket[Engine], fault: Fault
     ) -> RetryCause | None:
         """Why to try again, or None to pass the reply on. With no reply, raises a Refusal."""
-        attempt = request.attempts[-1]
+        attempt = request.attempt
         engine = attempt.engine
         match fault.kind:
             case "unreachable":
@@ -52,12 +52,9 @@ class Retries:
             case "timeout":
                 self._blame(request, Symptom.TIMEOUTS)
                 message = f"{engine.name} sent nothing within the request timeout."
-                advice = {"x-should-retry": "false"} if request.at_most_once else {}
-                raise Refusal(504, "engine_timeout", message, advice)
-            case "comments" if engine.healthy or not self.may_be_recalled(request, ticket):
-                return None
-            case "recalled" | "comments":
-                request.recalls += engine.state is not State.ASLEEP
+                raise _final(request, 504, "engine_timeout", message, request.at_most_once)
+            case "aborted":
+                request.may_hedge = request.may_leave_silence = False
                 _move_from(request, ticket, is_suspect=False)
                 return "silent"
         if request.is_telling:
@@ -72,11 +69,25 @@ class Retries:
         if not isinstance(ticket.plan, Pinned):
             ticket.shunned.update(engine for engine in engines if engine.context < needed)
 
-    def may_be_recalled(self, request: Request, ticket: Ticket[Engine]) -> bool:
-        if request.at_most_once or isinstance(ticket.plan, PinnedToEngine):
-            return False
-        has_other_engine = self.dispatcher.has_other_engine(ticket, request.attempts[-1].engine)
-        return has_other_engine and request.recalls < _MOST_RECALLED
+    def rescue(
+        self, request: Request, ticket: Ticket[Engine], attempt: Attempt, is_overdue: bool
+    ) -> None:
+        """Hedges an attempt on a silent engine, which loses no work if that is only slow.
+
+        Only one that is overdue is given up: a stream that has begun then ends with an error, and
+        a request that has no hedge under way moves.
+        """
+        if attempt.is_answered:
+            if is_overdue:
+                attempt.stream.abort(attempt.number, is_answered=True)
+            return
+        is_bound = request.at_most_once or isinstance(ticket.plan, PinnedToEngine)
+        if is_bound or not self.dispatcher.has_other_engine(ticket, attempt.engine):
+            return
+        if request.may_hedge and not isinstance(ticket.plan, Pinned):
+            attempt.stream.hedge(attempt.number)
+        elif is_overdue and request.may_leave_silence:
+            attempt.stream.abort(attempt.number, is_answered=False)
 
     def on_served(self, request: Request, now: float) -> None:
         """The request has proved sound, so the engines that failed it earlier were at fault."""
@@ -85,7 +96,7 @@ class Retries:
             self.judge.records[attempt.engine].on_failure(failure)
 
     def on_outcome(self, request: Request, outcome: Outcome) -> None:
-        attempt, relayed = request.attempts[-1], outcome.relayed
+        attempt, relayed = request.attempt, outcome.relayed
         if attempt not in (record := self.judge.records[attempt.engine]).attempts:
             return
         if relayed and relayed.is_whole:  # not sooner: a hung engine may still open a stream
@@ -98,7 +109,7 @@ class Retries:
     def _after_refusal(
         self, request: Request, ticket: Ticket[Engine], fault: Fault
     ) -> RetryCause | None:
-        engine, status = request.attempts[-1].engine, fault.status or 0
+        engine, status = request.attempt.engine, fault.status or 0
         if fault.kind == "cache_miss":
             ticket.missed.add(engine)
             return "cache_miss" if self.dispatcher.has_other_engine(ticket, engine) else None
@@ -137,7 +148,7 @@ class Retries:
     def _survive(self, request: Request, ticket: Ticket[Engine], engine: Engine) -> RetryCause:
         if request.has_killed or request.at_most_once:
             message = f"{engine.name} hung up on this request, and it is not safe to send again."
-            raise Refusal(502, "engine_died", message, {"x-should-retry": "false"})
+            raise _final(request, 502, "engine_died", message, is_unsafe_to_repeat=True)
         request.has_killed, ticket.unserved = True, 0
         if self._can_move(ticket, engine):
             _move_from(request, ticket, is_suspect=True)
@@ -148,13 +159,23 @@ class Retries:
         return not is_pinned and self.dispatcher.has_other_engine(ticket, engine)
 
     def _blame(self, request: Request, symptom: Symptom) -> None:
-        attempt = request.attempts[-1]
+        attempt = request.attempt
         if attempt in (record := self.judge.records[attempt.engine]).attempts:
             record.on_failure(Failure(symptom, attempt.sent, time.monotonic(), _key(request)))
 
 
+def _final(
+    request: Request, status: int, code: str, message: str, is_unsafe_to_repeat: bool
+) -> Refusal:
+    """For a failure of its attempt, whose engine the reply names."""
+    headers: dict[str, str] = {ENGINE: request.engine, REASON: request.reason}
+    if is_unsafe_to_repeat:
+        headers["x-should-retry"] = "false"
+    return Refusal(status, code, message, headers)
+
+
 def _move_from(request: Request, ticket: Ticket[Engine], *, is_suspect: bool) -> None:
-    attempt = request.attempts[-1]
+    attempt = request.attempt
     if is_suspect:
         request.suspects += (attempt,)
     ticket.shunned.add(attempt.engine)

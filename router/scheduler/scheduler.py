@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 
 from ..config.settings import MIB, RouterSettings
@@ -14,12 +15,23 @@ from ..http.errors import Refusal
 from ..http.routes import RESPONSE_ID
 from ..http.usage import Usage
 from ..media.hints import RoutingHints
-from ..messages import Arrival, Contents, Fault, Offer, Order, Outcome, Scheduling, Stream, Trial
+from ..messages import (
+    Arrival,
+    Contents,
+    Fault,
+    Offer,
+    Order,
+    Outcome,
+    Scheduling,
+    Step,
+    Stream,
+    Trial,
+)
 from ..placement.deferred import Deferred
 from ..placement.gauges import Gauges
 from ..placement.pinned import Pinned, PinnedToEngine
 from ..placement.policies import make_policy
-from ..placement.policy import Plan
+from ..placement.policy import Plan, Reason
 from ..placement.priority import Priority
 from ..queue.dispatcher import Dispatcher
 from ..queue.ticket import Ticket
@@ -28,7 +40,7 @@ from ..upstream.pool import Pool
 from .background import BackgroundResponses
 from .budget import Budget, Reservation
 from .quotas import Quotas
-from .request import Attempt, Observer, Request
+from .request import Attempt, Observer, Request, RetryCause, Stuck
 from .response_owners import ResponseOwners
 from .retries import Retries
 from .token_estimate import count_tokens, estimate_usage
@@ -61,6 +73,8 @@ class Scheduler(Scheduling[Request]):
         self.observers: list[Observer] = []
         self.requests: set[Request] = set()  # those that are open
         self.retired: dict[str, float] = {}  # models that take no request which arrives after then
+        self._aliases = settings.aliases
+        fleet.observers.append(self._follow_aliases)
         self.aliases_settled = asyncio.Event()
         self.aliases_settled.set()
         self._trials = Trials(self.catalog, self.dispatcher, self.judge, pool)
@@ -84,11 +98,17 @@ class Scheduler(Scheduling[Request]):
         self.policy.on_gauges(engine, gauges if engine.name in self._warm else None)
         self.judge.on_gauges(engine, gauges, time.monotonic())
 
-    async def arrived(self, arrival: Arrival, stream: Stream) -> Request:
-        return self.open(arrival, stream)
+    def set_aliases(self, aliases: dict[str, str], *, are_settled: bool) -> None:
+        """Until they are settled, new requests wait to learn what their aliases stand for."""
+        self._aliases = aliases
+        (self.aliases_settled.set if are_settled else self.aliases_settled.clear)()
+        self._follow_aliases()
 
-    def open(self, arrival: Arrival, stream: Stream) -> Request:
-        self.requests.add(request := Request.of(arrival, stream))
+    async def arrived(self, arrival: Arrival) -> Request:
+        return self.open(arrival)
+
+    def open(self, arrival: Arrival) -> Request:
+        self.requests.add(request := Request.of(arrival))
         return request
 
     async def admit(self, request: Request, is_short_of_sockets: bool) -> None:
@@ -114,7 +134,7 @@ class Scheduler(Scheduling[Request]):
         self._room_on_disk -= size
         return True
 
-    async def wait_for_aliases(self, request: Request) -> None:
+    async def _wait_for_aliases(self, request: Request) -> None:
         request.awaits_aliases, began = True, time.monotonic()
         try:
             await self.aliases_settled.wait()
@@ -122,10 +142,16 @@ class Scheduler(Scheduling[Request]):
             request.awaits_aliases = False
             request.queued_for += time.monotonic() - began
 
-    async def place(self, request: Request, contents: Contents) -> Order:
+    async def place(self, request: Request, contents: Contents, stream: Stream) -> Order:
         hints, client = contents.hints, request.client
+        request.alias = contents.alias
+        request.stream = stream
         request.hints, request.demand, request.opening = hints, contents.demand, contents.opening
         request.at_most_once = hints.is_background and request.route == "/v1/responses"
+        if not self.aliases_settled.is_set():
+            await self._wait_for_aliases(request)
+        if request.alias and (model := self._aliases.get(request.alias)):
+            _rename(request, model)
         for adapter in contents.adapters:
             client.require_model(adapter)
         if hints.previous_response:
@@ -147,11 +173,16 @@ class Scheduler(Scheduling[Request]):
         )
         if self.catalog.contexts_differ:
             self._retries.shun_short_contexts(request.ticket, hints)
-        return await self.move(request)
+        return await self._start_attempt(request)
 
-    async def move(self, request: Request) -> Order:
+    async def _start_attempt(self, request: Request) -> Order:
+        assert request.stream, "`place` comes first"
         ticket, opening = _ticket_of(request), b""
+        if request.alias:
+            self._follow_alias(request)
         engine, reason = await self.dispatcher.acquire(ticket)
+        if request.stuck:
+            reason = Reason.FAILOVER
         if request.opening:
             opening = request.opening.for_engine(engine.kind)
             request.uncached = request.opening.uncached_on(engine.kind)
@@ -164,9 +195,11 @@ class Scheduler(Scheduling[Request]):
             in_flight=engine.in_flight - 1,
             gauges=record.gauges,
             stream=request.stream,
-            may_move=partial(self._retries.may_be_recalled, request, ticket),
+            number=request.attempts[-1].number + 1 if request.attempts else 0,
+            on_stuck=partial(self._retries.rescue, request, ticket),
         )
         request.engine, request.reason = engine.name, reason
+        request.current = attempt
         request.attempts.append(attempt)
         del request.attempts[1:-_MOST_REMEMBERED]
         if request.is_telling:
@@ -182,28 +215,113 @@ class Scheduler(Scheduling[Request]):
             reason,
             turn=ticket.turn if engine.kind == "vllm" else Priority.NORMAL,
             wants_copy=bool(self.fleet.on_trial) and _may_be_copied(request, ticket),
+            attempt=attempt.number,
+            model=ticket.model,
         )
 
-    async def failed(self, request: Request, fault: Fault) -> bool:
+    async def retry(self, request: Request, attempt: int, fault: Fault) -> Order | Step:
+        if request.stuck and request.stuck.attempt.number == attempt:
+            request.has_killed |= fault.kind in ("died", "cut")
+            self._drop_stuck(request)
+            return Step.DROP
+        if fault.kind == "stuck" and not self._begin_hedge(request, attempt):
+            return Step.DROP
+        try:
+            if fault.kind == "stuck" or await self._end_for_retry(request, fault):
+                return await self._start_attempt(request)
+        except Refusal:
+            self._end_attempt(request.current)
+            if not request.stuck:
+                raise
+        if not request.stuck:
+            return Step.RELAY
+        # The hedge has failed for good, but the stuck attempt may yet succeed.
+        self._cancel_hedge(request)
+        return Step.DROP
+
+    async def _end_for_retry(self, request: Request, fault: Fault) -> bool:
+        """Ends its attempt and returns True, unless the engine's reply is to be relayed."""
         ticket = _ticket_of(request)
+        on_stuck, request.attempt.on_stuck = request.attempt.on_stuck, None
         if fault.status:
             self._note_reply(request, fault.status)
-        try:
-            cause = await self._retries.decide(request, ticket, fault)
-        except Refusal:
-            self._end_attempt(request)
-            raise
-        if cause:
-            self._end_attempt(request)
+        if cause := await self._retries.decide(request, ticket, fault):
+            self._end_attempt(request.current)
             self.dispatcher.release(ticket)
-            request.attempts[-1].retry_cause = cause
-            for observer in self.observers:
-                observer.on_retry(request, cause)
-            request.engine = request.reason = ""
+            self._report_retry(request, cause)
+        else:
+            request.attempt.on_stuck = on_stuck
         return bool(cause)
 
-    def answered(self, request: Request, status: int, response_id: str | None) -> None:
-        now, attempt = self._note_reply(request, status), request.attempts[-1]
+    def _report_retry(self, request: Request, cause: RetryCause) -> None:
+        request.attempt.retry_cause = cause
+        for observer in self.observers:
+            observer.on_retry(request, cause)
+        request.engine = request.reason = ""
+
+    def _begin_hedge(self, request: Request, number: int) -> bool:
+        """Sets the attempt aside with its slot. False if it has failed or ended meanwhile."""
+        attempt, ticket = request.current, _ticket_of(request)
+        if not (attempt and attempt.number == number and attempt.on_stuck and request.may_hedge):
+            return False
+        request.may_hedge = request.may_leave_silence = False
+        request.stuck = Stuck(attempt, replace(ticket, plan=Plan()))
+        ticket.plan.on_release()
+        ticket.choice = ticket.charged = None
+        ticket.missed.add(attempt.engine)
+        ticket.unserved = 0
+        self._report_retry(request, "silent")
+        request.current = None
+        return True
+
+    def _cancel_hedge(self, request: Request) -> None:
+        """Makes the stuck attempt the request's only one again."""
+        assert request.stuck
+        (attempt, slot), ticket = request.stuck, _ticket_of(request)
+        self._end_attempt(request.current)
+        self.dispatcher.release(ticket)
+        ticket.choice, ticket.charged = slot.choice, slot.charged
+        ticket.missed.discard(attempt.engine)
+        attempt.retry_cause = None
+        request.current, request.stuck = attempt, None
+        request.engine, request.reason = attempt.engine.name, attempt.reason
+        request.may_leave_silence = True
+
+    def _drop_stuck(self, request: Request) -> None:
+        if stuck := request.stuck:
+            request.stuck = None
+            _ticket_of(request).missed.discard(stuck.attempt.engine)
+            self._end_attempt(stuck.attempt)
+            self.dispatcher.release(stuck.ticket)
+
+    def _follow_aliases(self) -> None:
+        if self._aliases:
+            for request in [each for each in self.requests if each.alias]:
+                self._follow_alias(request)
+
+    def _follow_alias(self, request: Request) -> None:
+        """Moves a request that has no engine now to the model that its alias now stands for."""
+        ticket, hints = request.ticket, request.hints
+        model = self._aliases.get(request.alias or "")
+        if not (ticket and hints and model) or model == ticket.model or ticket.choice:
+            return
+        is_bound = isinstance(ticket.plan, PinnedToEngine)  # to a response that is stored there
+        if is_bound or not request.client.may_use(model, request.alias):
+            return
+        if self.catalog.serves(model, may_be_alias=False):
+            _rename(request, model)
+            self.dispatcher.redirect(ticket, model, self._plan_by_content(hints))
+
+    def answered(
+        self, request: Request, attempt: int, status: int, response_id: str | None
+    ) -> None:
+        if request.stuck and request.stuck.attempt.number == attempt:
+            self._cancel_hedge(request)
+        self._drop_stuck(request)
+        self._note_answer(request, status, response_id)
+
+    def _note_answer(self, request: Request, status: int, response_id: str | None) -> None:
+        now, attempt = self._note_reply(request, status), request.attempt
         attempt.is_answered, request.first_byte_after = True, now - request.arrived
         if request.spooled:
             self._give_back_disk(request)
@@ -222,12 +340,17 @@ class Scheduler(Scheduling[Request]):
             request.reservation.shrink_to(0)
         if request.spooled:
             self._give_back_disk(request)
+        if request.stuck and not (
+            request.current and request.current.is_open
+        ):  # its hedge was waiting for a slot
+            self._cancel_hedge(request)
+        self._drop_stuck(request)
         if request.ticket:
             request.queued_for += request.ticket.waited
-            if request.attempts and request.attempts[-1].may_move:  # it is still on an engine
+            if request.current and request.current.is_open:  # it is still on an engine
                 self._count(request, request.ticket.plan, outcome)
                 self._retries.on_outcome(request, outcome)
-                self._end_attempt(request)
+                self._end_attempt(request.current)
         if not (request.at_most_once and self._follow_in_background(request)):
             self._close(request)
 
@@ -240,7 +363,7 @@ class Scheduler(Scheduling[Request]):
     async def _check_model(self, request: Request, hints: RoutingHints) -> None:
         client, catalog, model = request.client, self.catalog, hints.model
         if not (request.stored_response or request.route == "/version"):  # these name no model
-            client.require_model(model)
+            client.require_model(model, request.alias)
         if model in self.retired and request.arrived > self.retired[model]:
             raise Refusal(404, "model_not_found", f"The model {model!r} is no longer served.")
         if hints.is_unread and catalog.is_mixed:
@@ -261,17 +384,20 @@ class Scheduler(Scheduling[Request]):
             owner := await self._owners.find(response_id, engines, request.headers)
         ):
             return PinnedToEngine(owner)
+        return self._plan_by_content(hints)
+
+    def _plan_by_content(self, hints: RoutingHints) -> Plan:
         if hints.bare_uuids:
             return self._uuids.pin(hints)
-        return Deferred(self.policy, hints, len(engines) or 1)
+        return Deferred(self.policy, hints, len(self.catalog.engines_for(hints.model)) or 1)
 
     def _note_reply(self, request: Request, status: int) -> float:
         request.engine_status = status
-        now = self.judge.records[request.attempts[-1].engine].heard = time.monotonic()
+        now = self.judge.records[request.attempt.engine].heard = time.monotonic()
         return now
 
     def _count(self, request: Request, plan: Plan, outcome: Outcome) -> None:
-        attempt = request.attempts[-1]
+        attempt = request.attempt
         if not outcome.relayed:
             # A stream shows its first token at once, so one with no reply has had none.
             size = 0 if attempt.is_streamed and not attempt.is_answered else None
@@ -281,9 +407,11 @@ class Scheduler(Scheduling[Request]):
             if request.usage and request.usage.prompt:
                 plan.on_usage(request.usage.prompt)
 
-    def _end_attempt(self, request: Request) -> None:
-        attempt = request.attempts[-1]
-        attempt.may_move = None
+    def _end_attempt(self, attempt: Attempt | None) -> None:
+        if attempt is None:
+            return
+        attempt.is_open = False
+        attempt.on_stuck = None
         self.judge.records[attempt.engine].attempts.pop(attempt, None)
 
     def _follow_in_background(self, request: Request) -> bool:
@@ -298,7 +426,7 @@ class Scheduler(Scheduling[Request]):
             self._close(request)
 
         request.is_in_background = True
-        self._background.follow(request.attempts[-1].engine, response_id, request.headers, on_end)
+        self._background.follow(request.attempt.engine, response_id, request.headers, on_end)
         return True
 
     def _close(self, request: Request) -> None:
@@ -327,4 +455,13 @@ def _ticket_of(request: Request) -> Ticket[Engine]:
 
 
 def _may_be_copied(request: Request, ticket: Ticket[Engine]) -> bool:
-    return request.is_telling and not (request.at_most_once or isinstance(ticket.plan, Pinned))
+    is_bound = request.at_most_once or isinstance(ticket.plan, Pinned)
+    return request.is_telling and request.may_hedge and not is_bound
+
+
+def _rename(request: Request, model: str) -> None:
+    """The data path changes the body to match, when it gets the next order."""
+    if request.hints and request.hints.model != model:
+        request.hints.model = model
+        if request.opening:
+            request.opening.set_model(model)

@@ -23,7 +23,7 @@ def count_tokens(request: Request, relayed: Relayed) -> None:
         size = relayed.size if relayed.is_whole else None
         request.estimate = estimate_usage(request, relayed.events, size)
     if relayed.is_whole and request.demand:
-        attempt = request.attempts[-1]
+        attempt = request.attempt
         output = (usage.output if usage else relayed.events) / request.demand.answers
         attempt.engine.learn_pace(output, time.monotonic() - attempt.sent)
 
@@ -33,7 +33,7 @@ def estimate_usage(request: Request, events: int = 0, size: int | None = None) -
 
     `size` is that of the reply, unless the engine may have written more than the router has seen.
     """
-    attempt = request.attempts[-1]
+    attempt = request.attempt
     demand = request.demand or Demand(request.hints.tokens if request.hints else 0)
     paced = attempt.engine.pace * (time.monotonic() - attempt.sent)
     output = demand.answers * min(paced, demand.longest_answer or inf)

@@ -55,6 +55,7 @@ class Trials:
     def probe(self, engine: Engine) -> asyncio.Task[int]:
         """Its result is the status that the engine's answer stands for."""
         if engine not in self._probes:
+            self._judge.on_probe_start(engine)
             self._probes[engine] = asyncio.create_task(self._probe(engine))
             self._probes[engine].add_done_callback(lambda _: self._probes.pop(engine))
         return self._probes[engine]

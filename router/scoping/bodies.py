@@ -52,6 +52,11 @@ class Opening:
     def response_id(self) -> str | None:
         return self.fields.get("request_id")
 
+    def set_model(self, model: str) -> None:
+        """For a request whose alias has moved. A response's id says which model made it."""
+        if self.response_id:
+            self.fields["request_id"] = self.scope.for_model(self.response_id, model)
+
     def for_engine(self, kind: str | None, *, is_copy: bool = False) -> bytes:
         """Raises a Refusal if that engine cannot keep the request apart."""
         scope, fields = self.scope, self.fields.copy()

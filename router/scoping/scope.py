@@ -73,6 +73,11 @@ class Scope:
         own_part = _digest("response", chunks_of(chosen))[:32] if chosen else token_hex(16)
         return self._start_of_ids(model or "") + own_part
 
+    def for_model(self, response_id: str, model: str) -> str:
+        """The id that the same response has if another model makes it."""
+        start = self._start_of_ids(model)
+        return start + response_id[len(start) :]
+
     def owns_response(self, response_id: str, models: Collection[str] | None) -> bool:
         """With `models`, only the responses that one of those has made."""
         if models is None:

@@ -33,8 +33,8 @@ from ..operations.cache_stats import FleetCacheStats
 from ..operations.changeover import Changeover
 from ..operations.history import History
 from ..operations.metrics import Metrics
+from ..operations.model_health import LOOK_EVERY, ModelHealth
 from ..operations.own_routes import OwnRoutes
-from ..operations.services import LOOK_EVERY, Services
 from ..operations.status import Status
 from ..operations.tracing_setup import tracing_from_environment
 from ..scheduler.request import Request
@@ -59,7 +59,7 @@ class Router:
         self, settings: RouterSettings, *, await_all: bool = False, follower: Follower | None = None
     ) -> None:
         self._follower = follower
-        self.fleet = Fleet(settings.max_in_flight, time_unit=1 / settings.speed)
+        self.fleet = Fleet(settings.max_in_flight, time_unit=1 / settings.timer_speed)
         self._settings = settings
         self._clients = ClientRegistry(settings)
         self._is_awaiting_all, self._is_draining = await_all, False
@@ -122,12 +122,12 @@ class Router:
         stack.callback(prober.close)
         scheduler = Scheduler(settings, fleet, pool, scraper.ask_for_reading, prober.relist)
         dispatcher, caches = scheduler.dispatcher, FleetCacheStats(fleet)
-        services = Services(scheduler, History(caches.fleet_total))
-        stack.callback(supervise("status", partial(_look, services, scheduler.judge.unit)).cancel)
-        scraper.listeners += [caches.record, services.on_reading, inventory.on_reading]
+        health = ModelHealth(scheduler, History(caches.fleet_total))
+        stack.callback(supervise("status", partial(_look, health, scheduler.judge.unit)).cancel)
+        scraper.listeners += [caches.record, inventory.on_reading]
         scraper.listeners.append(lambda engine, new: scheduler.on_gauges(engine, new.gauges))
         scraper.on_fresh_reading = lambda engine, new: dispatcher.read_gauges(engine, new.gauges)
-        metrics = Metrics(scheduler, caches, services, self._config_fault)
+        metrics = Metrics(scheduler, caches, health, self._config_fault)
 
         control = stack.enter_context(closing(Control(fleet, caller, inventory, prober.relist)))
 
@@ -150,7 +150,7 @@ class Router:
             watch = partial(self._reloader.watch, 2 * fleet.time_unit)
             stack.callback(supervise("config reload", watch).cancel)
 
-        scheduler.observers += [metrics, services]
+        scheduler.observers += [metrics, health]
         if settings.access_log:
             access_log = await stack.enter_async_context(AccessLog(settings.access_log))
             scheduler.observers.append(access_log)
@@ -164,7 +164,7 @@ class Router:
             caches,
             metrics.recent_decisions,
             metrics.usage,
-            services,
+            health,
             is_ready=lambda: self.ready,
             is_stopping=lambda: self._is_draining,
             config_fault=self._config_fault,
@@ -203,10 +203,10 @@ class Router:
         return self._reloader.fault if self._reloader else None
 
 
-async def _look(services: Services, unit: float) -> None:
+async def _look(health: ModelHealth, unit: float) -> None:
     while True:
         await asyncio.sleep(LOOK_EVERY * unit)
-        services.look()
+        health.look()
 
 
 async def _sweep(judge: Judge, front: DataPath[Request] | Workers, pool: Pool) -> None:

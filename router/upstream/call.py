@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
 
+from aiohttp import SocketTimeoutError
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from .connection import EngineConnection, Piece
@@ -73,11 +74,20 @@ class Call:
         self._outgoing = outgoing
         self._timeout = timeout
         self._connection: EngineConnection | None = None
+        self._has_timed_out = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close_if_ended(self) -> None:
+        """What has been read of the reply stays."""
+        if self._connection and not self._connection.is_busy:
+            self.close()
+
+    def close(self) -> None:
         connection, self._connection = self._connection, None
         if connection and connection.is_reusable:
             self._pool.keep(self._endpoint, connection)
@@ -106,7 +116,8 @@ class Call:
         return more
 
     def time_out(self) -> None:
-        """Ends it as if the engine had been silent for too long. Does nothing while it connects."""
+        """Ends it as if the engine had been silent for too long."""
+        self._has_timed_out = True
         if self._connection:
             self._connection.time_out()
 
@@ -135,6 +146,9 @@ class Call:
 
     def _send(self, connection: EngineConnection, head: bytes) -> Reply:
         self._connection = connection
+        if self._has_timed_out:  # while it was connecting
+            connection.abort()
+            raise SocketTimeoutError
         self.content = connection.send(head, self._outgoing.body, self._timeout)
         return self.content
 

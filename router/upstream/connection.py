@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -42,6 +43,7 @@ class EngineConnection(asyncio.Protocol):
         self._headers: CIMultiDict[str] = CIMultiDict()
         self._pieces: list[bytes] = []
         self.on_body = self._pieces.append  # for the parser, and cheaper than a method
+        self._gunzip: Callable[[bytes], bytes] | None = None
         self._since_body = 0
         self._is_whole = False
         self._may_be_reused = True
@@ -52,6 +54,11 @@ class EngineConnection(asyncio.Protocol):
         self._patience: float = _IDLE_FOR
         self._active_at = self._timer_due = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether more of a reply is to come."""
+        return self._reply is not None
 
     @property
     def is_reusable(self) -> bool:
@@ -120,7 +127,12 @@ class EngineConnection(asyncio.Protocol):
             self._pieces.clear()
             self._since_body = 0
             try:
+                if self._gunzip:
+                    piece = self._gunzip(piece)
                 is_full = (reply.sink or reply.hold)(piece)
+            except zlib.error:
+                self._fail(Died("its stream is not valid gzip"))
+                return
             except Exception as error:  # the reader's own, which must not pass for the engine's
                 self._fail(error)
                 return
@@ -171,6 +183,7 @@ class EngineConnection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         if self._reply and (status := self._parser.get_status_code()) >= 200:
             self._may_be_reused = self._parser.should_keep_alive()
+            self._gunzip = _take_over_gzip(self._headers)
             self._reply.on_head(status, CIMultiDictProxy(self._headers))
             if self._wants_head_only:  # the parser cannot be told to expect no body
                 self._is_whole = True
@@ -219,6 +232,16 @@ class EngineConnection(asyncio.Protocol):
         if reply:
             reply.on_end(error)
         self._transport.abort()
+
+
+def _take_over_gzip(headers: CIMultiDict[str]) -> Callable[[bytes], bytes] | None:
+    """Makes a gzipped stream of events a plain one, since the router must read and add to it."""
+    is_gzipped = headers.get("content-encoding") == "gzip"
+    if not (is_gzipped and headers.get("content-type", "").startswith("text/event-stream")):
+        return None
+    del headers["content-encoding"]
+    headers.popall("content-length", None)
+    return zlib.decompressobj(wbits=16 + zlib.MAX_WBITS).decompress
 
 
 def _ends_with_connection(headers: CIMultiDictProxy[str]) -> bool:

@@ -12,10 +12,11 @@ from .call import Call
 _LONGEST_HOLD, _LONGEST_HOLD_OF_COMMENTS, _MOST_HELD = 1.0, 25.0, 2**20
 
 
-async def true_status(call: Call) -> int:
+async def true_status(call: Call, *, is_kept_alive: bool = True) -> int:
     """The reply's status, or the one that it stands for.
 
-    It may add to `call.start`, and raises as `call.begin` does.
+    It may add to `call.start`, and raises as `call.begin` does. An engine's comments are held back
+    for any length of time, unless nothing else keeps the client's connection alive.
     """
     if "content-encoding" in call.headers:
         return call.status
@@ -24,13 +25,13 @@ async def true_status(call: Call) -> int:
     if not call.has_events:
         return status_of_answer(call.start)
     splitter = EventSplitter()
-    return status_of_events(splitter.feed(call.start)) or await _hold(call, splitter)
+    return status_of_events(splitter.feed(call.start)) or await _hold(call, splitter, is_kept_alive)
 
 
-async def _hold(call: Call, splitter: EventSplitter) -> int:
+async def _hold(call: Call, splitter: EventSplitter, is_kept_alive: bool) -> int:
     loop, has_events = asyncio.get_running_loop(), False
     try:
-        async with asyncio.timeout(_LONGEST_HOLD_OF_COMMENTS) as hold:
+        async with asyncio.timeout(None if is_kept_alive else _LONGEST_HOLD_OF_COMMENTS) as hold:
             while len(call.start) < _MOST_HELD:
                 if not has_events and (has_events := b"data:" in call.start):
                     hold.reschedule(loop.time() + _LONGEST_HOLD)

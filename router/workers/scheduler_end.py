@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from ..clients.registry import ClientRegistry
 from ..config.settings import RouterSettings
-from ..messages import Arrival, Contents, Fault, Offer, Order, Outcome, Page, Question, Trial
+from ..messages import Arrival, Contents, Fault, Offer, Order, Outcome, Page, Question, Step, Trial
 from ..scheduler.budget import Reservation
 from ..scheduler.request import Request
 from ..scheduler.scheduler import Scheduler
@@ -39,7 +39,9 @@ class WorkerCalls(Protocol):
 
     def set_clients(self, clients: ClientRegistry) -> None: ...
 
-    def recall(self, number: int, is_answered: bool) -> None: ...
+    def hedge(self, number: int, attempt: int) -> None: ...
+
+    def abort(self, number: int, attempt: int, is_answered: bool) -> None: ...
 
     async def finish_requests(self) -> None: ...
 
@@ -57,8 +59,11 @@ class _Mirror:
     output: int = 0
     is_backed_up: bool = False
 
-    def recall(self, is_answered: bool) -> None:
-        self.channel.tell(WorkerCalls.recall, self.number, is_answered)
+    def hedge(self, attempt: int) -> None:
+        self.channel.tell(WorkerCalls.hedge, self.number, attempt)
+
+    def abort(self, attempt: int, is_answered: bool) -> None:
+        self.channel.tell(WorkerCalls.abort, self.number, attempt, is_answered)
 
 
 class SchedulerEnd:
@@ -89,8 +94,8 @@ class SchedulerEnd:
             self._scheduler.budget.lend(self._lease, used=0, kept=0, wanted=0)
 
     def arrived(self, number: int, arrival: Arrival) -> None:
-        stream = self._streams[number] = _Mirror(self.channel, number)
-        self._requests[number] = self._scheduler.open(arrival, stream)
+        self._streams[number] = _Mirror(self.channel, number)
+        self._requests[number] = self._scheduler.open(arrival)
 
     async def admit(self, number: int, is_short_of_sockets: bool) -> None:
         await self._scheduler.admit(self._requests[number], is_short_of_sockets)
@@ -108,20 +113,14 @@ class SchedulerEnd:
     async def may_spool(self, number: int, model: str | None, size: int) -> bool:
         return await self._scheduler.may_spool(self._requests[number], model, size)
 
-    async def wait_for_aliases(self, number: int) -> None:
-        await self._scheduler.wait_for_aliases(self._requests[number])
-
     async def place(self, number: int, contents: Contents) -> Order:
-        return await self._scheduler.place(self._requests[number], contents)
+        return await self._scheduler.place(self._requests[number], contents, self._streams[number])
 
-    async def failed(self, number: int, fault: Fault) -> bool:
-        return await self._scheduler.failed(self._requests[number], fault)
+    async def retry(self, number: int, attempt: int, fault: Fault) -> Order | Step:
+        return await self._scheduler.retry(self._requests[number], attempt, fault)
 
-    async def move(self, number: int) -> Order:
-        return await self._scheduler.move(self._requests[number])
-
-    def answered(self, number: int, status: int, response_id: str | None) -> None:
-        self._scheduler.answered(self._requests[number], status, response_id)
+    def answered(self, number: int, attempt: int, status: int, response_id: str | None) -> None:
+        self._scheduler.answered(self._requests[number], attempt, status, response_id)
 
     def finished(self, number: int, outcome: Outcome, progress: Progress) -> None:
         stream = self._streams.pop(number)

@@ -67,9 +67,13 @@ class _Worker(WorkerCalls):
     def set_clients(self, clients: ClientRegistry) -> None:
         self._path.set_clients(clients)
 
-    def recall(self, number: int, is_answered: bool) -> None:
+    def hedge(self, number: int, attempt: int) -> None:
         if stream := self._scheduler.streams.get(number):
-            stream.recall(is_answered)
+            stream.hedge(attempt)
+
+    def abort(self, number: int, attempt: int, is_answered: bool) -> None:
+        if stream := self._scheduler.streams.get(number):
+            stream.abort(attempt, is_answered)
 
     async def finish_requests(self) -> None:
         await self._path.finish_requests()

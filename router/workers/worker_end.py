@@ -2,7 +2,18 @@
 
 from itertools import count
 
-from ..messages import Arrival, Contents, Fault, Offer, Order, Outcome, Scheduling, Stream, Trial
+from ..messages import (
+    Arrival,
+    Contents,
+    Fault,
+    Offer,
+    Order,
+    Outcome,
+    Scheduling,
+    Step,
+    Stream,
+    Trial,
+)
 from ..upstream.errors import Symptom
 from .channel import Channel
 from .lease import Lease, LeasedRoom
@@ -19,9 +30,9 @@ class RemoteScheduler(Scheduling[int]):
         self._capped: set[int] = set()  # those whose clients have a `max_concurrent`
         self._numbers = count()
 
-    async def arrived(self, arrival: Arrival, stream: Stream) -> int:
+    async def arrived(self, arrival: Arrival) -> int:
         await self._channel.keep_pace()
-        self.streams[number := next(self._numbers)] = stream
+        number = next(self._numbers)
         self._rooms[number] = LeasedRoom(self._lease, self._channel, number)
         if arrival.client.max_concurrent:
             self._capped.add(number)
@@ -37,25 +48,20 @@ class RemoteScheduler(Scheduling[int]):
     async def may_spool(self, request: int, model: str | None, size: int) -> bool:
         return await self._channel.ask(SchedulerEnd.may_spool, request, model, size)
 
-    async def wait_for_aliases(self, request: int) -> None:
-        await self._channel.ask(SchedulerEnd.wait_for_aliases, request)
-
-    async def place(self, request: int, contents: Contents) -> Order:
+    async def place(self, request: int, contents: Contents, stream: Stream) -> Order:
+        self.streams[request] = stream
         return await self._channel.ask(SchedulerEnd.place, request, contents)
 
-    async def failed(self, request: int, fault: Fault) -> bool:
-        return await self._channel.ask(SchedulerEnd.failed, request, fault)
+    async def retry(self, request: int, attempt: int, fault: Fault) -> Order | Step:
+        return await self._channel.ask(SchedulerEnd.retry, request, attempt, fault)
 
-    async def move(self, request: int) -> Order:
-        return await self._channel.ask(SchedulerEnd.move, request)
-
-    def answered(self, request: int, status: int, response_id: str | None) -> None:
-        self._channel.tell(SchedulerEnd.answered, request, status, response_id)
+    def answered(self, request: int, attempt: int, status: int, response_id: str | None) -> None:
+        self._channel.tell(SchedulerEnd.answered, request, attempt, status, response_id)
 
     def finished(self, request: int, outcome: Outcome) -> None:
         self._rooms.pop(request).shrink_to(0)
-        stream = self.streams.pop(request)
-        progress = stream.output, stream.is_backed_up
+        stream = self.streams.pop(request, None)
+        progress = (stream.output, stream.is_backed_up) if stream else (0, False)
         self._channel.tell(SchedulerEnd.finished, request, outcome, progress)
         if request in self._capped:
             # Ahead of the reply, or the client's next request could find its place still taken.

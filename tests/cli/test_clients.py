@@ -15,7 +15,9 @@ def test_route_names_the_line_of_a_broken_client(tmp_path):
 
 
 def test_up_follows_its_clients_and_keeps_their_keys_from_engines(tmp_path, stand_in_vllm):
-    settings = "backend: vllm\nengines: 1\nmodel: m\nhealth_interval: 0.1\nspeed: 20\n" + CLIENTS
+    settings = (
+        "backend: vllm\nengines: 1\nmodel: m\nhealth_interval: 0.1\ntimer_speed: 20\n" + CLIENTS
+    )
     (config := tmp_path / "limpet.yaml").write_text(settings)
     with Server("up", "--config", config, TEAM_SECRET="hunter2") as up:
         up.wait_for(lambda: "Bearer YOUR_KEY" in up.output)
@@ -37,7 +39,7 @@ def causes(server, key):
 
 
 def test_route_replaces_the_files_keys_and_names_the_variable_that_beats_one(tmp_path):
-    settings = "engines: []\nspeed: 40\napi_key: {0}\nadmin_key: admin-{0}"
+    settings = "engines: []\ntimer_speed: 40\napi_key: {0}\nadmin_key: admin-{0}"
     (config := tmp_path / "limpet.yaml").write_text(settings.format("old"))
     with Server("route", "--config", config, LIMPET_ADMIN_KEY="admin") as router:
         router.wait_for(lambda: causes(router, "old"), 60)
@@ -55,7 +57,13 @@ def test_up_gives_its_engines_a_new_key_and_reports_what_it_cannot_apply(tmp_pat
         return get(f"{up.engine_url('engine-0')}/v1/models", key)[0] == 200
 
     config = tmp_path / "limpet.yaml"
-    settings = {"backend": "vllm", "engines": 1, "model": "m", "health_interval": 0.05, "speed": 40}
+    settings = {
+        "backend": "vllm",
+        "engines": 1,
+        "model": "m",
+        "health_interval": 0.05,
+        "timer_speed": 40,
+    }
     edit(dtype="half")
     with Server("up", "--config", config, "--dtype", "float", "--seed", "1") as up:
         up.wait_until_ready()

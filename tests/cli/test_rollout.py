@@ -30,7 +30,7 @@ class Up(Server):
         self.settings = {
             "backend": "vllm",
             "health_interval": 0.05,
-            "speed": 40,
+            "timer_speed": 40,
             "queue_timeout": 0,
         }
         self.edit(**settings)
@@ -225,7 +225,7 @@ def test_an_engine_that_a_client_crashes_later_in_the_rollout_undoes_it(tmp_path
 
 
 def test_an_edit_whose_engine_hangs_is_undone(tmp_path):
-    with Up(tmp_path, model="m", engines=1, workers=1, speed=500) as up:
+    with Up(tmp_path, model="m", engines=1, workers=1, timer_speed=500) as up:
         up.edit(vllm_args="--hangs")
         up.until_running({"0": ["m"]}, change="undone")
         assert "engine-0 did not answer a request" in up.status["causes"][0]

@@ -32,7 +32,7 @@ def test_eight_engines_serve_restart_and_stop(tmp_path):
         "--limit-mm-per-prompt image=1,video=1"
     )
     with (
-        Server(*line.split(), LIMPET_HEALTH_INTERVAL="0.2", LIMPET_SPEED="10") as up,
+        Server(*line.split(), LIMPET_HEALTH_INTERVAL="0.2", LIMPET_TIMER_SPEED="10") as up,
         openai.OpenAI(base_url=f"{up.url}/v1", api_key="none", max_retries=0) as client,
     ):
         up.wait_for(lambda: "Limpet is ready" in up.output)
@@ -72,7 +72,8 @@ def test_keys_tls_and_a_config_file_are_the_routers(tmp_path):
     subprocess.run([*make.split(), "-out", certificate, "-keyout", private], check=True)
     config = tmp_path / "limpet.yaml"
     config.write_text(
-        "backend: vllm\nengines: 2\nadmin_key: hunter-admin\nhealth_interval: 0.2\nspeed: 10\n"
+        "backend: vllm\nengines: 2\nadmin_key: hunter-admin\n"
+        "health_interval: 0.2\ntimer_speed: 10\n"
     )
     flags = ["--config", config, "--ssl-certfile", certificate, "--ssl_keyfile", private]
     flags += ["--api-key", "-hunter1", "hunter2", "--hf-token", "hub-secret"]

@@ -143,7 +143,7 @@ class Rig(AsyncExitStack):
     async def new_router(self, healthy=None, **settings):
         addresses = [f"127.0.0.1:{engine.port},name={engine.name}" for engine in self.engines]
         settings = {"engine": addresses, "port": 0, "health_interval": 0.05} | settings
-        settings.setdefault("speed", max(1, 2 / settings["health_interval"]))
+        settings.setdefault("timer_speed", max(1, 2 / settings["health_interval"]))
         settings = {"metrics_key": METRICS_KEY, "workers": self.workers} | settings
         router = await self.enter_async_context(Router(RouterSettings(**settings)))
         await self.use(router.url, len(settings["engine"]) if healthy is None else healthy)

@@ -7,6 +7,7 @@ import aiohttp
 import pytest
 
 from tests.bodies import chat, encode, image
+from tests.router.faults import until_nothing_is_held
 from tests.router.rig import in_both_modes, placed
 from tests.waiting import until
 
@@ -29,8 +30,10 @@ async def listed(rig, **headers):
         b'{"model": "default", "text": "\\"model\\": \\"default\\"", "model": "%b"}',
         b'{"prompt": [' + b"1," * 200_000 + b'1], "model": "%b"}',
         b'{"image_url": "' + b"A" * 3_000_000 + b'", "model": "%b"}',
+        b'{"messages": [' + b'{"model": "default"},' * 1000 + b'{}], "model": "%b"}',
+        rb'{"messages": [{"model": "default"}], "m\u006Fdel": "%b"}',
     ],
-    ids=["plain", "nested too", "twice", "token ids", "large"],
+    ids=["plain", "nested too", "twice", "token ids", "large", "in a history", "escaped key"],
 )
 async def test_only_the_model_field_is_rewritten(rig, template):
     await start(rig, aliases={"default": "org/v2"})
@@ -53,10 +56,54 @@ async def test_a_form_may_name_one(rig):
     assert b'"model"\r\n\r\norg/v2\r\n' in body
 
 
-async def test_a_body_that_hides_its_model_among_many_is_refused(rig):
-    await start(rig, aliases={"default": "org/v2"})
-    reply = await rig.post({"metadata": [{"model": "default"}] * 1000, "model": "default"})
-    assert (reply.status, (await reply.json())["error"]["code"]) == (400, "unreadable_body")
+@in_both_modes
+@pytest.mark.parametrize("keyed", [False, True])
+async def test_queued_requests_follow_it(rig, tmp_path, keyed):
+    def write(model):
+        clients = "clients: [{name: app, api_key: k, models: [default, org/v1]}]\n" * keyed
+        file.write_text(f"{clients}aliases: {{default: {model}}}\n")
+
+    def ask(model, seed):
+        return rig.post_soon(chat(image(seed), model=model), headers={"x-api-key": "k"})
+
+    file = tmp_path / "limpet.yaml"
+    write("org/v1")
+    await start(rig, config=file, max_in_flight=1)
+    old, new = rig.engines
+    release = old.hold()
+    running = ask("default", 0)
+    await until(lambda: old.open_requests)
+    by_name, by_alias = ask("org/v1", 1), [ask("default", seed) for seed in range(2, 6)]
+    await rig.until_metric("limpet_queued_requests", 5)
+
+    write("org/v2")
+    assert {placed(await reply)[0] for reply in by_alias} == {"v2"}
+    assert [json.loads(each.body)["model"] for each in new.received] == ["org/v2"] * 4
+    release.set()
+    assert [placed(await reply)[0] for reply in (running, by_name)] == ["v1", "v1"]
+    await until_nothing_is_held(rig)
+
+
+async def test_they_follow_it_only_once_its_new_model_has_an_engine(rig, tmp_path):
+    file = tmp_path / "limpet.yaml"
+    file.write_text("aliases: {default: org/v1}")
+    await start(rig, config=file, max_in_flight=1)
+    old, new = rig.engines
+    old.hold()
+    rig.post_soon(chat(model="org/v1"))
+    await until(lambda: old.open_requests)
+    queued = rig.post_soon(chat(model="default"))
+    await rig.until_metric("limpet_queued_requests", 1)
+    file.write_text("aliases: {default: org/v3}")
+
+    async def has_moved():
+        return (await (await rig.client.get("/status.json")).json())["aliases"][
+            "default"
+        ] == "org/v3"
+
+    await until(has_moved)
+    new.models = ["org/v3"]
+    assert placed(await queued)[0] == "v2"
 
 
 @in_both_modes

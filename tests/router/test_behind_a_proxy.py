@@ -11,7 +11,7 @@ from aiohttp import web
 
 from tests.bodies import chat, encode
 from tests.ports import free_port
-from tests.router.faults import head, stream, until_nothing_is_held
+from tests.router.faults import EVENTS, head, stream, until_nothing_is_held
 from tests.router.rig import ADMIN_KEY, CHAT, in_one_process
 from tests.router.test_cut_streams import anthropic_messages, event, openai_chat, openai_responses
 from tests.router.timed import DONE, TOKEN, on_virtual_clock
@@ -169,3 +169,30 @@ async def test_a_stray_slash_in_a_known_path_works_and_opens_no_other(rig):
     assert [each.target for each in engine.received] == [f"{CHAT}?a=//", CHAT, CHAT]
     for path in ("/sleep/", f"{CHAT}/../../../sleep", f"{CHAT}/.", f"{CHAT}%2F", "//"):
         assert await status("POST", path) == 404
+
+
+@on_virtual_clock
+async def test_a_silence_in_the_middle_of_a_stream_gets_comments_between_its_events(rig):
+    [engine] = (await rig.start(1)).engines
+    half = len(TOKEN) // 2
+    stream(engine, TOKEN + TOKEN[:half], lambda _: asyncio.sleep(100), TOKEN[half:] + DONE)
+    async with rig.client.post(CHAT, json=chat(stream=True), timeout=None) as reply:
+        assert await reply.read() == TOKEN + COMMENT * 5 + TOKEN + DONE
+
+
+@pytest.mark.parametrize("wait", [0, 30])
+@on_virtual_clock
+async def test_a_gzipped_stream_arrives_whether_or_not_it_was_opened_early(rig, wait):
+    async def answer(request):
+        await asyncio.sleep(wait)
+        response = web.StreamResponse(headers=EVENTS)
+        response.enable_compression(web.ContentCoding.gzip)
+        await response.prepare(request)
+        await response.write_eof(TOKEN + DONE)
+        return response
+
+    [engine] = (await rig.start(1)).engines
+    engine.answer = answer
+    async with rig.client.post(CHAT, json=chat(stream=True), timeout=None) as reply:
+        assert await reply.read() == COMMENT * bool(wait) + TOKEN + DONE
+    assert engine.received[0].headers["Accept-Encoding"] == "identity"

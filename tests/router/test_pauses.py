@@ -130,7 +130,7 @@ async def test_sleep_does_not_wait_for_requests_that_a_pause_froze_and_keeps_the
 
 async def test_sleep_lets_running_requests_finish_and_holds_new_ones(rig):
     # No reading is due, so only the calls can tell the router.
-    [engine] = await start(rig, "m", queue_timeout=0, health_interval=600, speed=0.01)
+    [engine] = await start(rig, "m", queue_timeout=0, health_interval=600, timer_speed=0.01)
     engine.gate.clear()
     running = rig.post_soon(chat(model="m"))
     await until(lambda: engine.open_requests)

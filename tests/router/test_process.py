@@ -108,7 +108,7 @@ async def test_memory_is_flat_under_mixed_traffic_and_faults(rig):
     """
     seconds, rng = float(os.environ.get("SOAK_SECONDS", 0)), random.Random(0)
     server = await start_process(
-        rig, 4, "--request-timeout", 1, "--health-interval", 0.2, "--speed", 10
+        rig, 4, "--request-timeout", 1, "--health-interval", 0.2, "--timer-speed", 10
     )
     deadline, samples, outcomes = time.monotonic() + seconds, [], Counter()
 

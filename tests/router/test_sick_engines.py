@@ -60,7 +60,7 @@ async def test_a_lone_request_moves_on_from_a_hung_engine(rig, is_streamed, has_
 
 
 @on_virtual_clock
-async def test_a_stream_that_freezes_ends_with_an_error_once_its_engine_is_out(rig):
+async def test_a_stream_that_freezes_ends_with_an_error_after_five_minutes(rig):
     await rig.start(2)
     home, _ = rig.ranking(image(1))
 
@@ -70,7 +70,7 @@ async def test_a_stream_that_freezes_ends_with_an_error_once_its_engine_is_out(r
 
     home.work = after_tokens(5, freeze)(home)
     result = await rig.ask(image(1), stream=True)
-    assert (result.is_whole, result.seconds < 90) == (False, True)
+    assert (result.is_whole, 300 <= result.seconds < 310) == (False, True)
     assert await rig.metric("limpet_requests_total", status="504") == 1
 
 

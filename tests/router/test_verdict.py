@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from limpet.router.fleet.engine import State
-from limpet.router.operations import services, sliding_counter
+from limpet.router.operations import model_health, sliding_counter
 from tests.bodies import chat
 from tests.router.rig import ADMIN_KEY
 from tests.waiting import until
@@ -16,7 +16,7 @@ from tests.waiting import until
 def clock(monkeypatch):
     """Adding to `ahead` ages the counts."""
     clock = SimpleNamespace(ahead=0, monotonic=lambda: time.monotonic() + clock.ahead)
-    for module in (services, sliding_counter):
+    for module in (model_health, sliding_counter):
         monkeypatch.setattr(module, "time", clock)
     return clock
 

@@ -50,7 +50,9 @@ async def test_an_engine_without_the_latest_weights_gets_no_traffic(rig, fault, 
 
 
 async def test_ending_a_drain_reads_the_engine_and_vouches_for_nothing(rig):
-    restarted, _ = await start(rig, "mm", health_interval=600, speed=0.01)  # no reading is due
+    restarted, _ = await start(
+        rig, "mm", health_interval=600, timer_speed=0.01
+    )  # no reading is due
     await update(rig, 1)
     await rig.admin("POST", "engines/e0/drain")
     restarted.reset()

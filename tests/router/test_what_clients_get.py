@@ -10,12 +10,14 @@ from aiohttp import web
 from tests.bodies import chat
 from tests.router.faults import stream
 from tests.router.rig import ADMIN_KEY
+from tests.router.sicknesses import hang_on_images
 from tests.router.test_accounts import CLIENTS, OCR, OPERATOR, PEOPLE
+from tests.router.timed import on_virtual_clock
 from tests.waiting import until
 
 TOKEN = b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'
 ASLEEP = 'vllm:engine_sleep_state{sleep_state="awake"} 0\n'
-STALLED, GIVEN_UP = "have had no answer for", "Clients gave up waiting on"
+STALLED, GIVEN_UP = "have had no answer for", "waited until their clients gave up"
 
 
 def gauges(running, tokens=0):
@@ -48,13 +50,12 @@ async def test_hangs_and_refusals_are_told_from_long_answers_and_sleep(rig):
         "busy": ("failing", "engines turn them away with 503"),
         "hung, and given up": ("failing", GIVEN_UP),
         "frozen, and given up": ("failing", GIVEN_UP),
-        "busy, and given up": ("failing", "engines turn them away with 503"),
-        "refuses all": ("degraded", "lately with 400. Several clients"),
-        "refuses one client": ("serving", "lately with 400. One client"),
+        "busy, and given up": ("failing", GIVEN_UP),
+        "refuses all": ("failing", "failed with 400"),
+        "refuses one client": ("serving", ""),
         "writes": ("serving", ""),
         "writes with no counters": ("serving", ""),
         "writes, and its metrics stop": ("serving", ""),
-        "writes, past an impatient client": ("serving", ""),
         "streams, and is left": ("serving", ""),
         "asleep": ("asleep", ""),
         "quick": ("serving", ""),
@@ -83,8 +84,7 @@ async def test_hangs_and_refusals_are_told_from_long_answers_and_sleep(rig):
 
     async def count_tokens():
         for tokens in count():
-            for name in ("writes", "writes, past an impatient client"):
-                engines[name].metrics = gauges(1, tokens)
+            engines["writes"].metrics = gauges(1, tokens)
             await asyncio.sleep(0.1)
 
     async def client(model, key, patience=None):
@@ -101,7 +101,7 @@ async def test_hangs_and_refusals_are_told_from_long_answers_and_sleep(rig):
     await rig.until_metric("limpet_engine_asleep", 1)
     engines["writes, and its metrics stop"].metrics = ""
     work = [client(m, OCR, 0.6 if m.endswith(("given up", "left")) else None) for m in expected]
-    work += [client("refuses all", PEOPLE), client("writes, past an impatient client", PEOPLE, 0.5)]
+    work += [client("refuses all", PEOPLE)]
     for task in map(asyncio.create_task, [*work, count_tokens()]):
         rig.callback(task.cancel)
 
@@ -213,3 +213,96 @@ async def test_sleep_is_no_fault(rig):
     second.metrics = first.metrics
     await rig.until_healthy(0)
     assert await verdict(rig) == ("asleep", "2 engines are asleep. Requests wait until one wakes.")
+
+
+@pytest.mark.parametrize("is_streamed", [True, False])
+@on_virtual_clock
+async def test_the_tokens_of_a_probe_are_no_work_for_clients(rig, is_streamed):
+    for engine in (await rig.start(2)).engines:
+        engine.work = hang_on_images(engine)
+    for _ in range(8):
+        rig.ask_soon(seconds=1, stream=is_streamed)
+    await asyncio.sleep(40)
+    assert all(engine.tokens for engine in rig.engines)
+    word, cause = await verdict(rig)
+    assert (word, STALLED in cause) == ("failing", True)
+
+
+@pytest.mark.parametrize("has_counters", [True, False])
+@on_virtual_clock
+async def test_a_long_answer_is_no_fault_for_five_minutes(rig, has_counters):
+    [engine] = (await rig.start(1)).engines
+    if not has_counters:
+        engine.report = lambda: ""
+    engine.work = lambda request, fields: engine.generate(
+        request, fields, tokens=1000 if "seconds" in fields else 1
+    )
+    result = rig.ask_soon(seconds=3)  # 375 s in all
+    await asyncio.sleep(290)
+    assert await verdict(rig) == ("serving",)
+    await asyncio.sleep(20)
+    assert (await verdict(rig))[0] == "degraded"
+    await result
+    await asyncio.sleep(4)
+    assert await verdict(rig) == ("serving",)
+
+
+@on_virtual_clock
+async def test_a_cancelled_job_is_no_fault(rig):
+    await rig.start(1)
+    await asyncio.gather(*(rig.ask(seconds=20, patience=10) for _ in range(50)))
+    await asyncio.sleep(20)
+    assert await verdict(rig) == ("serving",)
+
+
+@pytest.mark.parametrize("code", [401, 403])
+@pytest.mark.parametrize("settings", [{}, {"engine_api_key": "k"}])
+async def test_engines_that_refuse_every_key_are_failing(rig, code, settings):
+    [engine] = (await rig.start(1, **settings)).engines
+    engine.fail_with(code)
+    for _ in range(3):
+        await rig.post(chat())
+    assert await verdict(rig) == ("failing", f"3 of the last 3 requests for m failed with {code}.")
+
+
+@pytest.mark.parametrize(
+    ("kept", "expected"), [("", "failing"), ("c", "failing"), ("bc", "serving")]
+)
+@on_virtual_clock
+async def test_an_edit_that_shuts_clients_out_shows(rig, tmp_path, kept, expected):
+    """One client that was removed on purpose is no fault, and nor are strangers."""
+
+    def write(names):
+        clients = ", ".join(f"{{name: {name}, api_key: key-{name}}}" for name in names)
+        file.write_text(f"clients: [{clients}]")
+
+    file = tmp_path / "limpet.yaml"
+    write("abc")
+    await rig.start(1, config=file)
+    write(kept)
+    await asyncio.sleep(5)
+    keys = ["key-a", "guess-1", "guess-2", *["key-b"] * ("b" not in kept)]
+    for _ in range(20):
+        for key in keys:
+            assert (await rig.ask(headers={"x-api-key": key})).status == 401
+        await asyncio.sleep(1)
+    assert (await verdict(rig))[0] == expected
+
+
+async def test_a_model_whose_engines_are_drained_or_paused_is_named(rig):
+    rig.engines = [await rig.new_engine(name, models=[name]) for name in ("big", "small")]
+    await rig.new_router(admin_key=ADMIN_KEY)
+    await rig.admin("POST", "pause?model=small")
+    paused = "Requests for small wait, since it is paused on 1 engine."
+    assert await verdict(rig) == ("serving", paused)
+    await rig.admin("POST", "resume?model=small")
+
+    await rig.admin("POST", "engines/small/drain")
+    rig.post_soon(chat(model="small"))
+
+    async def is_noticed():
+        await rig.post(chat(model="big"))
+        drained = "Requests for small wait, and all its engines are drained."
+        return await verdict(rig) == ("degraded", drained)
+
+    await until(is_noticed)

@@ -115,7 +115,7 @@ class TimedRig(Rig):
         self.engines, self._seeds = engines, count()
         for engine in engines:
             self.callback((await engine.start()).kill)
-        self.router = await self.new_router(**{"health_interval": 2, "speed": 1} | settings)
+        self.router = await self.new_router(**{"health_interval": 2, "timer_speed": 1} | settings)
         self.seen = self.router.fleet.engines
         await asyncio.sleep(1)
         self._began = time.monotonic()
