@@ -1,12 +1,12 @@
 import pytest
 
 from tests.batch.jobs import Folder
-from tests.router.rig import Rig
+from tests.batch.replies import ChatRig
 
 
 @pytest.fixture
 async def rig():
-    async with Rig() as rig:
+    async with ChatRig() as rig:
         yield rig
 
 

@@ -4,6 +4,11 @@ import asyncio
 import json
 from dataclasses import dataclass
 
+from limpet.batch.job import Job
+from limpet.batch.media_files import MediaFiles
+from limpet.batch.results import Results
+from limpet.batch.run import run_job
+from limpet.batch.source import open_source
 from tests.bodies import chat, image
 from tests.cli.process import LIMPET, environment
 from tests.router.rig import CHAT
@@ -58,3 +63,13 @@ class Folder:
         said, _ = await (process := await self.start(*flags, before=before)).communicate(given)
         assert b"Traceback" not in said, said.decode()
         return Run(process.returncode, said.decode())
+
+    async def run_in_process(self):
+        """For a test on a virtual clock, which another process would not share."""
+        with (
+            open_source(str(self.input), self.path) as source,
+            Results(self.output, source.identity) as results,
+        ):
+            results.resume(job := Job(source, MediaFiles(self.path), lambda _: None))
+            numbers = job.order.planned()
+            return await run_job(job, numbers, results, self._rig.router.url, None, lambda _: None)

@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from tests.batch.jobs import jsonl, line
+from tests.batch.replies import completion, message
 from tests.bodies import b64, chat, data_url, image, image_part, user
 from tests.router.rig import ADMIN_KEY
 from tests.waiting import until
@@ -31,7 +32,8 @@ def answer_by_name(engine, answer):
             "prompt_tokens_details": {"cached_tokens": 5},
         }
         reply = await answer(name)
-        return web.json_response({"name": name, "usage": usage}) if reply is None else reply
+        usual = completion() | {"name": name, "usage": usage}
+        return web.json_response(usual) if reply is None else reply
 
     engine.answer = handle
 
@@ -171,7 +173,10 @@ async def test_gzip_on_standard_input_with_paths_and_other_routes(rig, folder):
     async def answer(request):
         if request.path == "/v1/audio/speech":
             return web.Response(body=b"\xff\xfb", content_type="audio/mpeg")
-        return web.Response(text="Hello")
+        if request.path == "/v1/audio/transcriptions":
+            return web.Response(text="Hello")
+        is_chat = request.path == "/v1/chat/completions"
+        return web.json_response(completion() if is_chat else message("Hi", stop_reason="end_turn"))
 
     [engine] = (await rig.start(1)).engines
     engine.answer = answer
@@ -181,7 +186,7 @@ async def test_gzip_on_standard_input_with_paths_and_other_routes(rig, folder):
     lines = [
         {"messages": [user({"type": "image_url", "image_url": {"url": "a.png"}})], "stream": True},
         line("anthropic", {"messages": [user(source)]}, "/v1/messages"),
-        line("words", {"file_url": "a.mp3", "model": "m"}, "/v1/audio/transcriptions"),
+        line("words", {"file_url": "a.mp3", "response_format": "text"}, "/v1/audio/transcriptions"),
         line("sound", {"input": "Hello"}, "/v1/audio/speech"),
     ]
     assert (await folder.run("-i", "-", given=gzip.compress(jsonl(lines)))).status == 0
@@ -194,7 +199,7 @@ async def test_gzip_on_standard_input_with_paths_and_other_routes(rig, folder):
     assert json.loads(got["/v1/messages"])["messages"][0]["content"][0]["source"] == inline
     assert b"\r\n\r\na sound\r\n" in got["/v1/audio/transcriptions"]
     bodies = {name: result["response"]["body"] for name, result in folder.results.items()}
-    assert (bodies["1"], bodies["sound"]) == ("Hello", "data:audio/mpeg;base64,//s=")
+    assert (bodies["words"], bodies["sound"]) == ("Hello", "data:audio/mpeg;base64,//s=")
 
 
 @pytest.mark.parametrize("is_evicted", [False, True])
@@ -205,8 +210,8 @@ async def test_a_bare_uuid_runs_after_its_payload_and_gets_it_if_need_be(rig, fo
             await asyncio.sleep(0.05)  # time for a bare one to overtake it, if it could
             cached.append(not is_evicted)
         elif not any(cached):
-            message = "Cache miss for image at index 0 but data is not provided."
-            return web.json_response({"error": {"message": message}}, status=400)
+            miss = "Cache miss for image at index 0 but data is not provided."
+            return web.json_response({"error": {"message": miss}}, status=400)
         return await engine.ok(request)
 
     [engine], cached = (await rig.start(1)).engines, []

@@ -5,18 +5,14 @@ from random import Random
 
 import pytest
 
-from limpet.batch.job import Job
-from limpet.batch.media_files import MediaFiles
-from limpet.batch.results import Results
-from limpet.batch.run import run_job
-from limpet.batch.source import open_source
 from limpet.simulator.image_engine import ImageCache
-from tests.batch.jobs import jsonl
+from tests.batch.jobs import Folder
+from tests.batch.replies import ChatEngine
 from tests.bodies import chat, png
-from tests.router.timed import TimedEngine, on_virtual_clock
+from tests.router.timed import on_virtual_clock
 
 
-class EncodingEngine(TimedEngine):
+class EncodingEngine(ChatEngine):
     """Holds 12 images, and encodes one at a time."""
 
     def __init__(self, name, seats):
@@ -30,18 +26,10 @@ class EncodingEngine(TimedEngine):
         return await self.generate(request, fields)
 
 
-async def run(rig, folder, bodies):
-    (folder / "in").write_bytes(jsonl(bodies))
-    with (
-        open_source(str(folder / "in"), folder) as source,
-        Results(folder / "out", source.identity) as results,
-    ):
-        results.resume(job := Job(source, MediaFiles(folder), lambda _: None))
-        began = rig.now
-        tally = await run_job(
-            job, list(job.order.planned()), results, rig.router.url, None, lambda _: None
-        )
-    assert tally.succeeded == len(bodies)
+async def run(rig, path, bodies):
+    (folder := Folder(path, rig)).write(bodies)
+    began = rig.now
+    assert (await folder.run_in_process()).succeeded == len(bodies)
     return rig.now - began
 
 
@@ -75,6 +63,6 @@ async def test_each_image_is_encoded_about_once_on_evenly_busy_engines(
 @pytest.mark.parametrize(("seats", "requests"), [(4, 200), (128, 1280)])
 @on_virtual_clock
 async def test_a_job_with_no_repeats_fills_a_fleet_of_any_size(rig, tmp_path, seats, requests):
-    await rig.start(1, seats)
+    await rig.start([ChatEngine("e0", seats)])
     bodies = [chat(png(100, str(number)), seconds=10) for number in range(requests)]
     assert 10 * requests / seats / await run(rig, tmp_path, bodies) > 0.97
