@@ -14,7 +14,7 @@ from limpet.router.media.parts import has_payload
 
 from .errors import BadLine, BatchError
 from .forms import FORM_ROUTES, check_form
-from .media_files import MediaFiles, objects_in, replace_paths
+from .media_files import Fingerprint, MediaFiles, objects_in, replace_paths
 from .order import Order
 from .request import Request, parse_request
 from .source import Line, Source
@@ -35,6 +35,8 @@ class Job:
         self.digests = array("Q")
         self._line_numbers, self._offsets, self._lengths = array("I"), array("Q"), array("I")
         self._checksums = array("Q")
+        self._file_keys = array("Q")  # of the files that went into the digests, in order
+        self._file_ends = array("Q", [0])  # of each request's keys
         self._by_id: dict[int, int] = {}  # by a hash, which is smaller than the id
         self._payloads: dict[int, int] = {}  # the first request to bring each uuid's
         self._bare_uuids: dict[int, tuple[int, ...]] = {}
@@ -66,9 +68,10 @@ class Job:
         return [each for each in providers if each is not None and each != number]
 
     def load(self, number: int, *, with_payloads: bool = False) -> Request:
-        """Reads it again, ready to send. Raises BadLine if its media is no longer there."""
+        """Reads it again, ready to send. Raises BadLine if its media is gone or changed."""
         request = self._parse_again(number)
-        replace_paths(request.body, self._files.data_url)
+        keys = iter(self._file_keys[self._file_ends[number] : self._file_ends[number + 1]])
+        replace_paths(request.body, lambda path: self._files.data_url(path, next(keys)))
         for provider in self.providers_of(number) if with_payloads else ():
             _copy_payloads(self.load(provider).body, request.body)
         return request
@@ -88,10 +91,10 @@ class Job:
         if (earlier := self.find(request.custom_id)) is not None:
             shown = repr(request.custom_id)[:100]
             raise BadLine(f"line {self._line_numbers[earlier]} has the same custom_id, {shown}")
-        digest, body, keys = self._describe(request)
+        digest, body, files = self._describe(request)
         if request.url in FORM_ROUTES:
             check_form(request.body)
-        hints = _with_keys(read_hints(body), keys)
+        hints = _with_keys(read_hints(body), files)
         self.order.add(hints)
         self.models.add(hints.model)
         self.routes.setdefault(request.url, line.number)
@@ -100,30 +103,36 @@ class Job:
         self._offsets.append(line.offset)
         self._lengths.append(len(line.text))
         self._checksums.append(xxh3_64_intdigest(line.text))
+        self._file_keys.extend(file.key for file in files)
+        self._file_ends.append(len(self._file_keys))
         self._by_id[_hash(request.custom_id)] = number
         for key in set(hints.uuids).difference(hints.bare_uuids):
             self._payloads.setdefault(key, number)
         if hints.bare_uuids:
             self._bare_uuids[number] = hints.bare_uuids
 
-    def _describe(self, request: Request) -> tuple[int, bytes, list[tuple[str, int]]]:
+    def _describe(self, request: Request) -> tuple[int, bytes, list[Fingerprint]]:
         """Its digest and its body, in which a short stand-in takes each file's place."""
-        keys = []
+        files = []
 
         def stand_in(path: str) -> str:
-            keys.append((url := f"data:,{(key := self._files.key_of(path)):x}", key))
-            return url
+            files.append(self._files.fingerprint(path))
+            return _stand_in(files[-1])
 
         replace_paths(request.body, stand_in)
         body = msgspec.json.encode(request.body)
-        return xxh3_64_intdigest(body, seed=_hash(request.url)), body, keys
+        return xxh3_64_intdigest(body, seed=_hash(request.url)), body, files
 
 
-def _with_keys(hints: RoutingHints, files: list[tuple[str, int]]) -> RoutingHints:
+def _stand_in(file: Fingerprint) -> str:
+    return f"data:,{file.key:x}"
+
+
+def _with_keys(hints: RoutingHints, files: list[Fingerprint]) -> RoutingHints:
     """Gives each stand-in its file's key, so that a file is one image, by path or inline."""
     if not files:
         return hints
-    keys: dict[int | None, int] = {digest_media(url): key for url, key in files}
+    keys: dict[int | None, int] = {digest_media(_stand_in(file)): file.key for file in files}
     blocks = (each._replace(media=keys.get(each.media, each.media)) for each in hints.blocks)
     media = dict.fromkeys(keys.get(key, key) for key in hints.media)
     return replace(hints, blocks=tuple(blocks), media=tuple(media))

@@ -8,7 +8,7 @@ from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from limpet.router.media.digest import digest_file
 from limpet.router.media.parts import NOT_CONTENT
@@ -19,7 +19,14 @@ from .source import LONGEST_LINE
 _URL_FIELDS = frozenset({"image_url", "video_url", "audio_url", "file_url"})
 _URL = re.compile(r"\s*(data:|[a-z][a-z0-9+.-]+://)", re.IGNORECASE)
 _LONGEST_PATH = 1024  # a longer text is bare base64, which llama.cpp takes
-_KEYS_REMEMBERED = 2**17
+_FILES_REMEMBERED = 2**17
+
+
+class Fingerprint(NamedTuple):
+    """What a file held when it was read."""
+
+    key: int  # the same as the router gives the file when it comes inline
+    size: int
 
 
 class MediaFiles:
@@ -28,15 +35,19 @@ class MediaFiles:
     def __init__(self, folder: Path, also_allowed: Sequence[Path] = ()) -> None:
         self._folder = folder
         self._allowed = [each.resolve() for each in (folder, *also_allowed)]
-        self.key_of = lru_cache(_KEYS_REMEMBERED)(self._key_of)
+        self.fingerprint = lru_cache(_FILES_REMEMBERED)(self._fingerprint)
 
-    def data_url(self, path: str) -> str:
+    def data_url(self, path: str, key: int) -> str:
+        """Raises BadLine unless the very bytes that it would give have that key."""
+        content = self._read(path)
+        if digest_file(memoryview(content)) != key:
+            raise BadLine(f"its media {path!r} has changed since the job began")
         kind = mimetypes.guess_type(path)[0] or "application/octet-stream"
-        return f"data:{kind};base64,{b64encode(self._read(path)).decode()}"
+        return f"data:{kind};base64,{b64encode(content).decode()}"
 
-    def _key_of(self, path: str) -> int:
-        """The same as the router gives the file when it comes inline."""
-        return digest_file(memoryview(self._read(path)))
+    def _fingerprint(self, path: str) -> Fingerprint:
+        content = self._read(path)
+        return Fingerprint(digest_file(memoryview(content)), len(content))
 
     def _read(self, path: str) -> bytes:
         shown = f"its media {path!r}"
