@@ -35,6 +35,7 @@ class Job:
         self.digests = array("Q")
         self._line_numbers, self._offsets, self._lengths = array("I"), array("Q"), array("I")
         self._checksums = array("Q")
+        self._sizes = array("Q")  # about, with each request's files in base64
         self._file_keys = array("Q")  # of the files that went into the digests, in order
         self._file_ends = array("Q", [0])  # of each request's keys
         self._by_id: dict[int, int] = {}  # by a hash, which is smaller than the id
@@ -66,6 +67,11 @@ class Job:
         """The requests that have the payloads of the uuids that it names without one."""
         providers = map(self._payloads.get, self._bare_uuids.get(number, ()))
         return [each for each in providers if each is not None and each != number]
+
+    def size_of(self, number: int, *, with_payloads: bool = False) -> int:
+        """About how many bytes `load` will give."""
+        providers = set(self.providers_of(number)) if with_payloads else ()
+        return sum(self._sizes[each] for each in (number, *providers))
 
     def load(self, number: int, *, with_payloads: bool = False) -> Request:
         """Reads it again, ready to send. Raises BadLine if its media is gone or changed."""
@@ -103,6 +109,7 @@ class Job:
         self._offsets.append(line.offset)
         self._lengths.append(len(line.text))
         self._checksums.append(xxh3_64_intdigest(line.text))
+        self._sizes.append(len(line.text) + sum(file.size for file in files) * 4 // 3)
         self._file_keys.extend(file.key for file in files)
         self._file_ends.append(len(self._file_keys))
         self._by_id[_hash(request.custom_id)] = number

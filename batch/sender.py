@@ -3,7 +3,7 @@
 import asyncio
 import random
 from base64 import b64encode
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -18,8 +18,8 @@ from .errors import BadLine
 from .forms import FORM_ROUTES, as_form
 from .job import Job
 from .results import Result
+from .uploads import Uploads, upload
 
-_UPLOADS = 16  # bodies in memory at once. Each is let go as soon as it is sent.
 _TRIES_AFTER_ERRORS, _TRIES_AFTER_CUTS = 3, 8
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_ADVISED_PAUSE = 0.25, 10, 60
 _LONGEST_MESSAGE = 1000
@@ -49,7 +49,7 @@ class Sender:
         self.retrying = 0  # requests that wait to be sent again
         self.obstacle = ""  # why the latest of them does
         self._http, self._router, self._job, self._on_quota = http, router, job, on_quota
-        self._uploads = asyncio.Semaphore(_UPLOADS)
+        self._uploads = Uploads()
 
     async def send(self, number: int, session: str | None) -> tuple[Result, Usage | None]:
         """Waits for as long as the router is away or full. Other failures get a few tries."""
@@ -89,44 +89,30 @@ class Sender:
                 self.retrying -= 1
 
     async def _post(self, number: int, session: str | None, with_payloads: bool) -> _Reply:
-        await self._uploads.acquire()
-        is_uploading = True
-
-        def end_upload() -> None:
-            nonlocal is_uploading
-            if is_uploading:
-                is_uploading = False
-                self._uploads.release()
-
-        async def upload(pieces: list[bytes]) -> AsyncIterator[bytes]:
-            yield pieces.pop()
-            end_upload()
-
-        try:
+        size = self._job.size_of(number, with_payloads=with_payloads)
+        with await self._uploads.reserve(size) as reservation:
             custom_id, url, fields = self._job.load(number, with_payloads=with_payloads)
-            headers, pieces = await _encode(url, fields)
-            del fields
+            kind, body = await _encode(url, fields)
+            headers = {"Content-Type": kind, "Content-Length": str(len(body))}
             headers |= {SESSION_ID: session} if session else {}
+            slices = upload(body, reservation)
+            del fields, body  # or they would stay in memory until the reply comes
             url = self._router + url
-            post = self._http.post(url, data=upload(pieces), headers=headers, allow_redirects=False)
+            post = self._http.post(url, data=slices, headers=headers, allow_redirects=False)
             async with post as reply:
-                body = await reply.read()
-                return _Reply(custom_id, reply.status, reply.headers, reply.content_type, body)
-        finally:
-            end_upload()
+                content = await reply.read()
+                return _Reply(custom_id, reply.status, reply.headers, reply.content_type, content)
 
     def _failure(self, number: int, code: str, message: str) -> Result:
         return Result(self._job.custom_id(number), None, {"code": code, "message": message})
 
 
-async def _encode(url: str, fields: dict[str, Any]) -> tuple[dict[str, str], list[bytes]]:
-    """The body is in a list, from which its upload can take the last reference to it."""
+async def _encode(url: str, fields: dict[str, Any]) -> tuple[str, bytes]:
+    """Returns the content type and the body."""
     if url in FORM_ROUTES:
         form = as_form(fields)()
-        kind, body = form.content_type, await form.as_bytes()
-    else:
-        kind, body = "application/json", msgspec.json.encode(fields)
-    return {"Content-Type": kind, "Content-Length": str(len(body))}, [body]
+        return form.content_type, await form.as_bytes()
+    return "application/json", msgspec.json.encode(fields)
 
 
 def _result(reply: _Reply) -> tuple[Result, Usage | None]:
