@@ -13,6 +13,7 @@ from limpet.router.media.hints import RoutingHints, read_hints
 from limpet.router.media.parts import has_payload
 
 from .errors import BadLine, BatchError
+from .expectation import Expectation, expectation_of
 from .forms import FORM_ROUTES, check_form
 from .media_files import Fingerprint, MediaFiles, objects_in, replace_paths
 from .order import Order
@@ -35,6 +36,7 @@ class Job:
         self.digests = array("Q")
         self._line_numbers, self._offsets, self._lengths = array("I"), array("Q"), array("I")
         self._checksums = array("Q")
+        self.expectations: list[Expectation] = []
         self._sizes = array("Q")  # about, with each request's files in base64
         self._file_keys = array("Q")  # of the files that went into the digests, in order
         self._file_ends = array("Q", [0])  # of each request's keys
@@ -109,6 +111,7 @@ class Job:
         self._offsets.append(line.offset)
         self._lengths.append(len(line.text))
         self._checksums.append(xxh3_64_intdigest(line.text))
+        self.expectations.append(expectation_of(request))
         self._sizes.append(len(line.text) + sum(file.size for file in files) * 4 // 3)
         self._file_keys.extend(file.key for file in files)
         self._file_ends.append(len(self._file_keys))

@@ -1,7 +1,7 @@
 """The output file, which is also all that a run needs in order to resume.
 
 A result is appended as one line. Its `id` holds a digest of its request, so an output can be told
-from another job's. A new result for a line that had failed goes to a second file, and the two are
+from another job's. A new result for a line that has one goes to a second file, and the two are
 then merged by a rename. So the output never has two lines for one `custom_id`.
 """
 
@@ -19,6 +19,7 @@ import msgspec
 
 from .errors import BatchError
 from .job import Job
+from .verdict import judge
 
 _ID = "batch_req_"
 _OPENING = b'{"id":"%b' % _ID.encode()
@@ -31,6 +32,11 @@ class State(IntEnum):
     SUCCEEDED = 1
     FAILED = 2
     OUTDATED = 3  # it failed, and its line has been changed since
+    AT_TOKEN_LIMIT = 4  # it succeeded, though the model had no room to finish
+    FALSE_SUCCESS = 5  # it is stored without an error, but its reply is no whole answer
+
+
+SUCCESSES = (State.SUCCEEDED, State.AT_TOKEN_LIMIT)
 
 
 class Result(NamedTuple):
@@ -41,17 +47,18 @@ class Result(NamedTuple):
     error: dict[str, str] | None
 
 
-class _Summary(msgspec.Struct):
-    """The fields by which an output line is recognised. The reply is skipped, which is quick."""
+class _Stored(msgspec.Struct):
+    """A line of the output."""
 
     id: str
     custom_id: str | int
     error: Any
+    response: dict[str, Any] | None = None
 
 
-def _summarise(line: bytes) -> _Summary | None:
+def _parse(line: bytes) -> _Stored | None:
     try:
-        return msgspec.json.decode(line, type=_Summary)
+        return msgspec.json.decode(line, type=_Stored)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
 
@@ -87,26 +94,43 @@ class Results:
             self.states[number] = state
         if self._retried_path.exists():
             self._retried = self._retried_path.open("a+b", buffering=0)
-            self.merge()
+            self._merge()
+        self._size = os.fstat(self._file.fileno()).st_size
 
     def counts(self) -> Counter[int]:
         return Counter(self.states)
 
     def write(self, number: int, result: Result) -> None:
+        self._check_untouched()
         line = {"id": f"{_ID}{self._job.digests[number]:016x}{number:x}", **result._asdict()}
         if self.states[number] and not self._retried:
             self._retried = self._retried_path.open("a+b", buffering=0)
             self._copy_mode(self._retried)
         file = self._retried if self.states[number] and self._retried else self._file
         _append(file, msgspec.json.encode(line) + b"\n")
-        self.states[number] = State.FAILED if result.error else State.SUCCEEDED
+        self._size = os.fstat(self._file.fileno()).st_size
+        self.states[number] = self._state_of(number, result)
 
     def sync(self) -> None:
         for file in filter(None, (self._file, self._retried)):
             os.fsync(file.fileno())
 
-    def merge(self) -> None:
-        """Puts the new results of lines that had failed in place of the old ones."""
+    def finish(self) -> None:
+        """Leaves the output on the disk, with the latest result of each line."""
+        self._check_untouched()
+        self.sync()
+        self._merge()
+
+    def _check_untouched(self) -> None:
+        """Results that go to a file which was deleted or replaced would be counted, and lost."""
+        about = os.fstat(self._file.fileno())
+        with suppress(FileNotFoundError):
+            if os.path.samestat(about, self._path.stat()) and about.st_size == self._size:
+                return
+        raise BatchError(f"{self._name} was moved, removed or changed while the job ran")
+
+    def _merge(self) -> None:
+        """Puts the new results of lines that were sent again in place of the old ones."""
         if self._retried is None:
             return
         retried = {n: state for n, state, _ in self._read(self._retried, self._retried_path)}
@@ -127,7 +151,7 @@ class Results:
             merged_path.unlink(missing_ok=True)
             merged.close()
             raise
-        self._retried_path.unlink()
+        self._retried_path.unlink(missing_ok=True)
         self.__exit__()
         self._file, self._retried = merged, None
 
@@ -148,14 +172,15 @@ class Results:
         with open(file.fileno(), "rb", closefd=False) as lines:
             offset = lines.seek(0)
             for line_number, line in enumerate(lines, 1):
-                summary, is_whole = _summarise(line), line.endswith(b"\n")
+                stored = _parse(line)
+                is_whole = line.endswith(b"\n")
                 written = line.rstrip(b"\0")  # as a file may end after a power cut
-                if not (summary or is_whole) and _OPENING.startswith(written[: len(_OPENING)]):
+                if not (stored or is_whole) and _OPENING.startswith(written[: len(_OPENING)]):
                     file.truncate(offset)
                     return
                 try:
                     if line.strip():
-                        yield *self._identify(summary), line.rstrip() + b"\n"
+                        yield *self._identify(stored), line.rstrip() + b"\n"
                 except ValueError as cause:
                     problem = f"{name} is not this job's output: its line {line_number} {cause}"
                     raise BatchError(f"{problem}. Name another, or remove it") from None
@@ -164,16 +189,26 @@ class Results:
                     _append(file, b"\n")
                     return
 
-    def _identify(self, summary: _Summary | None) -> tuple[int, State]:
-        if summary is None:
+    def _identify(self, stored: _Stored | None) -> tuple[int, State]:
+        if stored is None:
             raise ValueError("is no result")
-        if (number := self._job.find(summary.custom_id)) is None:
+        if (number := self._job.find(stored.custom_id)) is None:
             raise ValueError("has a custom_id that the input lacks")
-        if summary.id.startswith(f"{_ID}{self._job.digests[number]:016x}"):
-            return number, State.FAILED if summary.error else State.SUCCEEDED
-        if summary.error and summary.id.startswith(_ID):
+        if stored.id.startswith(f"{_ID}{self._job.digests[number]:016x}"):
+            return number, self._state_of(number, stored)
+        if stored.error and stored.id.startswith(_ID):
             return number, State.OUTDATED
-        raise ValueError("answers a request that differs from the input's")
+        raise ValueError("answers a request that differs from the input's, in its text or media")
+
+    def _state_of(self, number: int, result: Result | _Stored) -> State:
+        if result.error:
+            return State.FAILED
+        # A stored success is judged again, since earlier releases took any status 200 for one.
+        body = (result.response or {}).get("body")
+        verdict = judge(self._job.expectations[number], 200, body)
+        if verdict.error:
+            return State.FALSE_SUCCESS
+        return State.AT_TOKEN_LIMIT if verdict.reached_token_limit else State.SUCCEEDED
 
 
 def _append(file: IO[bytes], line: bytes) -> None:

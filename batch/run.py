@@ -4,7 +4,7 @@ import asyncio
 import resource
 import time
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,8 +20,9 @@ from .errors import BatchError
 from .job import Job
 from .lanes import Lane, Lanes
 from .order import ALONE
-from .results import Result, Results, State
+from .results import SUCCESSES, Result, Results
 from .sender import Sender
+from .verdict import JSON_CUT_OFF
 from .window import Window
 
 _WHILE_GROWING, _OTHERWISE = 0.1, 0.5  # seconds between looks at the router's status
@@ -41,6 +42,7 @@ class Tally:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    suspects: int = 0  # lines that wait to be sent alone
     obstacle: str = ""  # why it waits, if it does
 
     @property
@@ -140,6 +142,9 @@ class _Run:
         # Until a request succeeds, failures that are all alike may be the whole job's fault, such
         # as a wrong model. They are kept out of the output, so that the next run sends them again.
         self._doubtful: list[tuple[int, Result]] | None = []
+        # A line that crashes its engine fails its neighbours too. So all of them are set aside
+        # until nothing else is open, and only a line that then fails alone gets an error.
+        self._suspects: deque[int] = deque()
 
     async def send_all(self, tasks: asyncio.TaskGroup) -> None:
         while True:
@@ -152,6 +157,8 @@ class _Run:
                 break
             self._start(tasks, *taken)
         await self._until_all_have_ended()
+        while self._suspects:
+            await self._send_a_suspect(tasks)
         self._write_doubtful()
 
     def _start(self, tasks: asyncio.TaskGroup, number: int, lane: Lane) -> None:
@@ -167,8 +174,18 @@ class _Run:
             self._open[each] = tasks.create_task(self._send(each, lane, after=providers))
             lane.opened += 1
 
+    async def _send_a_suspect(self, tasks: asyncio.TaskGroup) -> None:
+        """Sends the next one and waits for its result. No other request may be open."""
+        number = self._suspects.popleft()
+        lane = Lane("", 1, opened=1)
+        self._open[number] = tasks.create_task(self._send(number, lane, is_alone=True))
+        await self._until_all_have_ended()
+        self.tally.suspects -= 1
+
     def _looks_doomed(self) -> bool:
-        return len(self._doubtful or ()) >= _TELLING_FAILURES
+        if self._doubtful is None:
+            return False
+        return len(self._doubtful) + len(self._suspects) >= _TELLING_FAILURES
 
     async def _try_a_sample(self, tasks: asyncio.TaskGroup) -> None:
         """The first lines may all have one bad image, so it takes others to tell."""
@@ -178,11 +195,16 @@ class _Run:
             for number in rest[:: -max(1, len(rest) // _TELLING_FAILURES)]:
                 self._start(tasks, number, Lane("", 1))
             await self._until_all_have_ended()
+        # The suspects of the sample go first, since they are the least like each other.
+        self._suspects.reverse()
+        for _ in range(min(len(self._suspects), _TELLING_FAILURES)):
+            if self._doubtful is not None:
+                await self._send_a_suspect(tasks)
         if self._doubtful and any(self._is_unsent):
             response = self._doubtful[0][1].response
             is_about_access = response and response["status_code"] in (401, 403, 404)
             # Or else all that is left of a job that ran well before is its bad lines.
-            if is_about_access or State.SUCCEEDED not in self._results.states:
+            if is_about_access or not any(each in self._results.states for each in SUCCESSES):
                 count, [message] = len(self._doubtful), self.tally.messages.values()
                 raise BatchError(f"stopped, as the first {count} requests all failed: {message!r}")
         self._write_doubtful()
@@ -218,13 +240,24 @@ class _Run:
         has_limits = all(engine.limit for engine in ours)
         return self._window.on_status(opened, waiting, len(ours), has_limits=has_limits)
 
-    async def _send(self, number: int, lane: Lane, after: Sequence[asyncio.Task[None]]) -> None:
+    async def _send(
+        self,
+        number: int,
+        lane: Lane,
+        after: Sequence[asyncio.Task[None]] = (),
+        *,
+        is_alone: bool = False,
+    ) -> None:
         try:
             if after:
                 await asyncio.wait(after)
             began = time.monotonic()
             session = None if self._job.order.groups[number] == ALONE else lane.session
-            result, usage = await self._sender.send(number, session)
+            result, usage, is_suspect = await self._sender.send(number, session, is_alone=is_alone)
+            if is_suspect:
+                self._suspects.append(number)
+                self.tally.suspects += 1
+                return
             self._window.on_answer(time.monotonic() - began, time.monotonic())
             self._record(number, result)
             if usage:
@@ -243,7 +276,9 @@ class _Run:
             tally.messages.setdefault(result.error["code"], result.error["message"])
         else:
             tally.succeeded += 1
-        if self._doubtful is not None and not tally.succeeded and len(tally.errors) == 1:
+        # JSON that was cut off shows as well as a success does that the model answers.
+        has_answer = tally.succeeded or JSON_CUT_OFF in tally.errors
+        if self._doubtful is not None and not has_answer and len(tally.errors) == 1:
             self._doubtful.append((number, result))
         else:
             self._write_doubtful()

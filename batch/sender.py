@@ -15,14 +15,24 @@ from limpet.router.http.headers import ENGINE, REQUEST_ID, SESSION_ID
 from limpet.router.http.usage import Usage, read_usage
 
 from .errors import BadLine
+from .expectation import Encoding, Expectation
 from .forms import FORM_ROUTES, as_form
 from .job import Job
 from .results import Result
 from .uploads import Uploads, upload
+from .verdict import JSON_CUT_OFF, judge
 
 _TRIES_AFTER_ERRORS, _TRIES_AFTER_CUTS = 3, 8
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_ADVISED_PAUSE = 0.25, 10, 60
-_LONGEST_MESSAGE = 1000
+
+
+class Outcome(NamedTuple):
+    """How the tries of one request ended."""
+
+    result: Result
+    usage: Usage | None = None
+    # Its engine failed while other requests ran there, so any of them may have been the cause.
+    is_suspect: bool = False
 
 
 class _Reply(NamedTuple):
@@ -39,6 +49,10 @@ class _Reply(NamedTuple):
         """Whether it is the router's or a gateway's "not now", and no verdict on the request."""
         return self.status == 429 or (self.status in (502, 503) and ENGINE not in self.headers)
 
+    @property
+    def forbids_retry(self) -> bool:
+        return bool(self.headers.get("x-should-retry") == "false")
+
 
 class Sender:
     """Sends requests in the order in which they are given to it."""
@@ -51,32 +65,44 @@ class Sender:
         self._http, self._router, self._job, self._on_quota = http, router, job, on_quota
         self._uploads = Uploads()
 
-    async def send(self, number: int, session: str | None) -> tuple[Result, Usage | None]:
-        """Waits for as long as the router is away or full. Other failures get a few tries."""
-        errors = cuts = pauses = 0
+    async def send(self, number: int, session: str | None, *, is_alone: bool) -> Outcome:
+        """Waits for as long as the router is away or full. Other failures get a few tries.
+
+        A suspect is returned at once. The caller sends it again with `is_alone`, when the job has
+        nothing else open, and it then gets the rest of its tries.
+        """
+        expected = self._job.expectations[number]
+        errors = 1 if is_alone else 0
+        pauses = errors
+        cuts = 0
         with_payloads = False
         while True:
             advised = 0.0
             try:
                 reply = await self._post(number, session, with_payloads)
             except BadLine as error:
-                return self._failure(number, "bad_line", str(error)), None
+                return self._failure(number, "bad_line", str(error))
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
                 self.obstacle = "the router cannot be reached"
             except aiohttp.ClientError:
                 self.obstacle = "the router hung up"
                 if (cuts := cuts + 1) == _TRIES_AFTER_CUTS:
-                    return self._failure(number, "connection_lost", self.obstacle), None
+                    return self._failure(number, "connection_lost", self.obstacle)
             else:
                 is_miss = reply.status >= 400 and is_cache_miss(reply.body)
                 if is_miss and not with_payloads and self._job.providers_of(number):
                     with_payloads = True  # the engine has dropped them since
                     continue
-                errors += not reply.means_wait
-                may_pass = reply.status >= 500 and reply.headers.get("x-should-retry") != "false"
-                if not (reply.means_wait or (may_pass and errors < _TRIES_AFTER_ERRORS)):
-                    return _result(reply)
                 self.obstacle = f"the router answers {reply.status}"
+                if not reply.means_wait:
+                    errors += 1
+                    result = _result(reply, expected)
+                    if not is_alone and _is_suspect(reply, result, expected):
+                        return Outcome(result, is_suspect=True)
+                    if errors == _TRIES_AFTER_ERRORS or not _may_pass(reply, result):
+                        usage = read_usage(reply.body) if reply.status == 200 else None
+                        return Outcome(result, usage)
+                    self.obstacle = "an engine gave no whole answer"
                 with suppress(ValueError):
                     advised = min(_LONGEST_ADVISED_PAUSE, int(reply.headers.get("retry-after", 0)))
                 if reply.status == 429:
@@ -103,8 +129,26 @@ class Sender:
                 content = await reply.read()
                 return _Reply(custom_id, reply.status, reply.headers, reply.content_type, content)
 
-    def _failure(self, number: int, code: str, message: str) -> Result:
-        return Result(self._job.custom_id(number), None, {"code": code, "message": message})
+    def _failure(self, number: int, code: str, message: str) -> Outcome:
+        error = {"code": code, "message": message}
+        return Outcome(Result(self._job.custom_id(number), None, error))
+
+
+def _is_suspect(reply: _Reply, result: Result, expected: Expectation) -> bool:
+    """An engine that crashes or hangs fails all of its requests alike, the sound ones too."""
+    if reply.forbids_retry:
+        # The router says this of each request that has seen two engines die. That is no proof of
+        # guilt, but a background request may have been started, and must not be started twice.
+        has_died = result.error is not None and result.error["code"] == "engine_died"
+        return has_died and not expected.is_background
+    return reply.status >= 500 and reply.status != 501  # "not implemented" is about the request
+
+
+def _may_pass(reply: _Reply, result: Result) -> bool:
+    """Whether it is a failure that the same request might not meet again."""
+    if not result.error or result.error["code"] == JSON_CUT_OFF or reply.forbids_retry:
+        return False
+    return reply.status == 200 or reply.status >= 500
 
 
 async def _encode(url: str, fields: dict[str, Any]) -> tuple[str, bytes]:
@@ -115,25 +159,20 @@ async def _encode(url: str, fields: dict[str, Any]) -> tuple[str, bytes]:
     return "application/json", msgspec.json.encode(fields)
 
 
-def _result(reply: _Reply) -> tuple[Result, Usage | None]:
-    custom_id, body = reply.custom_id, _as_json(reply)
+def _result(reply: _Reply, expected: Expectation) -> Result:
+    body = _as_json(reply, expected)
     request_id = reply.headers.get(REQUEST_ID, "")
     response = {"status_code": reply.status, "request_id": request_id, "body": body}
-    if reply.status == 200:
-        return Result(custom_id, response, None), read_usage(reply.body)
-    error = body.get("error", body) if isinstance(body, dict) else body
-    fields = error if isinstance(error, dict) else {"message": error}
-    code = fields["code"] if isinstance(fields.get("code"), str) else f"http_{reply.status}"
-    message = str(fields.get("message") or fields.get("detail") or f"HTTP {reply.status}")
-    return Result(custom_id, response, {"code": code, "message": message[:_LONGEST_MESSAGE]}), None
+    return Result(reply.custom_id, response, judge(expected, reply.status, body).error)
 
 
-def _as_json(reply: _Reply) -> Any:
-    """A reply that is not JSON becomes text, or, if it is sound, a data URL."""
-    if reply.status == 200 and not reply.content_type.startswith(("text/", "application/json")):
+def _as_json(reply: _Reply, expected: Expectation) -> Any:
+    """A reply that is not JSON becomes text, or, if it is binary data, a data URL."""
+    is_json = reply.content_type == "application/json" or expected.encoding is Encoding.JSON
+    if reply.status == 200 and not (is_json or reply.content_type.startswith("text/")):
         return f"data:{reply.content_type};base64,{b64encode(reply.body).decode()}"
     text = reply.body.decode(errors="replace")
     with suppress(msgspec.DecodeError, RecursionError):
-        if reply.content_type == "application/json":
+        if is_json:
             return msgspec.json.decode(text)
     return text

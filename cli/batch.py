@@ -18,7 +18,7 @@ from limpet.batch.run import run_job
 from limpet.batch.source import Source, open_source
 from limpet.router.workers.process import tune_process
 
-from .batch_report import Meter, describe_plan, describe_run
+from .batch_report import Meter, describe_false_successes, describe_plan, describe_run
 from .options import Given, options_of
 from .router_status import Target, fetch_status
 from .terminal import printable
@@ -102,7 +102,10 @@ def _run(
         job = _read(source, folders)
         results = stack.enter_context(Results(output, source.identity))
         results.resume(job)
-        wanted = {State.NOTHING, State.OUTDATED, *([State.FAILED] if retry_failed else [])}
+        if false_successes := results.counts()[State.FALSE_SUCCESS]:
+            click.echo(describe_false_successes(false_successes), err=True)
+        wanted = {State.NOTHING, State.OUTDATED, State.FALSE_SUCCESS}
+        wanted |= {State.FAILED} if retry_failed else set()
         numbers = array(
             "I", (each for each in job.order.planned() if results.states[each] in wanted)
         )
@@ -112,8 +115,7 @@ def _run(
             key = target.api_key[0].get_secret_value() if target.api_key else None
             with Meter("Running", len(numbers)) as meter:
                 tally = uvloop.run(run_job(job, numbers, results, target.router, key, meter.show))
-            results.sync()
-            results.merge()
+            results.finish()
         click.echo(describe_run(results.counts(), tally))
         return _SOME_FAILED if State.FAILED in results.states else 0
 

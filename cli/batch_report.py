@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from limpet.batch.job import Job
 from limpet.batch.order import IMAGES_HELD
-from limpet.batch.results import State
+from limpet.batch.results import SUCCESSES, State
 from limpet.batch.run import Tally
 
 from .terminal import printable
@@ -50,6 +50,7 @@ class Meter:
         if (now := time.monotonic()) - self._shown >= self._interval:
             facts = [f"{tally.ended:,} of {tally.to_do:,}"]
             facts += [f"{tally.errors.total():,} failed"] if tally.errors else []
+            facts += [f"{tally.suspects:,} to send again one at a time"] if tally.suspects else []
             facts.append(f"{tally.ended / (now - self._began):,.1f}/s")
             self._draw(tally.ended, facts, tally.obstacle)
 
@@ -86,12 +87,22 @@ def describe_plan(job: Job) -> str:
     return "\n".join([*lines, "Nothing was sent."])
 
 
+def describe_false_successes(count: int) -> str:
+    lines = _count(count, "line")
+    return f"{lines} that an earlier run took for a success had no whole answer. Sending again."
+
+
 def describe_run(states: Counter[int], tally: Tally | None) -> str:
-    succeeded, failed = states[State.SUCCEEDED], states[State.FAILED]
+    succeeded = sum(states[each] for each in SUCCESSES)
+    failed = states[State.FAILED]
     earlier = succeeded + failed - (tally.ended if tally else 0)
     lines = [f"{_count(succeeded, 'line')} succeeded and {failed:,} failed."]
     if earlier:
         lines[0] += f" Earlier runs did {earlier:,} of them."
+    if at_limit := states[State.AT_TOKEN_LIMIT]:
+        lines.append(
+            f"{at_limit:,} of the successes stopped at a token limit, and may be unfinished."
+        )
     if tally and tally.prompt_tokens:
         lines.append(
             f"This run took {_count(tally.prompt_tokens, 'prompt token')}, of which "

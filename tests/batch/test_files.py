@@ -8,9 +8,11 @@ from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
+from limpet.batch.errors import BatchError
 from tests.batch.jobs import line
 from tests.batch.replies import completion
 from tests.bodies import image, image_part, user
@@ -54,6 +56,22 @@ async def test_a_picture_that_changes_is_never_answered_under_its_old_digest(rig
     assert (await folder.run()).status == 0
     parts = [json.loads(got.body)["messages"][0]["content"][0] for got in engine.received[41:]]
     assert (len(parts), parts.count(image_part(image("new")))) == (3, 2)
+
+
+@pytest.mark.parametrize("change", ["deleted", "replaced", "added to"])
+async def test_a_job_whose_output_is_changed_stops(rig, folder, change):
+    def act():
+        if change != "added to":
+            folder.output.unlink()
+        if change != "deleted":
+            folder.output.write_text("My notes")
+
+    [engine] = (await rig.start(1)).engines
+    on_first_request(engine, act)
+    folder.write(line(f"n{number}") for number in range(40))
+    with pytest.raises(BatchError, match="changed while the job ran"):
+        await folder.run_in_process()
+    assert change == "deleted" or folder.output.read_text() == "My notes"
 
 
 async def test_many_questions_about_a_large_file_take_little_memory(rig, folder):
