@@ -270,7 +270,9 @@ class Rollout:
                 await router.changeover.retire(ending)
             log.info("Stopping %s once it is idle", name)
             self._hold(name)
-            await until_idle(self._engines(name))
+            await until_idle(engines := self._engines(name))
+            if engines and old.is_ready:
+                await router.changeover.read_weights(engines[0])
 
         is_idle = False
         try:

@@ -16,6 +16,7 @@ ENGINE_TESTS = Path(__file__).with_name("engine")
 SLOW_FILES = {
     *("bench/test_chaos", "bench/test_engine", "bench/test_fleet", "bench/test_overhead"),
     *("bench/test_placement", "bench/test_sharing", "cli/test_up", "router/test_process"),
+    "cli/test_rollout",
     *(
         "batch/test_command",
         "batch/test_fleet_use",

@@ -72,6 +72,10 @@ class Changeover:
         """Whether a client has had an answer, or part of one, from the engine since then."""
         return self.scheduler.judge.records[engine].served > since
 
+    async def read_weights(self, server: Engine) -> None:
+        """Asks it now, since a trainer may have updated it directly since the last reading."""
+        await self.control.inventory.refresh(server)
+
     def holds_update(self, models: Collection[str]) -> bool:
         return self.control.weights.holds_update(models)
 

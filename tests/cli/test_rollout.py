@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+import subprocess
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -196,6 +197,19 @@ def test_an_edit_that_is_undone_forgets_no_trained_weights(tmp_path, engines, st
         up.confirm()
         up.until_change(None)
         assert up.status["verdict"] == "serving"
+
+
+def test_with_no_admin_key_a_trainers_own_update_is_kept_until_a_signal(tmp_path):
+    with Up(tmp_path, model="m", engines=1, workers=1) as up:
+        engine = up.engine_url("engine-0")
+        post(f"{engine}/update_weights", {"update_info": "trained"})
+        post(f"{engine}/update_weight_version", {"new_version": "step-7"})
+        up.edit(max_model_len=64)
+        command = up.until_change("waiting")["change"]["command"]
+        assert command == f"kill -USR1 {up.process.pid}"
+        subprocess.run(command, shell=True, check=True)
+        up.until_running({"0": ["m", "--max-model-len", "64"]})
+        assert up.ask(0, "m")["weights"] == "checkpoint"
 
 
 def test_an_edit_whose_engine_cannot_answer_stops_there_and_fails_no_client(tmp_path):
