@@ -157,11 +157,12 @@ class Adapters:
         """Judges a server by its list, and mends what it can. Returns whether to list it again."""
         holding = self._holdings[server]
         history = self._histories[holding.model]
-        if holding.revision == history.revision and _are_same(listing.paths, holding.paths):
+        is_unchanged = _are_same(listing.paths, holding.paths)
+        if is_unchanged and holding.revision == history.revision:
             holding.paths = listing.paths
             return False
-        if holding.paths.keys() - listing.paths.keys() and not holding.has_restarted:
-            await self._restarts.check(server)  # It has either unloaded one or restarted.
+        if not (is_unchanged or holding.is_new or holding.has_restarted):
+            await self._restarts.check(server)  # Either somebody changed it, or it has restarted.
         revision = history.revision
         # The list that the prober read may be from before the latest change.
         own = await self._read_list(server) if revision else listing.paths
@@ -197,17 +198,12 @@ class Adapters:
         missing = history.missing(own) if holding.is_owed_adapters else []
         if outdated:
             self._fleet.set_lack(server, _LACK, _OUTDATED)
-        if not self._may_change_engines():
-            is_mended = not outdated
-            names = []
-        else:
-            names = [*outdated, *missing]
-            # All are tried, even if one fails.
-            is_mended = all([await self._mend(server, name, name in own) for name in names])
+        names = [*outdated, *missing] if self._may_change_engines() else []
+        mended = [name for name in names if await self._mend(server, name, name in own)]
         if names and revision != history.revision:
             # A change came meanwhile, and what the server was just given may be out of date.
             self._fleet.set_lack(server, _LACK, _OUTDATED)
-        elif is_mended:
+        elif {*outdated, *names} <= set(mended):
             holding.is_owed_adapters = False
             holding.revision = None if names else revision
             self._fleet.set_lack(server, _LACK, None)
@@ -215,18 +211,19 @@ class Adapters:
 
     async def _mend(self, server: Engine, name: str, is_held: bool) -> bool:
         """Gives it the newest load, or else unloads its own. Returns False if that one remains."""
-        model = self._holdings[server].model
+        holding = self._holdings[server]
+        model = holding.model
         if (model, name) == self._changing and server.state not in ABSENT:
-            return not is_held  # The change that is under way may reach it first.
+            return False  # The change that is under way goes to it, and must not be overwritten.
         if load := self._histories[model].load_of(name):
             result = await self._post(server, LOAD_ADAPTER, load | {"load_inplace": is_held})
             if not result.error:
+                holding.paths = {**holding.paths, name: load["lora_path"]}
                 return True
             if not result.lacks_route:
                 log.warning("%s cannot load the adapter %r: %s", server.name, name, result.error)
         if not is_held:
             return True  # It does not list the adapter, so it gets no requests for it.
-        holding = self._holdings[server]
         if (await self._post(server, UNLOAD_ADAPTER, {"lora_name": name})).error:
             return False
         # Its next list must not read as if somebody had unloaded the adapter from the fleet.

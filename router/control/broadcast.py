@@ -47,6 +47,7 @@ class Result(NamedTuple):
     status: int | None = None
     body: Any = None  # JSON, or else text
     error: str | None = None
+    is_unreachable: bool = False  # It could not be reached, so nothing was sent.
 
     @property
     def lacks_route(self) -> bool:
@@ -65,7 +66,9 @@ class Caller:
             status, reply = await fetch(
                 self.pool, server, target, self.timeout, method=method, body=body
             )
-        except (Unreachable, Died, TimeoutError) as error:
+        except Unreachable as error:
+            return Result(server, error=str(error), is_unreachable=True)
+        except (Died, TimeoutError) as error:
             return Result(server, error=str(error) or "it did not answer in time")
         content = reply.decode(errors="replace")
         with suppress(ValueError, RecursionError):
@@ -79,7 +82,7 @@ class Caller:
 
         async def call(server: Engine) -> Result:
             if server.state in ABSENT:  # a frozen one would hold up the reply
-                return Result(server, error=f"it is {server.state}")
+                return Result(server, error=f"it is {server.state}", is_unreachable=True)
             return await self.call(server, method, target, body)
 
         return await asyncio.gather(*map(call, servers))
@@ -96,7 +99,7 @@ def report(results: Sequence[Result]) -> tuple[dict[str, Any], int]:
     document["success"] = not failed and document.get("success", True)
     document["engines"] = [
         {"name": server.location.name, "status": status, "body": body, "error": error}
-        for server, status, body, error in results
+        for server, status, body, error, _ in results
     ]
     if not failed:
         return document, 200

@@ -106,7 +106,7 @@ class Inventory:
         self.pauses.on_return(server, model)
         known = _Server(model, routes)
         has_adapters = listing.paths or self.adapters.has_history(model)
-        is_changing = self.updates.is_open(model) or self.pauses.is_held(server)
+        is_changing = self.updates.is_open(model) or server.is_asleep or server.is_frozen
         if is_updated or has_adapters or is_changing:
             await self.restarts.check(server, was_away=was_away and not is_first)
         elif was_away:
@@ -149,7 +149,7 @@ class Inventory:
                 await self._read_pause(server, known)
                 await self._read_version(server, known)
                 await self._settle(server)
-                if self.weights.is_misstated(server) and not self.updates.is_open(known.model):
+                if self.weights.correction(server) and not self.updates.is_open(known.model):
                     await self.restarts.check(server)
                     await self.weights.restate(server)
             await asyncio.sleep(interval)
@@ -205,6 +205,12 @@ class Inventory:
         if route not in known.routes:
             return None
         result = await self._reader.call(server, "GET", route)
+        if result.is_unreachable and self.weights.is_updated(known.model):
+            # It may be restarting, and could be back before a slow health check notices. Once it
+            # is down, it is read again before it gets a request.
+            with self._fleet.one_change():
+                for rank in self._fleet.ranks_of(server):
+                    self._fleet.mark_down(rank, str(result.error))
         if result.error and result.status not in _NO_ROUTE:
             raise _NoReading
         value = result.body.get(name) if isinstance(result.body, dict) else None

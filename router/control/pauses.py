@@ -52,9 +52,6 @@ class Pauses:
                     self._set_asleep(result.server, False)
         return results
 
-    def is_held(self, server: Engine) -> bool:
-        return server.is_asleep or server.is_frozen
-
     def on_return(self, server: Engine, model: Model) -> None:
         """Notes that it has joined or was away, before it is given any request."""
         pause = self._pauses.setdefault(server, _Pause(model))
@@ -87,9 +84,9 @@ class Pauses:
             results = await self._caller.pass_on(call, servers)
             for result, pause in zip(results, pauses, strict=True):
                 # One that gave no reply may have paused, so its next reading decides.
-                is_unknown = result.status is None and result.server.state not in ABSENT
+                is_unknown = result.status is None and not result.is_unreachable
                 pause.is_called |= not result.error or is_unknown
-                pause.waits_for_peers |= result.server.state in ABSENT
+                pause.waits_for_peers |= result.is_unreachable
         finally:
             self._add_open_calls(servers, -1)
         return results

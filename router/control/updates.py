@@ -16,6 +16,7 @@ from .restarts import Restarts
 from .weights import SET_VERSION, Weights
 
 _START = "/start_weight_update"
+_START_DRAFT = "/start_draft_weight_update"
 _PART = "/update_weights"
 _FINISH = "/finish_weight_update"
 _LOADS_WEIGHTS = re.compile(r"(re)?load_weights|update_(weight|named_param)")  # a worker's method
@@ -45,7 +46,7 @@ class _Tensors:
 def is_update(call: FleetCall) -> bool:
     if call.route == "/collective_rpc":
         return bool(_LOADS_WEIGHTS.match(str(call.fields.get("method"))))
-    return call.route in (_START, _PART, _FINISH, SET_VERSION)
+    return call.route in (_START, _START_DRAFT, _PART, _FINISH, SET_VERSION)
 
 
 class Updates:
@@ -69,9 +70,12 @@ class Updates:
             return await self._finish(call, model, servers)
         results = await self._caller.pass_on(call, servers)
         took_it = _succeeded(results)
-        if call.route == _START:
+        if call.route in (_START, _START_DRAFT):
+            up_to_date = self._up_to_date(servers)
+            # New weights for the draft model do not make up for missing those of the model itself.
+            in_step = took_it if call.route == _START else took_it & up_to_date
             if took_it:
-                self._open[model] = _OpenUpdate(took_it, self._up_to_date(servers))
+                self._open[model] = _OpenUpdate(in_step, up_to_date)
         elif model in self._open and call.fields.get("method") != "reload_weights":
             self._on_part(model, took_it)
         elif took_it:
@@ -146,7 +150,7 @@ class Updates:
             return _succeeded(results)
         tensors = self._tensors[model]
         tensors.names |= names
-        for server, _, _, error in results:
+        for server, _, _, error, _ in results:
             if server not in tensors.missed and self._weights.is_behind(server):
                 tensors.missed[server] = set(tensors.names)
             missed = tensors.missed.pop(server, set())

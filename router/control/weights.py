@@ -191,31 +191,24 @@ class Weights:
         self.judge(model)
         return version
 
-    async def stamp(self, server: Engine, version: str) -> Result | None:
-        """Has the server state that version from now on. Returns None if it has no such route."""
-        holding = self._holding(server)
-        if not holding.has_route:
-            return None
-        body = json.dumps({"new_version": version}).encode()
-        with self.changing([server]):
-            result = await self._caller.call(server, "POST", SET_VERSION, body)
-            if not result.error:
-                holding.stated = version
-        return None if result.lacks_route else result
+    def correction(self, server: Engine) -> str | None:
+        """Returns what it should state instead, for other routers to judge it as this one does.
 
-    async def restate(self, server: Engine) -> None:
-        """Corrects what a server states, so that other routers come to judge it as this one does.
-
-        One that holds the newest weights is stamped. One that missed them, but states their version
-        since the trainer used that name before, is set back to `default`.
+        One that took the newest weights needs their version. One that missed them needs `default`
+        if it states their version all the same, because the trainer has used that name before.
         """
         holding = self._holding(server)
         newest = self._versions_of(server).newest
-        if holding.open_calls or server.state in ABSENT or holding.version == holding.stated:
-            return
-        version = holding.version
-        if version in newest or (version is None and holding.stated in newest):
-            result = await self.stamp(server, version or DEFAULT)
+        if holding.version == holding.stated or holding.open_calls or not holding.has_route:
+            return None
+        if holding.version in newest:
+            return holding.version
+        return DEFAULT if holding.stated in newest else None
+
+    async def restate(self, server: Engine) -> None:
+        """Gives the server its correction, if it needs one and can be reached."""
+        if server.state not in ABSENT and (version := self.correction(server)):
+            result = await self._stamp(server, version)
             if result and result.error:
                 log.warning("%s took no weight version: %s", server.name, result.error)
 
@@ -223,12 +216,6 @@ class Weights:
         """Whether it cannot state a version, and the router holds none for it yet."""
         holding = self._holding(server)
         return not holding.has_route and holding.version in (None, DEFAULT)
-
-    def is_misstated(self, server: Engine) -> bool:
-        """Whether it took the newest weights, and a stamp for them is still to be given."""
-        holding = self._holding(server)
-        is_unstamped = holding.version != holding.stated and holding.has_route
-        return is_unstamped and holding.version in self._versions_of(server).newest
 
     async def vouch_for(self, server: Engine) -> None:
         """Takes the operator's word that it holds the newest weights, and has it state that."""
@@ -240,7 +227,7 @@ class Weights:
         holding = self._holding(server)
         if len(newest) == 1:
             [version] = newest
-            if (result := await self.stamp(server, version)) and result.error:
+            if (result := await self._stamp(server, version)) and result.error:
                 message = f"{server.location.name} took no weight version: {result.error}"
                 raise Refusal(502, "engine_failed", message)
             holding.version = version
@@ -252,6 +239,18 @@ class Weights:
             alike = [each for each in servers if self._holding(each).version == holding.version]
             self.on_update(model, alike)
             await asyncio.gather(*map(self.restate, alike))
+
+    async def _stamp(self, server: Engine, version: str) -> Result | None:
+        """Has the server state that version from now on. Returns None if it has no such route."""
+        holding = self._holding(server)
+        if not holding.has_route:
+            return None
+        body = json.dumps({"new_version": version}).encode()
+        with self.changing([server]):
+            result = await self._caller.call(server, "POST", SET_VERSION, body)
+            if not result.error:
+                holding.stated = version
+        return None if result.lacks_route else result
 
     def _on_restart(self, server: Engine) -> None:
         """Drops what only the router knew of it. What it stated itself is simply read again."""

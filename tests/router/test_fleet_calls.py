@@ -209,6 +209,9 @@ async def test_a_load_outlasts_the_flag_that_it_replaced_but_not_a_new_one(rig):
     await restart(rig, 0, a="/flag")
     await rig.until_healthy(2)
     assert first.paths == second.paths
+    await first.until_asked("/v1/models")
+    first.reset(a="/flag")
+    await until(lambda: first.paths == second.paths)
 
     await restart(rig, 0, a="/newer-flag")
     await rig.until_healthy(2)

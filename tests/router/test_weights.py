@@ -50,9 +50,8 @@ async def test_an_engine_without_the_latest_weights_gets_no_traffic(rig, fault, 
 
 
 async def test_ending_a_drain_reads_the_engine_and_vouches_for_nothing(rig):
-    restarted, _ = await start(
-        rig, "mm", health_interval=600, timer_speed=0.01
-    )  # no reading is due
+    # No reading is due.
+    restarted, _ = await start(rig, "mm", health_interval=600, timer_speed=0.01)
     await update(rig, 1)
     await rig.admin("POST", "engines/e0/drain")
     restarted.reset()
@@ -163,6 +162,24 @@ async def test_tensors_sent_one_by_one_count_only_when_an_engine_has_them_all(ri
     await restart(rig, 1)
     await until_state(rig, 1, "stale")
     assert [await send(each) for each in ("second", "first")] == ["stale", "up"]
+
+
+async def test_an_update_of_the_draft_model_does_not_make_up_for_a_restart(rig):
+    await start(rig, "mm")
+    await update(rig, 1)
+    await restart(rig, 0)
+    await until_state(rig, 0, "stale")
+    for route in ("/start_draft_weight_update", "/update_weights", "/finish_weight_update"):
+        await call(rig, route)
+    assert [await state_of(rig, number) for number in range(2)] == ["stale", "up"]
+
+
+async def test_a_restart_is_noticed_however_rare_the_health_checks_are(rig):
+    engine, _ = await start(rig, "mm", health_interval=600, timer_speed=40)
+    await update(rig, 1)
+    await restart(rig, 0)
+    assert await weights_answering(rig) == {1}
+    assert engine.asked["/health"] == 1
 
 
 async def test_the_newest_version_is_known_after_every_engine_has_restarted(rig):

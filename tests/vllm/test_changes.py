@@ -152,13 +152,26 @@ def test_sleep_and_waking_lose_no_request(fleet):
     assert call(fleet, "GET", "/get_world_size")["world_size"] == 2
 
 
+def test_a_pause_that_keeps_requests_loses_none(fleet):
+    with under_load(fleet, MODEL) as answers:
+        fleet.wait_for(lambda: answers)
+        call(fleet, "POST", "/pause?mode=keep")
+        assert call(fleet, "GET", "/is_paused")["is_paused"]
+        assert status(fleet)["verdict"] == "paused"
+        call(fleet, "POST", "/resume")
+    assert not call(fleet, "GET", "/is_paused")["is_paused"]
+
+
 def test_an_engine_that_restarts_after_a_weight_update_waits_for_the_next(fleet):
     def update():
         call(fleet, "POST", "/collective_rpc", {"method": "reload_weights"})
 
     update()
+    assert call(fleet, "GET", "/weight_info")["weight_version"].startswith("limpet-")
     os.kill(fleet.engine_pids("engine-0")[-1], signal.SIGKILL)
     fleet.wait_for(lambda: status(fleet)["engines"][0]["state"] == "stale")
     assert {complete(fleet, MODEL, session)[0] for session in range(8)} == {"engine-1"}
+    call(fleet, "POST", "/admin/engines/engine-0/resume")
+    assert status(fleet)["engines"][0]["state"] == "stale"
     update()
     assert len(on_each_engine(fleet, MODEL)) == 2
