@@ -164,6 +164,9 @@ class Stream(Protocol):
     def hedge(self, attempt: int) -> None:
         """Starts a second attempt beside this one. It does nothing if the reply has begun."""
 
+    def restart_timeout(self, attempt: int) -> None:
+        """Keeps the engine's silence so far from counting against `--request-timeout`."""
+
     def abort(self, attempt: int, is_answered: bool) -> None:
         """Ends this attempt. It does nothing if the reply began after the scheduler decided."""
 

@@ -48,6 +48,9 @@ class _Unwatched:
     def hedge(self, attempt: int) -> None:
         raise NotImplementedError
 
+    def restart_timeout(self, attempt: int) -> None:
+        raise NotImplementedError
+
     def abort(self, attempt: int, is_answered: bool) -> None:
         raise NotImplementedError
 

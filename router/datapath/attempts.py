@@ -95,6 +95,10 @@ class Attempts(Stream, Generic[Handle]):
         if attempt in self._calls and len(self._calls) == 1 and not (self._answer or is_hedging):
             self._hedge = asyncio.create_task(self._send_hedge(attempt))
 
+    def restart_timeout(self, attempt: int) -> None:
+        if attempt in self._calls:
+            self._calls[attempt].restart_timeout()
+
     def abort(self, attempt: int, is_answered: bool) -> None:
         if attempt in self._calls and is_answered == bool(self._answer):
             self._aborted = attempt

@@ -39,6 +39,12 @@ class Fleet:
         return any(engine.capacity for engine in self.engines)
 
     @property
+    def awaits_operator(self) -> bool:
+        """Whether requests may be waiting for a call that resumes or wakes an engine."""
+        is_resting = any(engine.is_frozen or engine.is_asleep for engine in self.engines)
+        return is_resting or bool(self.paused_models)
+
+    @property
     def leaving(self) -> list[Engine]:
         return [engine for engine in self._leaving if engine.in_flight]
 

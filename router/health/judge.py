@@ -109,6 +109,8 @@ class Judge:
                 record.watch(attempt, progress, now)
                 if engine.is_paused:  # its requests are meant to stand still
                     progress.since = now
+                if engine.is_frozen and engine.state is not State.DOWN:
+                    attempt.restart_timeout()
             if is_held_up or engine.is_paused:
                 record.on_reply(now)
         with self.fleet.one_change():

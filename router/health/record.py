@@ -39,6 +39,9 @@ class Attempt(Protocol):
     def is_backed_up(self) -> bool:
         """Whether its stream waits for a client that reads slowly."""
 
+    def restart_timeout(self) -> None:
+        """Its engine is paused, so its silence must not time it out."""
+
     def rescue(self, *, is_overdue: bool) -> None:
         """Its engine is silent. Hedges it if that is safe, or gives it up if it is overdue."""
 

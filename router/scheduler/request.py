@@ -48,6 +48,9 @@ class Attempt:
     def is_backed_up(self) -> bool:
         return self.stream.is_backed_up
 
+    def restart_timeout(self) -> None:
+        self.stream.restart_timeout(self.number)
+
     def rescue(self, *, is_overdue: bool) -> None:
         if self.on_stuck:
             self.on_stuck(self, is_overdue)

@@ -112,7 +112,7 @@ class Scheduler(Scheduling[Request]):
         return request
 
     async def admit(self, request: Request, is_short_of_sockets: bool) -> None:
-        if is_short_of_sockets and (self.dispatcher.is_paused or self.fleet.paused_models):
+        if is_short_of_sockets and (self.dispatcher.is_paused or self.fleet.awaits_operator):
             # Held requests would take the last sockets, and `/admin/resume` could never connect.
             message = "The router is paused, and has too few open files to hold more requests."
             raise Refusal(503, "paused_and_full", message, {"Retry-After": "2"})

@@ -115,6 +115,10 @@ class Call:
         self.start += more
         return more
 
+    def restart_timeout(self) -> None:
+        if self._connection:
+            self._connection.restart_timeout()
+
     def time_out(self) -> None:
         """Ends it as if the engine had been silent for too long."""
         self._has_timed_out = True

@@ -93,6 +93,9 @@ class EngineConnection(asyncio.Protocol):
         """A plain close would wait to send the rest of the body."""
         self._fail(Died("the router closed the connection"))
 
+    def restart_timeout(self) -> None:
+        self._active_at = time.monotonic()
+
     def time_out(self) -> None:
         self._fail(aiohttp.SocketTimeoutError("the engine went silent"))
 

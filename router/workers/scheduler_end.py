@@ -41,6 +41,8 @@ class WorkerCalls(Protocol):
 
     def hedge(self, number: int, attempt: int) -> None: ...
 
+    def restart_timeout(self, number: int, attempt: int) -> None: ...
+
     def abort(self, number: int, attempt: int, is_answered: bool) -> None: ...
 
     async def finish_requests(self) -> None: ...
@@ -61,6 +63,9 @@ class _Mirror:
 
     def hedge(self, attempt: int) -> None:
         self.channel.tell(WorkerCalls.hedge, self.number, attempt)
+
+    def restart_timeout(self, attempt: int) -> None:
+        self.channel.tell(WorkerCalls.restart_timeout, self.number, attempt)
 
     def abort(self, attempt: int, is_answered: bool) -> None:
         self.channel.tell(WorkerCalls.abort, self.number, attempt, is_answered)

@@ -71,6 +71,10 @@ class _Worker(WorkerCalls):
         if stream := self._scheduler.streams.get(number):
             stream.hedge(attempt)
 
+    def restart_timeout(self, number: int, attempt: int) -> None:
+        if stream := self._scheduler.streams.get(number):
+            stream.restart_timeout(attempt)
+
     def abort(self, number: int, attempt: int, is_answered: bool) -> None:
         if stream := self._scheduler.streams.get(number):
             stream.abort(attempt, is_answered)

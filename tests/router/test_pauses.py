@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.bodies import chat
-from tests.router.rig import CHAT
+from tests.router.rig import CHAT, in_both_modes
 from tests.router.trainable import (
     answers,
     call,
@@ -44,6 +44,15 @@ async def test_a_pause_holds_new_requests_in_the_router_until_it_is_resumed(rig,
     await call(rig, "/resume")
     assert [(await each).status for each in (frozen, held)] == [200, 200]
     assert [each.target for each in engine.received] == [CHAT, "/pause?mode=keep", "/resume", CHAT]
+
+
+@in_both_modes
+async def test_the_request_timeout_stands_still_during_a_pause(rig):
+    [engine] = await start(rig, "m", request_timeout=1)
+    frozen = await freeze_a_request(rig, engine)
+    assert not (await asyncio.wait([frozen], timeout=1.5))[0]
+    await call(rig, "/resume")
+    assert (await frozen).status == 200
 
 
 async def test_only_the_engines_that_took_a_pause_or_a_resume_change(rig):
