@@ -7,5 +7,5 @@ resources:
   - network-policy.yaml
 images:
   # Set newName to where you pushed the image of docker/router.Dockerfile.
-  - {name: limpet-router, newName: registry.example/limpet-router, newTag: 0.3.0}
+  - {name: limpet-router, newName: registry.example/limpet-router, newTag: 0.4.0}
   - {name: vllm/vllm-openai, newTag: v0.35.0}
