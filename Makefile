@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := batch bench check cli engine replay reporting router simulator
+PACKAGES := cli engine router tools
 # Only the command line may name a cluster, and no variable that happens to be set.
 CONTEXT :=
 # tests/conftest.py puts the files in order.

@@ -10,13 +10,13 @@ from typing import Any
 import click
 import uvloop
 
-from limpet.batch.errors import BatchError
-from limpet.batch.job import Job
-from limpet.batch.media_files import MediaFiles
-from limpet.batch.results import Results, State
-from limpet.batch.run import run_job
-from limpet.batch.source import Source, open_source
 from limpet.router.workers.process import tune_process
+from limpet.tools.batch.errors import BatchError
+from limpet.tools.batch.job import Job
+from limpet.tools.batch.media_files import MediaFiles
+from limpet.tools.batch.results import Results, State
+from limpet.tools.batch.run import run_job
+from limpet.tools.batch.source import Source, open_source
 
 from .batch_report import Meter, describe_false_successes, describe_plan, describe_run
 from .options import Given, options_of

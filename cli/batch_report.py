@@ -8,10 +8,10 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from limpet.batch.job import Job
-from limpet.batch.order import IMAGES_HELD
-from limpet.batch.results import SUCCESSES, State
-from limpet.batch.run import Tally
+from limpet.tools.batch.job import Job
+from limpet.tools.batch.order import IMAGES_HELD
+from limpet.tools.batch.results import SUCCESSES, State
+from limpet.tools.batch.run import Tally
 
 from .terminal import printable
 

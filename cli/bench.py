@@ -7,22 +7,22 @@ from typing import Any
 
 import click
 
-from limpet.bench.capacity.run import CapacitySettings
-from limpet.bench.capacity.run import run as run_capacity
-from limpet.bench.chaos.run import run as run_chaos
-from limpet.bench.chaos.settings import ChaosSettings
-from limpet.bench.contenders import BenchError
-from limpet.bench.engine.settings import EngineBenchSettings
-from limpet.bench.fleet.settings import FleetBenchSettings
-from limpet.bench.overhead.run import OverheadSettings
-from limpet.bench.overhead.run import run as run_overhead
-from limpet.bench.placement.run import run as run_placement
-from limpet.bench.placement.settings import PlacementSettings
-from limpet.bench.sharing.run import run as run_sharing
-from limpet.bench.sharing.settings import SharingSettings
 from limpet.engine.errors import StartupError
-from limpet.replay.errors import ReplayError
-from limpet.reporting.plots import PlotError
+from limpet.tools.bench.capacity.run import CapacitySettings
+from limpet.tools.bench.capacity.run import run as run_capacity
+from limpet.tools.bench.chaos.run import run as run_chaos
+from limpet.tools.bench.chaos.settings import ChaosSettings
+from limpet.tools.bench.contenders import BenchError
+from limpet.tools.bench.engine.settings import EngineBenchSettings
+from limpet.tools.bench.fleet.settings import FleetBenchSettings
+from limpet.tools.bench.overhead.run import OverheadSettings
+from limpet.tools.bench.overhead.run import run as run_overhead
+from limpet.tools.bench.placement.run import run as run_placement
+from limpet.tools.bench.placement.settings import PlacementSettings
+from limpet.tools.bench.sharing.run import run as run_sharing
+from limpet.tools.bench.sharing.settings import SharingSettings
+from limpet.tools.replay.errors import ReplayError
+from limpet.tools.reporting.plots import PlotError
 
 from . import bench_methods
 from .engine import require_engine_extra
@@ -64,8 +64,8 @@ def engine(**flags: Any) -> None:
     """Compare the engine's speed with that of transformers serve."""
     settings = Given(flags).parse(EngineBenchSettings)
     require_engine_extra()
-    from limpet.bench.engine.run import run as run_engine
     from limpet.engine.download import model_folder
+    from limpet.tools.bench.engine.run import run as run_engine
 
     try:
         weights = model_folder(settings.model)
@@ -80,7 +80,7 @@ def fleet(**flags: Any) -> None:
     """Compare policies on real engines with real images."""
     settings = Given(flags).parse(FleetBenchSettings)
     _require_pillow()
-    from limpet.bench.fleet.run import run as run_fleet
+    from limpet.tools.bench.fleet.run import run as run_fleet
 
     _run(run_fleet, settings)
 

@@ -12,14 +12,14 @@ from rich.padding import Padding
 from rich.text import Text
 from yarl import URL
 
-from limpet.check import report
-from limpet.check.findings import UNCHECKED_STATUS, Finding, Level, exit_status, some_of
-from limpet.check.run import measure
-from limpet.check.settings import CheckSettings
-from limpet.check.skips import Skip, list_skips
-from limpet.check.subjects import RouterView
-from limpet.check.verdicts import judge
 from limpet.router.config.errors import SettingsError
+from limpet.tools.check import report
+from limpet.tools.check.findings import UNCHECKED_STATUS, Finding, Level, exit_status, some_of
+from limpet.tools.check.run import measure
+from limpet.tools.check.settings import CheckSettings
+from limpet.tools.check.skips import Skip, list_skips
+from limpet.tools.check.subjects import RouterView
+from limpet.tools.check.verdicts import judge
 
 from .options import Given, options_of
 from .router_status import Target, fetch_status

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from pydantic import BaseModel
 
 from limpet.router.config.settings import LogLevel
-from limpet.router.operations.log_writer import LogName, LogWriter, unbuffered
+from limpet.router.telemetry.log_writer import LogName, LogWriter, unbuffered
 
 from .options import Given
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import click
 
-from limpet.replay.errors import ReplayError
-from limpet.replay.run import run
-from limpet.replay.settings import ReplaySettings
-from limpet.reporting.plots import PlotError
+from limpet.tools.replay.errors import ReplayError
+from limpet.tools.replay.run import run
+from limpet.tools.replay.settings import ReplaySettings
+from limpet.tools.reporting.plots import PlotError
 
 from .options import Given, options_of
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field, replace
 
 import click
 
+from limpet.router.admin.changeover import RolloutProgress
+from limpet.router.admin.reloading import overridden_edit
 from limpet.router.config.address import EngineAddress
-from limpet.router.config.edits import overridden_edit
 from limpet.router.config.errors import SettingsError
 from limpet.router.config.file import ConfigFile
 from limpet.router.fleet.engine import Engine, State
 from limpet.router.fleet.fleet import until_idle
-from limpet.router.operations.changeover import Progress
 from limpet.router.server import Router
 from limpet.router.upstream.errors import Symptom
 
@@ -144,17 +144,17 @@ class Rollout:
         assert given
         try:
             target = await _in_thread(lambda: self._planner.plan(given))
-            await self._converge(target, Progress("rolling"))
+            await self._converge(target, RolloutProgress("rolling"))
         except click.ClickException as error:
             log.error("Going back to the engines' earlier settings: %s", error.message)
-            undoing = Progress("undoing", cause=" ".join(error.message.split()).rstrip("."))
+            undoing = RolloutProgress("undoing", cause=" ".join(error.message.split()).rstrip("."))
             await self._converge(self._good, undoing)
             changeover.progress = replace(undoing, state="undone")
         else:
             log.info("Every engine runs as the config file says")
             self._good, changeover.progress = target, None
 
-    async def _converge(self, target: Plan, progress: Progress) -> None:
+    async def _converge(self, target: Plan, progress: RolloutProgress) -> None:
         changeover = self._router.changeover
         is_undoing = progress.state == "undoing"
         is_confirmed = False
@@ -241,7 +241,9 @@ class Rollout:
             and any(each.state not in (State.STALE, State.DOWN) for each in self._engines(name))
         }
 
-    async def _wait_for_operator(self, progress: Progress, must_wait: Callable[[], bool]) -> bool:
+    async def _wait_for_operator(
+        self, progress: RolloutProgress, must_wait: Callable[[], bool]
+    ) -> bool:
         """Whether the operator has confirmed. False if there is no longer a reason to wait."""
         # After Ctrl-C this never returns, so no further step begins.
         await self._wait(lambda: not self._is_stopping)

@@ -8,9 +8,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import click
 
+from limpet.router.admin.reloading import Follower
 from limpet.router.config.errors import SettingsError
 from limpet.router.config.settings import RouterSettings
-from limpet.router.fleet.reloading import Follower
 from limpet.router.server import Router
 from limpet.router.workers.process import tune_process
 

@@ -9,14 +9,14 @@ from typing import Any
 import click
 from multidict import CIMultiDict
 
-from limpet.check.pictures import new_picture
+from limpet.router.dialects.answers import BUSY, FAILED, OK
 from limpet.router.fleet.engine import Engine, State
-from limpet.router.http.answers import BUSY, FAILED, OK
+from limpet.router.health.trial_sender import try_out
 from limpet.router.http.headers import PROBE_ID, REQUEST_ID
 from limpet.router.upstream.call import Outgoing
 from limpet.router.upstream.errors import Symptom
-from limpet.router.upstream.pool import Pool
-from limpet.router.upstream.trial import try_out
+from limpet.router.upstream.pool import ConnectionPool
+from limpet.tools.check.pictures import new_picture
 
 _RETRY_AFTER = 0.2
 _PICTURE_SIDE = 224
@@ -36,7 +36,7 @@ async def smoke_test(engine: Engine, model: str, max_wait: float) -> None:
         "/v1/embeddings": {"input": _TEXT},
     }
     failure = None
-    with closing(Pool()) as pool:
+    with closing(ConnectionPool()) as pool:
         # A first picture is what most often runs an engine out of memory. A model for text refuses
         # it, sometimes with a 500, so all that counts is that the engine still answers afterwards.
         body = _chat([picture, {"type": "text", "text": _TEXT}])
@@ -56,7 +56,7 @@ def _chat(content: object) -> dict[str, Any]:
 
 
 async def _ask(
-    pool: Pool, engine: Engine, route: str, body: dict[str, Any], max_wait: float
+    pool: ConnectionPool, engine: Engine, route: str, body: dict[str, Any], max_wait: float
 ) -> tuple[int, Symptom | None]:
     """Asks again for as long as the engine is busy, out of reach or asleep."""
     headers = CIMultiDict({"Content-Type": "application/json", REQUEST_ID: PROBE_ID})

@@ -11,7 +11,7 @@ import click
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from limpet.router.operations.verdict import counted, span
+from limpet.router.telemetry.verdict import counted, span
 
 from .options import Given, options_of
 from .router_status import (

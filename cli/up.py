@@ -19,7 +19,7 @@ from pydantic import SecretStr
 from yarl import URL
 
 from limpet.engine.settings import EngineSettings
-from limpet.router.config.client_keys import NamedKeys, read_named_keys, require_separate_engine_key
+from limpet.router.clients.keys import NamedKeys, read_named_keys, require_separate_engine_key
 from limpet.router.config.errors import SettingsError
 from limpet.router.config.file import ConfigFile
 from limpet.router.config.settings import FLAGLESS, RouterSettings

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from limpet.engine.settings import EngineSettings
-from limpet.router.config.placeholders import ADVICE, is_placeholder
+from limpet.router.config.address import ADVICE, is_placeholder
 from limpet.router.config.settings import RouterSettings
 
 from .arguments import Flag

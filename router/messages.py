@@ -10,13 +10,11 @@ from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from multidict import CIMultiDict
 
-from .clients.client import Client
-from .clients.viewer import Viewer
-from .http.usage import Usage
-from .media.demand import Demand
-from .media.hints import RoutingHints
-from .placement.priority import Priority
-from .scoping.bodies import Opening
+from .clients.client import Client, Viewer
+from .clients.scoped_body import BodyPrefix
+from .dialects.usage import Usage
+from .http.headers import Priority
+from .media.hints import Demand, RoutingHints
 from .upstream.errors import Symptom
 from .upstream.pool import Endpoint
 
@@ -49,19 +47,19 @@ class Contents(NamedTuple):
     hints: RoutingHints
     size: int = 0  # bytes of the budget
     demand: Demand | None = None
-    opening: Opening | None = None
+    prefix: BodyPrefix | None = None
     adapters: tuple[str | None, ...] = ()
     alias: str | None = None  # the name that its client wrote, if `hints.model` has replaced it
 
 
-class Order(NamedTuple):
+class Assignment(NamedTuple):
     """Where to send it, and with what."""
 
     engine: str
     endpoint: Endpoint
     base_path: str
     headers: dict[str, str]  # in place of the client's own. An empty one only removes that.
-    opening: bytes = b""  # what goes before a named client's body
+    prefix: bytes = b""  # what goes before a named client's body
     reason: str = ""
     turn: Priority = Priority.NORMAL  # its place in the engine's own queue
     wants_copy: bool = False  # for an engine on trial, if the request proves sound
@@ -70,7 +68,7 @@ class Order(NamedTuple):
 
 
 class Step(Enum):
-    """What follows a fault, other than a new `Order`."""
+    """What follows a fault, other than a new `Assignment`."""
 
     RELAY = auto()  # the engine's reply goes to the client as it is
     DROP = auto()  # this attempt is over, and the request's other attempt goes on
@@ -121,17 +119,17 @@ class Offer(NamedTuple):
     model: str | None
     is_streamed: bool
     seconds: float  # which that engine took
-    opening: Opening | None
+    prefix: BodyPrefix | None
 
 
 class Trial(NamedTuple):
     """Where to send the copy, and how long to wait for it."""
 
-    order: Order
-    patience: float
+    order: Assignment
+    timeout: float
 
 
-class Question(NamedTuple):
+class AdminRequest(NamedTuple):
     """A request for one of the router's own routes, from someone who may ask it."""
 
     method: str
@@ -142,7 +140,7 @@ class Question(NamedTuple):
     body: bytes = b""
 
 
-class Page(NamedTuple):
+class AdminReply(NamedTuple):
     """The answer to a question."""
 
     body: bytes
@@ -205,10 +203,10 @@ class Scheduling(Protocol[Handle]):
     async def may_spool(self, request: Handle, model: str | None, size: int) -> bool:
         """Whether its body had better wait in a file, so that other models' can be read."""
 
-    async def place(self, request: Handle, contents: Contents, stream: Stream) -> Order:
+    async def place(self, request: Handle, contents: Contents, stream: Stream) -> Assignment:
         """Waits for its turn and a slot."""
 
-    async def retry(self, request: Handle, attempt: int, fault: Fault) -> Order | Step:
+    async def retry(self, request: Handle, attempt: int, fault: Fault) -> Assignment | Step:
         """Decides what follows a fault and, if that is another attempt, waits for its slot."""
 
     def answered(self, request: Handle, attempt: int, status: int, response_id: str | None) -> None:

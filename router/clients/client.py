@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ..http.errors import Refusal
-from ..placement.priority import RANKS, Priority
-from ..scoping.scope import Scope, model_not_allowed
+from ..http.headers import RANKS, Priority
+from .scope import Scope, model_not_allowed
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,3 +55,15 @@ class Client:
 
 
 ANONYMOUS = Client("anonymous")  # everyone without a named key
+
+
+# Part: Who asks for the status or the metrics, and so whose figures they may show.
+@dataclass(frozen=True, slots=True)
+class Viewer:
+    """An operator sees all, a client sees its own, and one without a key sees no client's."""
+
+    sees_all: bool = False
+    client: Client | None = None
+
+    def sees(self, client: str) -> bool:
+        return self.sees_all or bool(self.client and self.client.name == client)

@@ -1,14 +1,21 @@
 """Finds the keys that a request carries. They are only ever compared as digests."""
 
 import hashlib
+import os
 import re
 from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from urllib.parse import unquote
 
 from multidict import MultiMapping
+from pydantic import BaseModel, SecretStr, ValidationError
 
+from ..config.address import check_key
+from ..config.errors import SettingsError
+from ..config.file import ConfigFile
+from ..config.settings import KEYS, ClientSettings, RouterSettings
 from ..http.errors import Refusal
 
 _ITEM = re.compile(r'[^\s,;&?"]+')  # of a list, a cookie or a query
@@ -51,3 +58,121 @@ def digest(key: str) -> bytes:
 def wrong_key() -> Refusal:
     message = "The key is missing or wrong. Send it as `Authorization: Bearer KEY`."
     return Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
+
+
+# Part: Gathers the router's keys and its named clients, from the settings and the config file.
+#
+# No message quotes a path or a variable's name, since a key may have been written in its place.
+_LARGEST_KEY_FILE = 8192  # far more than any key
+
+NamedKeys = dict[SecretStr, ClientSettings]
+
+
+class _Listed(BaseModel):
+    """The clients of a config file."""
+
+    clients: list[ClientSettings] | None = None
+
+
+def with_keys_from(file: ConfigFile | None, settings: RouterSettings) -> RouterSettings:
+    """Replaces each key that nothing overrides with the file's, or none. Raises SettingsError."""
+    if file is None:
+        return settings
+    keys = {name: getattr(settings, name) for name in KEYS}
+    from_file = [
+        n for n in KEYS if n not in settings.overrides and n not in settings.config_ignores
+    ]
+    for name in from_file:
+        keys[name] = file.values.get(name)
+    if not isinstance(keys["api_key"], list):
+        keys["api_key"] = [keys["api_key"]] if keys["api_key"] else []
+    try:
+        checked = RouterSettings.model_validate(keys)
+    except ValidationError as error:
+        # Two keys that are the same have no one place, so point at the first key in the file.
+        place = [name for name in file.values if name in from_file][:1]
+        raise file.explain(error, otherwise_at=tuple(place)) from None
+    return settings.model_copy(update={name: getattr(checked, name) for name in KEYS})
+
+
+def require_separate_engine_key(settings: RouterSettings, named: NamedKeys | None) -> None:
+    """For engines that Limpet starts: whoever holds their key can go round the router."""
+    own = {*settings.api_key, *(named or ()), settings.admin_key, settings.metrics_key}
+    if settings.engine_api_key and settings.engine_api_key in own:
+        others = "--api-key, --admin-key and --metrics-key, and from each client's key"
+        raise SettingsError(f"--engine-api-key must differ from {others}")
+
+
+def read_named_keys(settings: RouterSettings, file: ConfigFile | None) -> NamedKeys | None:
+    """The clients of both, or None if neither speaks of any. Raises SettingsError."""
+    if not (settings.clients or (file and "clients" in file.values)):
+        return None
+    named: NamedKeys = {}
+    names: set[str] = set()
+    for client, source, index in _entries(settings, file):
+        try:
+            if client.name in names:
+                raise ValueError("this name is given twice")
+            # An unfilled template must not allow every model.
+            if source and client.models is None and "models" in client.model_fields_set:
+                raise ValueError("models: none is listed; to allow all, leave it out")
+            key = _key_of(client, source)
+            if key in named:
+                raise ValueError(f"its key is also that of {named[key].name}")
+            if key in settings.api_key or key in (settings.admin_key, settings.metrics_key):
+                others = "--api-key, --admin-key and --metrics-key"
+                raise ValueError(f"its key must differ from {others}")
+        except ValueError as error:
+            cause = f"clients: {client.name}: {error}"
+            fault = source.fault(("clients", index), cause) if source else SettingsError(cause)
+            raise fault from None
+        names.add(client.name)
+        named[key] = client
+    return named
+
+
+def key_files(settings: RouterSettings, file: ConfigFile | None) -> list[Path]:
+    entries = _entries(settings, file)
+    return [_path(each.api_key_file, source) for each, source, _ in entries if each.api_key_file]
+
+
+def read_key_file(path: Path) -> str:
+    """Raises ValueError with the reason why it cannot."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_LARGEST_KEY_FILE + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read its api_key_file: {error.strerror}") from None
+    except UnicodeError:
+        raise ValueError("its api_key_file is not UTF-8 text") from None
+    if len(text) > _LARGEST_KEY_FILE:
+        raise ValueError("its api_key_file is too long to be a key")
+    return text.strip()
+
+
+def _entries(
+    settings: RouterSettings, file: ConfigFile | None
+) -> Iterator[tuple[ClientSettings, ConfigFile | None, int]]:
+    """Each client, the file that lists it, and its place in the list."""
+    yield from ((client, None, index) for index, client in enumerate(settings.clients))
+    if file:
+        try:
+            listed = _Listed.model_validate(file.values).clients or []
+        except ValidationError as error:
+            raise file.explain(error) from None
+        yield from ((client, file, index) for index, client in enumerate(listed))
+
+
+def _key_of(client: ClientSettings, source: ConfigFile | None) -> SecretStr:
+    if client.api_key:
+        return client.api_key
+    if client.api_key_file:
+        if not (text := read_key_file(_path(client.api_key_file, source))):
+            raise ValueError("its api_key_file is empty")
+    elif not (text := os.environ.get(client.api_key_env or "", "").strip()):
+        raise ValueError("the variable that its api_key_env names is empty or not set")
+    return check_key(SecretStr(text))
+
+
+def _path(written: str, source: ConfigFile | None) -> Path:
+    return (source.path.parent if source else Path()) / os.path.expanduser(written)

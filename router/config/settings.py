@@ -1,8 +1,10 @@
 """The router's options. Each field but those in `FLAGLESS` is a flag and a `LIMPET_*` variable."""
 
+import re
+import ssl
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -11,16 +13,80 @@ from pydantic import (
     ConfigDict,
     Field,
     FilePath,
+    field_validator,
     model_validator,
 )
 from pydantic.config import JsonDict
 
-from ..http.cors import check_origin
+from ..http.browsers import check_origin
+from ..http.headers import Priority
 from ..http.routes import check_extra_path
-from ..placement.policies import PolicyName
+from ..placement.sticky import PolicyName
 from .address import EngineAddress, Key, RankCount
-from .aliases import Aliases
-from .clients import ClientSettings
+from .errors import SettingsError
+
+# Part: Further names for models, which can move to another model without any client changing.
+_Name = Annotated[str, Field(min_length=1, max_length=512)]
+
+
+def _check_no_chain(aliases: dict[str, str]) -> dict[str, str]:
+    for alias, model in aliases.items():
+        if model in aliases:
+            raise ValueError(f"{alias} must stand for a model's own name, and not for an alias")
+    return aliases
+
+
+Aliases = Annotated[dict[_Name, _Name], AfterValidator(_check_no_chain)]
+
+
+# Part: A named client as people write it: its name, where its key is, and its limits.
+_Text = Annotated[str, Field(min_length=1)]
+
+
+class ClientSettings(BaseModel):
+    """One entry of `clients`. Making one reads no file and no variable."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True
+    )
+
+    name: str
+    api_key: Key | None = None
+    api_key_file: Annotated[_Text | None, BeforeValidator(lambda path: path and str(path))] = None
+    api_key_env: _Text | None = None
+    priority: Annotated[Priority, BeforeValidator(lambda text: str(text).lower())] = Priority.NORMAL
+    weight: float = Field(default=1, ge=1e-6, le=1e6)
+    models: frozenset[Annotated[_Text, Field(max_length=512)]] | None = None
+    max_concurrent: int | None = Field(default=None, ge=1)
+    tokens_per_minute: int | None = Field(default=None, ge=1, le=10**15)
+    cache_group: str | None = None
+
+    @field_validator("name", "cache_group")
+    @classmethod
+    def _fits_in_a_label(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+            raise ValueError("expected up to 64 of A-Z a-z 0-9 _ . -, a letter or digit first")
+        if name.lower() == "anonymous":
+            raise ValueError("anonymous stands for everyone without a named key")
+        return name
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        if given is not None and not given:
+            raise ValueError("none is listed; to allow all, leave it out")
+        if isinstance(given, str) and "," in given:
+            raise ValueError("write several as a list, such as [a, b]")
+        return [given] if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _has_one_key(self) -> Self:
+        if [self.api_key, self.api_key_file, self.api_key_env].count(None) != 2:
+            raise ValueError("give exactly one of api_key, api_key_file and api_key_env")
+        return self
+
 
 MIB = 2**20
 FLAGLESS = ("aliases", "clients", "config_ignores", "config_overrides")
@@ -174,3 +240,27 @@ class RouterSettings(BaseModel):
         if self.metrics_key in self.api_key:
             raise ValueError("--metrics-key must differ from --api-key, or every client sees all")
         return self
+
+
+# Part: The TLS settings of the router's two sides.
+def towards_engines(settings: RouterSettings) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    if settings.engine_ca_file:
+        try:
+            context.load_verify_locations(settings.engine_ca_file)
+        except OSError:
+            raise SettingsError("--engine-ca-file: it holds no readable PEM certificate") from None
+    return context
+
+
+def towards_clients(settings: RouterSettings) -> ssl.SSLContext | None:
+    if settings.ssl_certfile is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        # With no password given, OpenSSL would wait for one on the terminal.
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+    except OSError:
+        cause = "they are not a readable PEM certificate and its unencrypted key"
+        raise SettingsError(f"--ssl-certfile and --ssl-keyfile: {cause}") from None
+    return context

@@ -8,13 +8,12 @@ from typing import Generic
 
 import aiohttp
 
-from ..http.answers import BUSY, is_cache_miss, is_earned, is_too_long
+from ..dialects.answers import BUSY, is_cache_miss, is_earned, is_too_long
+from ..http.headers import Priority
 from ..media.aliases import rename_model
-from ..messages import Contents, Fault, Handle, Order, Scheduling, Step, Stream
-from ..placement.priority import Priority
-from ..upstream.call import Call, Outgoing
+from ..messages import Assignment, Contents, Fault, Handle, Scheduling, Step, Stream
+from ..upstream.call import Call, Outgoing, true_status
 from ..upstream.errors import Died, Unreachable
-from ..upstream.true_status import true_status
 from . import headers
 from .exchange import Exchange
 
@@ -23,7 +22,7 @@ from .exchange import Exchange
 class Answer:
     """A reply that has begun, and that the client will get."""
 
-    order: Order
+    order: Assignment
     call: Call
     status: int  # which it stands for, even if a 200 hides it
     seconds: float  # which its engine took to begin it
@@ -43,7 +42,7 @@ class Attempts(Stream, Generic[Handle]):
         exchange: Exchange,
         outgoing: Outgoing,
         contents: Contents,
-        new_call: Callable[[Order, Outgoing], Call],
+        new_call: Callable[[Assignment, Outgoing], Call],
     ) -> None:
         self.outgoing = outgoing
         self._scheduler = scheduler
@@ -110,9 +109,9 @@ class Attempts(Stream, Generic[Handle]):
             self.abort(stuck, is_answered=False)  # which wakes the request's own task
         return answer
 
-    async def _send_until_answered(self, step: Order | Step) -> Answer | None:
+    async def _send_until_answered(self, step: Assignment | Step) -> Answer | None:
         """Returns None if the request's other attempt is to go on in place of this one."""
-        while isinstance(order := step, Order):
+        while isinstance(order := step, Assignment):
             sent = time.monotonic()
             call = self._calls[order.attempt] = self._new_call(order, self._prepare(order))
             self._exchange.order = order
@@ -126,22 +125,22 @@ class Attempts(Stream, Generic[Handle]):
             self._calls.pop(order.attempt).close()
         return None
 
-    def _prepare(self, order: Order) -> Outgoing:
+    def _prepare(self, order: Assignment) -> Outgoing:
         outgoing = self.outgoing
         if self._exchange.priority is not Priority.NORMAL and not self._contents.hints.has_priority:
             headers.pass_on_priority(outgoing.headers, self._exchange, order.turn)
         if order.model != self._model and order.model and self._model:
             # Its alias has moved while it waited. A hedged attempt may still need the old body.
-            body = b"".join((order.opening, *outgoing.body))
+            body = b"".join((order.prefix, *outgoing.body))
             content_type = outgoing.headers.get("content-type", "")
             renamed = rename_model(body, content_type, self._model, order.model)
-            outgoing = replace(outgoing, body=[memoryview(renamed)[len(order.opening) :]])
+            outgoing = replace(outgoing, body=[memoryview(renamed)[len(order.prefix) :]])
             self.outgoing = outgoing
             self._model = order.model
-        outgoing.opening = order.opening
+        outgoing.prefix = order.prefix
         return outgoing
 
-    async def _begin(self, order: Order, call: Call, sent: float) -> tuple[int, Fault | None]:
+    async def _begin(self, order: Assignment, call: Call, sent: float) -> tuple[int, Fault | None]:
         """Reads until it knows the status that the reply stands for, and what is amiss with it."""
         exchange = self._exchange
         has_begun = False

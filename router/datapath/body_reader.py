@@ -2,6 +2,11 @@
 
 import asyncio
 import ctypes
+import logging
+import mmap
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 
 from aiohttp import HttpVersion11, web
@@ -11,6 +16,7 @@ from ..config.settings import MIB, RouterSettings
 from ..http.errors import Refusal
 from ..media.skeleton import Buffer
 from ..messages import Room
+from ..upstream.connection import Piece
 from .connection import READ_AHEAD, connection_of
 
 _STEP = 256 * 1024
@@ -146,3 +152,39 @@ def _uploading(request: web.BaseRequest) -> AbstractContextManager[None]:
 
 def _stalled() -> Refusal:
     return Refusal(408, "upload_stalled", "The upload stalled.")
+
+
+# Part: Keeps request bodies in temporary files, so that the budget has room to read further ones.
+_WRITERS = ThreadPoolExecutor(2, "spool")
+
+log = logging.getLogger(__name__)
+
+
+class Spool:
+    """Its files have no name, so each goes with the last reference to its bytes."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    async def move(self, body: Sequence[Piece], reservation: Room) -> Sequence[Piece]:
+        """Returns the same bytes from a file and frees the reservation, unless the disk refuses."""
+        try:
+            mapped = await asyncio.get_running_loop().run_in_executor(_WRITERS, _to_file, body)
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning(
+                    "Cannot write a temporary file (%s), so one model's requests may delay "
+                    "another's. Set TMPDIR to a directory with room.",
+                    error.strerror,
+                )
+            return body
+        reservation.shrink_to(0)
+        return [memoryview(mapped)]
+
+
+def _to_file(body: Sequence[Piece]) -> mmap.mmap:
+    with tempfile.TemporaryFile() as file:
+        file.writelines(body)
+        file.flush()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -47,10 +47,10 @@ class ClientConnection(asyncio.BufferedProtocol):
     room in the budget yet. Here reads stay narrow until a body has been let in.
     """
 
-    def __init__(self, http: asyncio.Protocol, patience: float) -> None:
+    def __init__(self, http: asyncio.Protocol, timeout: float) -> None:
         self.closed = asyncio.Event()
         self._http = http
-        self._patience = patience
+        self._timeout = timeout
         self._buffer = _NARROW
         self._received = self._turn_began = 0
         self._on_data: Callable[[], None] | None = None
@@ -88,7 +88,7 @@ class ClientConnection(asyncio.BufferedProtocol):
         def check(expected: int, is_last: bool = False) -> None:
             later = asyncio.get_running_loop().call_later
             if self._received >= expected:
-                self._upload_timer = later(self._patience, check, self._received + _LEAST_PROGRESS)
+                self._upload_timer = later(self._timeout, check, self._received + _LEAST_PROGRESS)
             elif is_last:
                 on_stall()
             else:
@@ -159,13 +159,13 @@ class ClientConnection(asyncio.BufferedProtocol):
         """One timer serves many requests, since setting one for each would cost more."""
         loop = asyncio.get_running_loop()
         self._head_began = loop.time()
-        self._head_timer = self._head_timer or loop.call_later(self._patience, self._check_head)
+        self._head_timer = self._head_timer or loop.call_later(self._timeout, self._check_head)
 
     def _check_head(self, is_last: bool = False) -> None:
         loop, self._head_timer = asyncio.get_running_loop(), None
         if self._head_began is None:
             return
-        if (left := self._head_began + self._patience - loop.time()) > 0:
+        if (left := self._head_began + self._timeout - loop.time()) > 0:
             self._head_timer = loop.call_later(left, self._check_head)
             return
         if not is_last:
@@ -185,7 +185,7 @@ class ClientConnection(asyncio.BufferedProtocol):
 
         if stalls < _LOOKS:
             loop = asyncio.get_running_loop()
-            self._download_timer = loop.call_later(self._patience / _LOOKS, look)
+            self._download_timer = loop.call_later(self._timeout / _LOOKS, look)
         else:
             self._transport.abort()
 

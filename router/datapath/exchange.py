@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from ..clients.client import ANONYMOUS, Client
-from ..messages import CLIENT_LEFT, Order, Relayed
-from ..placement.priority import Priority
+from ..http.headers import Priority
+from ..messages import CLIENT_LEFT, Assignment, Relayed
 
 
 @dataclass(slots=True, eq=False)
@@ -27,7 +27,7 @@ class Exchange:
     is_background: bool = False  # an engine works on it whatever becomes of the connection
     is_event_stream: bool = False  # its client has asked for server-sent events
 
-    order: Order | None = None  # of the attempt that is under way, or that gave the answer
+    order: Assignment | None = None  # of the attempt that is under way, or that gave the answer
     opened: web.StreamResponse | None = None  # ahead of an answer, to keep the stream alive
     is_answered: bool = False
     relayed: Relayed | None = None

@@ -10,24 +10,22 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from ..config.settings import RouterSettings
-from ..http.answers import as_refusal
+from ..dialects.answers import as_refusal
+from ..dialects.usage import UsageReader
+from ..health.trial_sender import Copies
 from ..http.headers import REQUEST_ID
 from ..http.routes import EVENT_PATHS
-from ..http.usage import UsageReader
 from ..messages import Contents, Handle, Offer, Relayed, Scheduling
 from ..upstream.call import Call, Outgoing
 from ..upstream.connection import Piece
 from ..upstream.errors import Symptom
-from ..upstream.pool import Pool
+from ..upstream.pool import ConnectionPool
 from . import headers
 from .attempts import Attempts
-from .body_reader import BodyReader
-from .copies import Copies
+from .body_reader import BodyReader, Spool
 from .exchange import Exchange
 from .inspection import Inspector
-from .keep_alive import KeepAlive
-from .relay import WENT_SILENT, relay
-from .spool import Spool
+from .relay import WENT_SILENT, KeepAlive, relay
 
 _ID_FIELD = re.compile(rb'"id"\s*:\s*"([\w-]+)"')  # the first is the response's own
 _ID_IS_WITHIN = 4096
@@ -36,7 +34,9 @@ _ID_IS_WITHIN = 4096
 class Forwarder(Generic[Handle]):
     """It decides nothing. A request can be sent again until a byte of a reply is relayed."""
 
-    def __init__(self, settings: RouterSettings, scheduler: Scheduling[Handle], pool: Pool) -> None:
+    def __init__(
+        self, settings: RouterSettings, scheduler: Scheduling[Handle], pool: ConnectionPool
+    ) -> None:
         self.copies = Copies(scheduler, pool)
         self._scheduler = scheduler
         self._new_call = partial(Call, pool, timeout=settings.request_timeout)
@@ -68,7 +68,7 @@ class Forwarder(Generic[Handle]):
             exchange.order = order
             scheduler.answered(handle, order.attempt, status, _response_id(exchange, call))
             if order.wants_copy and status < 400:
-                offer = Offer(order.model, hints.is_streamed, answer.seconds, contents.opening)
+                offer = Offer(order.model, hints.is_streamed, answer.seconds, contents.prefix)
                 self.copies.offer(offer, attempts.outgoing)
             # No retry can follow, and the reply may stream for long.
             outgoing.body = attempts.outgoing.body = ()
@@ -94,9 +94,9 @@ class Forwarder(Generic[Handle]):
             given = headers.without_coding(given)
         if scope and body:
             scoped = await self._inspector.scope(given, body, room, exchange.route, scope)
-            hints, demand, adapters, opening, pieces = scoped
-            headers.describe_scoped_body(outgoing.headers, is_form=bool(opening.delimiter))
-            contents = Contents(hints, room.size, demand, opening, tuple(adapters), alias)
+            hints, demand, adapters, prefix, pieces = scoped
+            headers.describe_scoped_body(outgoing.headers, is_form=bool(prefix.delimiter))
+            contents = Contents(hints, room.size, demand, prefix, tuple(adapters), alias)
         else:
             pieces = [body]
             hints = await self._inspector.read_hints(given, body, room)

@@ -9,32 +9,36 @@ from socket import socket
 from typing import Generic
 
 from aiohttp import web
+from multidict import CIMultiDict
 
+from ..clients.client import Viewer
+from ..clients.keys import wrong_key
 from ..clients.registry import ClientRegistry
-from ..clients.viewer import Viewer
-from ..config.settings import RouterSettings
-from ..http import cors
+from ..clients.scope import model_not_allowed
+from ..clients.scoped_body import ADAPTER_HEADER
+from ..config.settings import MIB, RouterSettings
+from ..http import browsers as cors
 from ..http.browsers import refuse_foreign_pages
 from ..http.errors import Refusal, own_fault
-from ..http.headers import KEY_HEADERS, PRIORITY, REQUEST_ID
+from ..http.headers import KEY_HEADERS, PRIORITY, RANK, REQUEST_ID
 from ..http.routes import (
+    FLEET_CALLS,
     INFERENCE_PATHS,
     ONE_MODEL,
     READ_ONLY_PATHS,
     STORED_RESPONSE,
     without_stray_slashes,
 )
-from ..messages import Arrival, Handle, Outcome, Page, Question, Scheduling
-from ..scoping.adapters import ADAPTER_HEADER
-from ..scoping.scope import model_not_allowed
-from ..upstream.pool import Pool
+from ..messages import AdminReply, AdminRequest, Arrival, Handle, Outcome, Scheduling
+from ..telemetry.status_page import PAGE_PATHS, StatusPage
+from ..upstream.pool import ConnectionPool
 from . import headers
+from .body_reader import read_unbudgeted
 from .exchange import Exchange
 from .forwarder import Forwarder
-from .keep_alive import end_with
+from .headers import query_for_engine
 from .listener import Listener
-from .operators import is_for_operators, read_question
-from .status_page import PAGE_PATHS, StatusPage
+from .relay import end_with
 
 
 class DataPath(Listener, Generic[Handle]):
@@ -47,9 +51,9 @@ class DataPath(Listener, Generic[Handle]):
         count_engines: Callable[[], int],
         *,
         scheduler: Scheduling[Handle],
-        ask: Callable[[Question], Awaitable[Page]],
+        ask: Callable[[AdminRequest], Awaitable[AdminReply]],
         clients: ClientRegistry,
-        pool: Pool,
+        pool: ConnectionPool,
     ) -> None:
         super().__init__(settings, sockets, count_engines)
         self._scheduler, self._ask, self._clients, self._pool = scheduler, ask, clients, pool
@@ -166,11 +170,13 @@ class DataPath(Listener, Generic[Handle]):
         if request.rel_url.raw_path in PAGE_PATHS and method in ("GET", "HEAD"):
             return self._page.answer(path)
 
-        question = Question(method, path)
+        question = AdminRequest(method, path)
         if path == "/v1/models" or (path.startswith(ONE_MODEL) and method == "GET"):
             self._identify(exchange)
             viewer = Viewer(client=exchange.client)
-            question = Question(method, path, viewer, headers.for_engine(exchange, self._clients))
+            question = AdminRequest(
+                method, path, viewer, headers.for_engine(exchange, self._clients)
+            )
         elif path in ("/metrics", "/status.json"):
             is_operator = self._clients.is_operator(request.headers)
             if path == "/status.json" and not is_operator:
@@ -178,9 +184,9 @@ class DataPath(Listener, Generic[Handle]):
             viewer = Viewer(sees_all=True)
             if self._clients.has_named and not is_operator:
                 viewer = Viewer(client=self._clients.find(request.headers))
-            question = Question(method, path, viewer)
+            question = AdminRequest(method, path, viewer)
         elif is_for_operators(method, path):
-            question = await read_question(request, path, self._clients)
+            question = await read_admin_request(request, path, self._clients)
         page = await self._ask(question)
         about = {"Content-Type": page.content_type, "Cache-Control": "no-store"}
         return web.Response(body=page.body, status=page.status, headers=about)
@@ -217,3 +223,30 @@ def _stopped(exchange: Exchange) -> Refusal:
     if exchange.order and exchange.is_background:
         advice["x-should-retry"] = "false"  # the engine may be at work on it
     return Refusal(503, "router_stopped", "The router stopped before it could answer.", advice)
+
+
+# Part: Reads a request that needs the admin key.
+_SMALL_BODY, _BODY_FOR_ENGINES = 16 * 1024, 64 * MIB
+
+
+def is_for_operators(method: str, path: str) -> bool:
+    return path.startswith("/admin/") or FLEET_CALLS.get(path) == method
+
+
+async def read_admin_request(
+    request: web.BaseRequest, path: str, clients: ClientRegistry
+) -> AdminRequest:
+    if not clients.has_admin_key:
+        raise Refusal(404, "unknown_path", "The admin API is off without --admin-key.")
+    if not clients.is_admin(request.headers):
+        raise wrong_key()
+    passed_on = [(RANK, rank) for rank in request.headers.getall(RANK, ())]
+    # A router that asks clients for no key lets the caller give the engines' own.
+    authorization = request.headers.get("Authorization", "")
+    if authorization.startswith("Bearer ") and not clients.requires_key:
+        passed_on.append(("Authorization", authorization))
+    headers = CIMultiDict(each for each in passed_on if not clients.holds_own_key(each[1]))
+    goes_on = path.endswith((*FLEET_CALLS, "/v1/chat/completions"))
+    body = await read_unbudgeted(request, _BODY_FOR_ENGINES if goes_on else _SMALL_BODY)
+    query = query_for_engine(request, clients)
+    return AdminRequest(request.method, path, headers=headers, query=query, body=body)

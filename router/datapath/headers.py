@@ -14,8 +14,8 @@ from ..http.headers import (
     REQUEST_ID,
     SGLANG_PRIORITY,
     VLLM_PRIORITY,
+    Priority,
 )
-from ..placement.priority import Priority
 from .exchange import Exchange
 
 # The router has the whole body by the time that it sends, and addresses the engine itself.

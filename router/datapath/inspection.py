@@ -7,6 +7,8 @@ from typing import TypeVar
 
 from multidict import CIMultiDictProxy
 
+from ..clients.scope import Scope
+from ..clients.scoped_body import Scoped, scope_body
 from ..config.settings import MIB, RouterSettings
 from ..http.codings import BROKEN_CODING, DECODER_MEMORY, Decoder, decoders_for
 from ..http.errors import Refusal
@@ -15,8 +17,6 @@ from ..media.hints import RoutingHints, read_hints
 from ..media.multipart import is_form
 from ..media.skeleton import Buffer, Skeleton
 from ..messages import Room
-from ..scoping.bodies import Scoped, scope_body
-from ..scoping.scope import Scope
 from .body_reader import check_size
 
 T = TypeVar("T")

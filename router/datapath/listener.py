@@ -12,8 +12,7 @@ from typing import Any, Self
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from ..config.settings import RouterSettings
-from ..config.tls import towards_clients
+from ..config.settings import RouterSettings, towards_clients
 from ..http.errors import Refusal
 from .acceptor import Acceptor
 from .connection import LONGEST_HEAD, READ_AHEAD, ClientConnection, connection_of
@@ -156,15 +155,15 @@ class Listener(ABC):
         return Request
 
     async def _serve(self, client: socket.socket) -> None:
-        patience = self._settings.client_timeout
-        self._connections.add(connection := ClientConnection(self._http(), patience))
+        timeout = self._settings.client_timeout
+        self._connections.add(connection := ClientConnection(self._http(), timeout))
         try:
             with suppress(OSError):  # the TLS handshake failed
                 await asyncio.get_running_loop().connect_accepted_socket(
                     lambda: connection,
                     client,
                     ssl=self._tls,
-                    ssl_handshake_timeout=patience if self._tls else None,
+                    ssl_handshake_timeout=timeout if self._tls else None,
                 )
                 await connection.closed.wait()
         finally:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from math import inf
 
-from .engine import Engine, State
+from .engine import Engine, Location, State
 from .listing import Listing
-from .location import Location
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from .dialects import OWNERS, Kind
+from ..dialects.metrics import OWNERS, Kind
 
 Model = frozenset[str]  # A base model is known by all of its names.
 

@@ -9,10 +9,9 @@ from yarl import URL
 
 from ..config.address import EngineAddress
 from ..config.settings import RouterSettings
-from .dns import follow_name
+from .discovery import Service, follow_name
+from .engine import Found, Location, Source, locate
 from .fleet import Fleet
-from .kubernetes import Service
-from .location import Found, Location, Source, locate
 from .supervisor import Supervisor
 
 log = logging.getLogger(__name__)

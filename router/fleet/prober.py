@@ -10,13 +10,13 @@ from math import inf
 from ..config.settings import RouterSettings
 from ..upstream.call import fetch
 from ..upstream.errors import Died, Unreachable
-from ..upstream.pool import Pool
+from ..upstream.pool import ConnectionPool
 from .engine import Engine
 from .fleet import PROBE_TIMED_OUT, Fleet
 from .listing import Listing, Listings
 from .supervisor import Supervisor, supervise
 
-_PATIENCE = 20  # a busy engine may be slow to answer
+_TIMEOUT = 20  # a busy engine may be slow to answer
 _STAGGER = 0.002  # between servers, or a large fleet's replies would all come at once
 _RELIST_AFTER, _RELIST_WITHIN = 0.25, 2
 _WANTS_A_KEY, _NO_SUCH_ROUTE = (401, 403), (404, 405, 501)
@@ -32,7 +32,7 @@ class Prober:
     def __init__(
         self,
         fleet: Fleet,
-        pool: Pool,
+        pool: ConnectionPool,
         settings: RouterSettings,
         keeps_clients_keys: Callable[[], bool],
         last_sign_of_life: Callable[[Engine], float],
@@ -89,7 +89,7 @@ class Prober:
             if status == 200:
                 await self._list_healthy(ranks)
             elif status in (*_WANTS_A_KEY, *_NO_SUCH_ROUTE):  # then /v1/models stands in for it
-                status = await self._list(ranks, _PATIENCE, may_prepare=True)
+                status = await self._list(ranks, _TIMEOUT, may_prepare=True)
         except TimeoutError:
             is_only_busy = any(self._last_sign_of_life(each) > asked for each in ranks)
             return None if is_only_busy else PROBE_TIMED_OUT
@@ -101,7 +101,7 @@ class Prober:
         for engine in ranks:
             engine.probed_at = now
         try:
-            status, _ = await fetch(self._pool, ranks[0], self._path, _PATIENCE)
+            status, _ = await fetch(self._pool, ranks[0], self._path, _TIMEOUT)
         finally:
             for engine in ranks:
                 engine.probed_at = inf
@@ -111,7 +111,7 @@ class Prober:
         await self._change(ranks, self._fleet.mark_alive)
         status = None
         with suppress(TimeoutError, Died):
-            status = await self._list(ranks, _PATIENCE, may_prepare=True)
+            status = await self._list(ranks, _TIMEOUT, may_prepare=True)
         if status != 200:
             listing = Listing() if status in _NO_SUCH_ROUTE else ranks[0].listing
             if listing:
@@ -119,10 +119,10 @@ class Prober:
             await self._record(ranks, listing)
 
     async def _list(
-        self, ranks: Sequence[Engine], patience: float, *, may_prepare: bool = False
+        self, ranks: Sequence[Engine], timeout: float, *, may_prepare: bool = False
     ) -> int:
         """Returns 200 if it learned what the server serves, or else the server's status."""
-        status, body = await fetch(self._pool, ranks[0], "/v1/models", patience)
+        status, body = await fetch(self._pool, ranks[0], "/v1/models", timeout)
         if status == 200:
             listing = self._listings.read(body)
         elif status not in _WANTS_A_KEY:
@@ -134,7 +134,7 @@ class Prober:
         else:
             listing = Listing(needs_clients_key=True)
         if may_prepare and await self._prepare(ranks[0], listing):
-            return await self._list(ranks, patience)
+            return await self._list(ranks, timeout)
         await self._record(ranks, listing)
         return 200
 

@@ -7,16 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import cycle
 
+from ..dialects.metrics import Exposition, Scrape
 from ..upstream.call import fetch
 from ..upstream.errors import Died, Unreachable
-from ..upstream.pool import Pool
+from ..upstream.pool import ConnectionPool
 from .engine import Engine, State
-from .exposition import Exposition, Reading
 from .fleet import Fleet
 from .supervisor import Supervisor
 
 METRICS_PATHS = ("/metrics", "/v1/metrics")  # the second is NIM's
-_PATIENCE = 10
+_TIMEOUT = 10
 _INTERVAL = 5  # seconds. Rendering its metrics costs an engine far more than a health check does.
 _NEVER_LATE = 0.25  # seconds, however much the router is sped up
 
@@ -35,10 +35,10 @@ class Scraper:
     The reading of an engine that is down, or has no metrics of a known kind, has no `kind`.
     """
 
-    def __init__(self, fleet: Fleet, pool: Pool) -> None:
-        self.listeners: list[Callable[[Engine, Reading], None]] = []
+    def __init__(self, fleet: Fleet, pool: ConnectionPool) -> None:
+        self.listeners: list[Callable[[Engine, Scrape], None]] = []
         # Also hears, again and again, an empty reading in place of one that is late.
-        self.on_fresh_reading: Callable[[Engine, Reading], None] = lambda *_: None
+        self.on_fresh_reading: Callable[[Engine, Scrape], None] = lambda *_: None
         self._pool = pool
         self._interval = _INTERVAL * fleet.time_unit
         self._late_after = max(_NEVER_LATE, fleet.time_unit)
@@ -79,7 +79,7 @@ class Scraper:
         try:
             if ranks[0].state is not State.DOWN:
                 with suppress(Unreachable, Died, TimeoutError):
-                    status, body = await fetch(self._pool, ranks[0], path, _PATIENCE)
+                    status, body = await fetch(self._pool, ranks[0], path, _TIMEOUT)
         finally:
             lateness.cancel()
         is_late = time.monotonic() - began > self._late_after

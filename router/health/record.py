@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple, Protocol
 
-from ..placement.gauges import Gauges
+from ..placement.policy import Gauges
 from ..upstream.errors import Symptom
 
 _OUTCOMES = 10
@@ -47,18 +47,18 @@ class Attempt(Protocol):
 
 
 @dataclass(slots=True)
-class Progress:
+class StreamProgress:
     """How much output an attempt had when it was last seen to grow."""
 
     output: int = 0
     since: float = inf
 
 
-class Record:
+class EngineRecord:
     """One engine's open requests, latest outcomes and signs of work, in bounded memory."""
 
     def __init__(self) -> None:
-        self.attempts: dict[Attempt, Progress] = {}  # the oldest first
+        self.attempts: dict[Attempt, StreamProgress] = {}  # the oldest first
         self.outcomes: deque[Failure | None] = deque(maxlen=_OUTCOMES)  # None is a success
         self.cleared = -inf  # nothing that was sent before then is held against it
         self.finished = -inf  # when it last finished a request
@@ -88,7 +88,7 @@ class Record:
         return self.gauges is not None and self.gauges.tokens is not None
 
     def on_send(self, attempt: Attempt) -> None:
-        self.attempts[attempt] = Progress()
+        self.attempts[attempt] = StreamProgress()
         self.silent_since = min(self.silent_since, attempt.sent)
 
     def on_success(self, attempt: Attempt, now: float) -> None:
@@ -133,7 +133,7 @@ class Record:
             self.on_work(now)
         return has_worked
 
-    def watch(self, attempt: Attempt, progress: Progress, now: float) -> None:
+    def watch(self, attempt: Attempt, progress: StreamProgress, now: float) -> None:
         if (output := attempt.output) > progress.output:
             progress.output, progress.since, self.served = output, now, now
             self.on_work(now)

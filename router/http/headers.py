@@ -1,5 +1,7 @@
 """The names of the headers that the router reads or sets."""
 
+from enum import StrEnum
+
 from multidict import CIMultiDict, istr
 
 ENGINE = istr("x-limpet-engine")
@@ -23,9 +25,21 @@ HOP_BY_HOP = frozenset(
 PROBE_ID = "limpet-probe"  # the request id of the router's own short request
 
 
-def for_question(headers: CIMultiDict[str]) -> CIMultiDict[str]:
+def for_lookup(headers: CIMultiDict[str]) -> CIMultiDict[str]:
     """For a GET that the router makes on a client's behalf, and whose reply it parses itself."""
     about_bodies = ("content-", "accept-encoding")
     return CIMultiDict(
         each for each in headers.items() if not each[0].lower().startswith(about_bodies)
     )
+
+
+# Part: How urgent a request is.
+class Priority(StrEnum):
+    """The values of `x-limpet-priority`, the most urgent first."""
+
+    HIGH = "high"
+    NORMAL = "normal"
+    LOW = "low"
+
+
+RANKS = {priority: rank for rank, priority in enumerate(Priority)}  # the least goes first

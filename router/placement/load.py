@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import sqrt
 
-from .gauges import Gauges
+from .policy import Gauges
 
 _SMOOTHING = 0.3  # a reading is seconds old, so only what lasts for several counts in full
 _ALONE_FROM = 0.75  # of the engines' requests; two routers would each have half

@@ -2,19 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Literal, get_args
 
 from ..media.blocks import Block, chain_of_media
 from ..media.hints import RoutingHints
 from ..media.parts import Media
-from .affinity import LONG_TEXT, Affinity, find_affinity
-from .gauges import Gauges
-from .history import ImageHistory
+from .affinity import LONG_TEXT, Affinity, ImageHistory, find_affinity
 from .least_cost import LeastCost, Quote
 from .load import FleetLoad
-from .pinned import PinnedToKey
-from .policy import Candidate, Plan, Policy, Reason
+from .plans import LeastLoaded, PinnedToKey, RoundRobin
+from .policy import Candidate, Gauges, Plan, Policy, Reason
 from .prefixes import Prefix, PrefixIndex
-from .simple import LeastLoaded
 from .traffic import Traffic
 
 _MOST_MODELS = 1024
@@ -124,3 +122,25 @@ class Sticky(Policy):
             if affinity.follow and not self._loads.hits_out_of_order(affinity.follow):
                 return reused
         return max(reused, traffic.reuse * at_stake)
+
+
+# Part: The policies that an operator can choose between.
+PolicyName = Literal["sticky", "round-robin", "least-loaded"]
+POLICY_NAMES: tuple[PolicyName, ...] = get_args(PolicyName)
+
+
+class _Blind(Policy):
+    """Gives every request the same plan, whatever it holds."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def __call__(self, hints: RoutingHints, fleet_size: int) -> Plan:
+        return self._plan if hints.uuid is None else PinnedToKey(hints.uuid)
+
+
+def make_policy(name: PolicyName) -> Policy:
+    """Under any policy, a `uuid` without its payload is pinned, since elsewhere it is an error."""
+    if name == "sticky":
+        return Sticky()
+    return _Blind(RoundRobin() if name == "round-robin" else LeastLoaded())

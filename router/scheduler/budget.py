@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from ..clients.client import ANONYMOUS
-from ..placement.priority import RANKS, Priority
+from ..http.headers import RANKS, Priority
 
 # A flow may grow while it holds at most this many times what is free: the "dynamic threshold" by
 # which a switch shares its buffer. Alone it gets 7/8, and several come to hold equal parts.
@@ -32,8 +32,8 @@ class Budget:
         self.limit = limit
         self.held = 0
         self._in_pieces = 0  # held by bodies that will need more
-        self._flows: dict[tuple[str, Priority], _Flow] = {}
-        self._backlogged: list[_Flow] = []
+        self._flows: dict[tuple[str, Priority], _Share] = {}
+        self._backlogged: list[_Share] = []
         self._overdrawn_by: Reservation | None = None
         self._spare: dict[Reservation, int] = {}  # of each worker's lease
 
@@ -49,9 +49,9 @@ class Budget:
     def waiting(self) -> int:
         return sum(not claim.granted.done() for flow in self._backlogged for claim in flow.claims)
 
-    def flow_of(self, client: str, priority: Priority) -> "_Flow":
+    def flow_of(self, client: str, priority: Priority) -> "_Share":
         if (flow := self._flows.get((client, priority))) is None:
-            flow = self._flows[client, priority] = _Flow(RANKS[priority])
+            flow = self._flows[client, priority] = _Share(RANKS[priority])
         return flow
 
     async def take(self, owner: "Reservation", amount: int) -> None:
@@ -85,7 +85,7 @@ class Budget:
             pass
 
     def _settle_next_claim(self) -> bool:
-        for flow in sorted(self._backlogged, key=_Flow.turn):
+        for flow in sorted(self._backlogged, key=_Share.turn):
             claim = flow.claims[0]
             if not claim.granted.done():  # a done one was cancelled: its client left
                 if not self._try_take(claim.owner, claim.amount):
@@ -113,7 +113,7 @@ class Budget:
         self._resize(owner, amount)
         return True
 
-    def _has_room(self, flow: "_Flow", amount: int) -> bool:
+    def _has_room(self, flow: "_Share", amount: int) -> bool:
         free = self.limit - self.held
         return amount <= free and flow.held <= _SHARE_OF_FREE * free
 
@@ -168,7 +168,7 @@ class _Claim:
 
 
 @dataclass(slots=True, eq=False)
-class _Flow:
+class _Share:
     """What one client holds and waits for at one priority."""
 
     rank: int

@@ -7,18 +7,18 @@ from functools import partial
 
 from ..fleet.catalog import Catalog
 from ..fleet.engine import Engine
-from ..health.judge import Judge
+from ..health.outliers import OutlierDetector
 from ..health.record import Failure
+from ..health.trials import Trials
 from ..http.errors import Refusal
 from ..http.headers import ENGINE, REASON
 from ..media.hints import RoutingHints
 from ..messages import Fault, Outcome
-from ..placement.pinned import Pinned, PinnedToEngine
-from ..queue.dispatcher import Dispatcher
-from ..queue.ticket import Ticket
+from ..placement.plans import Pinned, PinnedToEngine
 from ..upstream.errors import Symptom
-from .request import Attempt, Request, RetryCause
-from .trials import Trials
+from .lines import Ticket
+from .queue import RequestQueue
+from .record import Attempt, Request, RetryCause
 
 # Any engine of a model has these, whatever its version, so a 404 there is the engine's fault.
 _BASIC_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings")
@@ -29,8 +29,8 @@ class Retries:
     """Weighs each request's latest attempt, and leaves notes on its ticket and with the judge."""
 
     catalog: Catalog
-    dispatcher: Dispatcher
-    judge: Judge
+    queue: RequestQueue
+    outliers: OutlierDetector
     trials: Trials
 
     async def decide(
@@ -41,7 +41,7 @@ class Retries:
         engine = attempt.engine
         match fault.kind:
             case "unreachable":
-                self.judge.fleet.mark_down(engine, fault.cause)
+                self.outliers.fleet.mark_down(engine, fault.cause)
                 return "unreachable"
             # A paused vLLM cuts a Responses stream, where it would refuse a chat with a 503.
             case "cut" if await self.trials.is_busy(engine):
@@ -58,7 +58,7 @@ class Retries:
                 _move_from(request, ticket, is_suspect=False)
                 return "silent"
         if request.is_telling:
-            self.judge.records[engine].on_refusal(attempt, fault.status or 0, time.monotonic())
+            self.outliers.records[engine].on_refusal(attempt, fault.status or 0, time.monotonic())
         return None if request.at_most_once else self._after_refusal(request, ticket, fault)
 
     def shun_short_contexts(self, ticket: Ticket[Engine], hints: RoutingHints) -> None:
@@ -82,7 +82,7 @@ class Retries:
                 attempt.stream.abort(attempt.number, is_answered=True)
             return
         is_bound = request.at_most_once or isinstance(ticket.plan, PinnedToEngine)
-        if is_bound or not self.dispatcher.has_other_engine(ticket, attempt.engine):
+        if is_bound or not self.queue.has_other_engine(ticket, attempt.engine):
             return
         if request.may_hedge and not isinstance(ticket.plan, Pinned):
             attempt.stream.hedge(attempt.number)
@@ -93,18 +93,18 @@ class Retries:
         """The request has proved sound, so the engines that failed it earlier were at fault."""
         for attempt in request.suspects:
             failure = Failure(Symptom.ERRORS, attempt.sent, now, None)
-            self.judge.records[attempt.engine].on_failure(failure)
+            self.outliers.records[attempt.engine].on_failure(failure)
 
     def on_outcome(self, request: Request, outcome: Outcome) -> None:
         attempt, relayed = request.attempt, outcome.relayed
-        if attempt not in (record := self.judge.records[attempt.engine]).attempts:
+        if attempt not in (record := self.outliers.records[attempt.engine]).attempts:
             return
         if relayed and relayed.is_whole:  # not sooner: a hung engine may still open a stream
             record.on_success(attempt, time.monotonic())
         elif relayed and relayed.symptom:
             self._blame(request, relayed.symptom)
         elif outcome.was_abandoned:
-            self.judge.on_departure(attempt.engine, attempt, _key(request), time.monotonic())
+            self.outliers.on_departure(attempt.engine, attempt, _key(request), time.monotonic())
 
     def _after_refusal(
         self, request: Request, ticket: Ticket[Engine], fault: Fault
@@ -112,7 +112,7 @@ class Retries:
         engine, status = request.attempt.engine, fault.status or 0
         if fault.kind == "cache_miss":
             ticket.missed.add(engine)
-            return "cache_miss" if self.dispatcher.has_other_engine(ticket, engine) else None
+            return "cache_miss" if self.queue.has_other_engine(ticket, engine) else None
         if fault.kind == "too_long":  # It waits for a larger one that is down, as for any other.
             larger = self._rule_out(ticket, lambda other: other.context <= engine.context)
             return "too_long" if larger else None
@@ -156,11 +156,11 @@ class Retries:
 
     def _can_move(self, ticket: Ticket[Engine], engine: Engine) -> bool:
         is_pinned = isinstance(ticket.plan, Pinned)
-        return not is_pinned and self.dispatcher.has_other_engine(ticket, engine)
+        return not is_pinned and self.queue.has_other_engine(ticket, engine)
 
     def _blame(self, request: Request, symptom: Symptom) -> None:
         attempt = request.attempt
-        if attempt in (record := self.judge.records[attempt.engine]).attempts:
+        if attempt in (record := self.outliers.records[attempt.engine]).attempts:
             record.on_failure(Failure(symptom, attempt.sent, time.monotonic(), _key(request)))
 
 

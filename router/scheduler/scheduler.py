@@ -6,46 +6,41 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
+from ..clients.quotas import Quotas
 from ..config.settings import MIB, RouterSettings
+from ..dialects.usage import Usage
 from ..fleet.catalog import Catalog
 from ..fleet.engine import Engine, State
 from ..fleet.fleet import Fleet
-from ..health.judge import Judge
+from ..health.outliers import OutlierDetector
+from ..health.trials import Trials
 from ..http.errors import Refusal
+from ..http.headers import Priority
 from ..http.routes import RESPONSE_ID
-from ..http.usage import Usage
 from ..media.hints import RoutingHints
 from ..messages import (
     Arrival,
+    Assignment,
     Contents,
     Fault,
     Offer,
-    Order,
     Outcome,
     Scheduling,
     Step,
     Stream,
     Trial,
 )
-from ..placement.deferred import Deferred
-from ..placement.gauges import Gauges
-from ..placement.pinned import Pinned, PinnedToEngine
-from ..placement.policies import make_policy
-from ..placement.policy import Plan, Reason
-from ..placement.priority import Priority
-from ..queue.dispatcher import Dispatcher
-from ..queue.ticket import Ticket
+from ..placement.plans import Deferred, Pinned, PinnedToEngine, UuidOwners
+from ..placement.policy import Gauges, Plan, Reason
+from ..placement.sticky import make_policy
 from ..upstream.errors import Symptom
-from ..upstream.pool import Pool
-from .background import BackgroundResponses
+from ..upstream.pool import ConnectionPool
 from .budget import Budget, Reservation
-from .quotas import Quotas
-from .request import Attempt, Observer, Request, RetryCause, Stuck
-from .response_owners import ResponseOwners
+from .lines import Ticket
+from .queue import RequestQueue
+from .record import Attempt, Observer, Request, RetryCause, Stuck, count_tokens, estimate_usage
 from .retries import Retries
-from .token_estimate import count_tokens, estimate_usage
-from .trials import Trials
-from .uuid_owners import UuidOwners
+from .stored_responses import BackgroundResponses, ResponseOwners
 
 _MOST_REMEMBERED = 15  # of a request's latest attempts, beside its first
 _BUDGETS_ON_DISK = 4
@@ -58,7 +53,7 @@ class Scheduler(Scheduling[Request]):
         self,
         settings: RouterSettings,
         fleet: Fleet,
-        pool: Pool,
+        pool: ConnectionPool,
         ask_for_reading: Callable[[Engine, float], None],
         relist: Callable[[], Awaitable[None]],
     ) -> None:
@@ -66,10 +61,10 @@ class Scheduler(Scheduling[Request]):
         self._warm: set[str] = set()
         fleet.observers.append(self._forget_cold_engines)
         self.catalog, self.budget = Catalog(fleet), Budget(int(settings.max_buffered_mb * MIB))
-        self.dispatcher = Dispatcher(
+        self.queue = RequestQueue(
             fleet, self.catalog, settings.queue_timeout, self.budget.limit, ask_for_reading
         )
-        self.judge = Judge(fleet, ask_for_reading)
+        self.outliers = OutlierDetector(fleet, ask_for_reading)
         self.observers: list[Observer] = []
         self.requests: set[Request] = set()  # those that are open
         self.retired: dict[str, float] = {}  # models that take no request which arrives after then
@@ -77,8 +72,8 @@ class Scheduler(Scheduling[Request]):
         fleet.observers.append(self._follow_aliases)
         self.aliases_settled = asyncio.Event()
         self.aliases_settled.set()
-        self._trials = Trials(self.catalog, self.dispatcher, self.judge, pool)
-        self._retries = Retries(self.catalog, self.dispatcher, self.judge, self._trials)
+        self._trials = Trials(self.catalog, self.queue, self.outliers, pool)
+        self._retries = Retries(self.catalog, self.queue, self.outliers, self._trials)
         self._quotas, self._uuids, self._owners = Quotas(), UuidOwners(), ResponseOwners(pool)
         self._background = BackgroundResponses(pool, fleet.time_unit, settings.request_timeout)
         self._relist = relist
@@ -92,11 +87,11 @@ class Scheduler(Scheduling[Request]):
     def waiting(self) -> int:
         """The requests that are in the queue, or wait to learn what an alias stands for."""
         held = () if self.aliases_settled.is_set() else self.requests
-        return self.dispatcher.waiting + sum(request.awaits_aliases for request in held)
+        return self.queue.waiting + sum(request.awaits_aliases for request in held)
 
     def on_gauges(self, engine: Engine, gauges: Gauges | None) -> None:
         self.policy.on_gauges(engine, gauges if engine.name in self._warm else None)
-        self.judge.on_gauges(engine, gauges, time.monotonic())
+        self.outliers.on_gauges(engine, gauges, time.monotonic())
 
     def set_aliases(self, aliases: dict[str, str], *, are_settled: bool) -> None:
         """Until they are settled, new requests wait to learn what their aliases stand for."""
@@ -112,7 +107,7 @@ class Scheduler(Scheduling[Request]):
         return request
 
     async def admit(self, request: Request, is_short_of_sockets: bool) -> None:
-        if is_short_of_sockets and (self.dispatcher.is_paused or self.fleet.awaits_operator):
+        if is_short_of_sockets and (self.queue.is_paused or self.fleet.awaits_operator):
             # Held requests would take the last sockets, and `/admin/resume` could never connect.
             message = "The router is paused, and has too few open files to hold more requests."
             raise Refusal(503, "paused_and_full", message, {"Retry-After": "2"})
@@ -142,11 +137,11 @@ class Scheduler(Scheduling[Request]):
             request.awaits_aliases = False
             request.queued_for += time.monotonic() - began
 
-    async def place(self, request: Request, contents: Contents, stream: Stream) -> Order:
+    async def place(self, request: Request, contents: Contents, stream: Stream) -> Assignment:
         hints, client = contents.hints, request.client
         request.alias = contents.alias
         request.stream = stream
-        request.hints, request.demand, request.opening = hints, contents.demand, contents.opening
+        request.hints, request.demand, request.prefix = hints, contents.demand, contents.prefix
         request.at_most_once = hints.is_background and request.route == "/v1/responses"
         if not self.aliases_settled.is_set():
             await self._wait_for_aliases(request)
@@ -175,18 +170,18 @@ class Scheduler(Scheduling[Request]):
             self._retries.shun_short_contexts(request.ticket, hints)
         return await self._start_attempt(request)
 
-    async def _start_attempt(self, request: Request) -> Order:
+    async def _start_attempt(self, request: Request) -> Assignment:
         assert request.stream, "`place` comes first"
-        ticket, opening = _ticket_of(request), b""
+        ticket, prefix = _ticket_of(request), b""
         if request.alias:
             self._follow_alias(request)
-        engine, reason = await self.dispatcher.acquire(ticket)
+        engine, reason = await self.queue.acquire(ticket)
         if request.stuck:
             reason = Reason.FAILOVER
-        if request.opening:
-            opening = request.opening.for_engine(engine.kind)
-            request.uncached = request.opening.uncached_on(engine.kind)
-        record = self.judge.records[engine]
+        if request.prefix:
+            prefix = request.prefix.for_engine(engine.kind)
+            request.uncached = request.prefix.uncached_on(engine.kind)
+        record = self.outliers.records[engine]
         attempt = Attempt(
             engine,
             reason,
@@ -206,12 +201,12 @@ class Scheduler(Scheduling[Request]):
             record.on_send(attempt)
         for observer in self.observers:
             observer.on_attempt(request)
-        return Order(
+        return Assignment(
             engine.name,
             engine.endpoint,
             engine.base_path,
             engine.headers | request.added_headers if request.added_headers else engine.headers,
-            opening,
+            prefix,
             reason,
             turn=ticket.turn if engine.kind == "vllm" else Priority.NORMAL,
             wants_copy=bool(self.fleet.on_trial) and _may_be_copied(request, ticket),
@@ -219,7 +214,7 @@ class Scheduler(Scheduling[Request]):
             model=ticket.model,
         )
 
-    async def retry(self, request: Request, attempt: int, fault: Fault) -> Order | Step:
+    async def retry(self, request: Request, attempt: int, fault: Fault) -> Assignment | Step:
         if request.stuck and request.stuck.attempt.number == attempt:
             request.has_killed |= fault.kind in ("died", "cut")
             self._drop_stuck(request)
@@ -247,7 +242,7 @@ class Scheduler(Scheduling[Request]):
             self._note_reply(request, fault.status)
         if cause := await self._retries.decide(request, ticket, fault):
             self._end_attempt(request.current)
-            self.dispatcher.release(ticket)
+            self.queue.release(ticket)
             self._report_retry(request, cause)
         else:
             request.attempt.on_stuck = on_stuck
@@ -279,7 +274,7 @@ class Scheduler(Scheduling[Request]):
         assert request.stuck
         (attempt, slot), ticket = request.stuck, _ticket_of(request)
         self._end_attempt(request.current)
-        self.dispatcher.release(ticket)
+        self.queue.release(ticket)
         ticket.choice, ticket.charged = slot.choice, slot.charged
         ticket.missed.discard(attempt.engine)
         attempt.retry_cause = None
@@ -292,7 +287,7 @@ class Scheduler(Scheduling[Request]):
             request.stuck = None
             _ticket_of(request).missed.discard(stuck.attempt.engine)
             self._end_attempt(stuck.attempt)
-            self.dispatcher.release(stuck.ticket)
+            self.queue.release(stuck.ticket)
 
     def _follow_aliases(self) -> None:
         if self._aliases:
@@ -310,7 +305,7 @@ class Scheduler(Scheduling[Request]):
             return
         if self.catalog.serves(model, may_be_alias=False):
             _rename(request, model)
-            self.dispatcher.redirect(ticket, model, self._plan_by_content(hints))
+            self.queue.redirect(ticket, model, self._plan_by_content(hints))
 
     def answered(
         self, request: Request, attempt: int, status: int, response_id: str | None
@@ -393,7 +388,7 @@ class Scheduler(Scheduling[Request]):
 
     def _note_reply(self, request: Request, status: int) -> float:
         request.engine_status = status
-        now = self.judge.records[request.attempt.engine].heard = time.monotonic()
+        now = self.outliers.records[request.attempt.engine].heard = time.monotonic()
         return now
 
     def _count(self, request: Request, plan: Plan, outcome: Outcome) -> None:
@@ -412,12 +407,12 @@ class Scheduler(Scheduling[Request]):
             return
         attempt.is_open = False
         attempt.on_stuck = None
-        self.judge.records[attempt.engine].attempts.pop(attempt, None)
+        self.outliers.records[attempt.engine].attempts.pop(attempt, None)
 
     def _follow_in_background(self, request: Request) -> bool:
         """Work that outlasts its reply keeps its slot, and is reported only when it ends."""
         # The router knows a named client's id even if that client left before the reply.
-        response_id = request.response_id or (request.opening and request.opening.response_id)
+        response_id = request.response_id or (request.prefix and request.prefix.response_id)
         if not (response_id and request.estimate and RESPONSE_ID.fullmatch(response_id)):
             return False
 
@@ -432,7 +427,7 @@ class Scheduler(Scheduling[Request]):
     def _close(self, request: Request) -> None:
         self.requests.discard(request)
         if request.ticket:
-            self.dispatcher.release(request.ticket, request.tokens if request.ticket.charged else 0)
+            self.queue.release(request.ticket, request.tokens if request.ticket.charged else 0)
         self._quotas.settle(request)
         for observer in self.observers:
             observer.on_finish(request)
@@ -463,5 +458,5 @@ def _rename(request: Request, model: str) -> None:
     """The data path changes the body to match, when it gets the next order."""
     if request.hints and request.hints.model != model:
         request.hints.model = model
-        if request.opening:
-            request.opening.set_model(model)
+        if request.prefix:
+            request.prefix.set_model(model)

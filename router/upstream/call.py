@@ -10,10 +10,11 @@ from typing import Protocol, Self
 from aiohttp import SocketTimeoutError
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from .connection import EngineConnection, Piece
+from ..dialects.answers import BUSY, OK, status_of_answer, status_of_events, status_of_refusal
+from ..http.sse import EventSplitter
+from .connection import EngineConnection, Piece, Reply
 from .errors import Died, Shortage, Unreachable, describe
-from .pool import Endpoint, Pool
-from .reply import Reply
+from .pool import ConnectionPool, Endpoint
 
 _STALE_WITHIN = 1.0
 _HELD_BACK = 2**20
@@ -44,11 +45,11 @@ class Outgoing:
     headers: CIMultiDict[str]
     body: Sequence[Piece] = ()
     at_most_once: bool = False
-    opening: bytes = b""  # what goes before `body` on the current attempt
+    prefix: bytes = b""  # what goes before `body` on the current attempt
 
     @property
     def size(self) -> int:
-        return len(self.opening) + sum(map(len, self.body))
+        return len(self.prefix) + sum(map(len, self.body))
 
 
 class Call:
@@ -67,7 +68,9 @@ class Call:
     failure: int | None = None  # the status that an error event among them stands for
     saw_last_event = False
 
-    def __init__(self, pool: Pool, engine: Upstream, outgoing: Outgoing, timeout: float) -> None:
+    def __init__(
+        self, pool: ConnectionPool, engine: Upstream, outgoing: Outgoing, timeout: float
+    ) -> None:
         self._pool = pool
         self._engine = engine
         self._endpoint = engine.endpoint
@@ -127,7 +130,7 @@ class Call:
 
     async def _reach(self) -> None:
         """Returns once the reply's head is in."""
-        head, was_dropped = _head(self._outgoing, self._engine) + self._outgoing.opening, False
+        head, was_dropped = _head(self._outgoing, self._engine) + self._outgoing.prefix, False
         while True:
             may_reuse = not (self._outgoing.at_most_once or was_dropped)
             if may_reuse and (pooled := self._pool.reuse(self._endpoint)):
@@ -172,10 +175,10 @@ class _OwnCall(Call):
 
 
 async def fetch(
-    pool: Pool,
+    pool: ConnectionPool,
     engine: Upstream,
     path: str,
-    patience: float,
+    timeout: float,
     headers: CIMultiDict[str] | None = None,
     method: str = "GET",
     body: bytes = b"",
@@ -184,8 +187,8 @@ async def fetch(
     outgoing = Outgoing(method, path, headers or CIMultiDict(), at_most_once=method == "POST")
     if body:
         outgoing.body, outgoing.headers["Content-Type"] = (body,), "application/json"
-    with _OwnCall(pool, engine, outgoing, patience) as call:
-        async with asyncio.timeout(patience) as call.deadline:
+    with _OwnCall(pool, engine, outgoing, timeout) as call:
+        async with asyncio.timeout(timeout) as call.deadline:
             await call.begin()
             reply = bytearray(call.start)
             while len(reply) < _LONGEST_FETCH and (piece := await call.content.readany()):
@@ -208,3 +211,45 @@ def _head(outgoing: Outgoing, engine: Upstream) -> bytes:
     if not text.isprintable() and _CONTROL_CHARACTER.search(text):  # the first test is quicker
         raise ValueError("a control character in a request's head could start a header of its own")
     return "\r\n".join(lines).encode(errors="surrogateescape")  # as aiohttp decoded the client's
+
+
+# Part: Reads as much of a reply as it takes to know whether the engine is really answering.
+# A request can move until a byte is relayed, so what has no output is held back. An abort follows
+# the event that names the role at once, if at all, so a slow first token need not be waited for.
+# Comments are there to keep proxies from timing out, which few do within half a minute.
+_LONGEST_HOLD, _LONGEST_HOLD_OF_COMMENTS, _MOST_HELD = 1.0, 25.0, 2**20
+
+
+async def true_status(call: Call, *, is_kept_alive: bool = True) -> int:
+    """The reply's status, or the one that it stands for.
+
+    It may add to `call.start`, and raises as `call.begin` does. An engine's comments are held back
+    for any length of time, unless nothing else keeps the client's connection alive.
+    """
+    if "content-encoding" in call.headers:
+        return call.status
+    if call.status != OK:
+        return status_of_refusal(call.status, call.start)
+    if not call.has_events:
+        return status_of_answer(call.start)
+    splitter = EventSplitter()
+    return status_of_events(splitter.feed(call.start)) or await _hold(call, splitter, is_kept_alive)
+
+
+async def _hold(call: Call, splitter: EventSplitter, is_kept_alive: bool) -> int:
+    loop, has_events = asyncio.get_running_loop(), False
+    try:
+        async with asyncio.timeout(None if is_kept_alive else _LONGEST_HOLD_OF_COMMENTS) as hold:
+            while len(call.start) < _MOST_HELD:
+                if not has_events and (has_events := b"data:" in call.start):
+                    hold.reschedule(loop.time() + _LONGEST_HOLD)
+                if not (more := await call.extend()):
+                    # A paused vLLM ends a Responses stream after its opening events.
+                    return BUSY if b"response.created" in call.start else OK
+                if status := status_of_events(splitter.feed(more)):
+                    return status
+    except TimeoutError:
+        if not hold.expired():
+            raise
+    call.opening_events = call.start.count(b"data:")
+    return OK

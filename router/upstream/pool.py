@@ -41,7 +41,7 @@ class _Connections:
     idle: dict[EngineConnection, None] = field(default_factory=dict)
 
 
-class Pool:
+class ConnectionPool:
     """Opens connections, and keeps the idle ones by endpoint until they close."""
 
     def __init__(self, tls: ssl.SSLContext | None = None) -> None:

@@ -17,7 +17,7 @@ from ..config.settings import RouterSettings
 from ..datapath.acceptor import Acceptor
 from ..fleet.supervisor import supervise
 from ..http.errors import Refusal
-from ..messages import Page, Question
+from ..messages import AdminReply, AdminRequest
 from ..scheduler.scheduler import Scheduler
 from .channel import Channel
 from .scheduler_end import SchedulerEnd, WorkerCalls
@@ -72,11 +72,11 @@ class Workers:
         count_engines: Callable[[], int],
         *,
         scheduler: Scheduler,
-        ask: Callable[[Question], Awaitable[Page]],
+        ask: Callable[[AdminRequest], Awaitable[AdminReply]],
         clients: ClientRegistry,
     ) -> None:
         self._settings, self._scheduler, self._ask = settings, scheduler, ask
-        self._clients, self._beat = clients, scheduler.judge.unit / 2
+        self._clients, self._beat = clients, scheduler.outliers.unit / 2
         self._acceptor = Acceptor(sockets, self._hand_over, count_engines)
         self._workers: dict[str, _Worker] = {}  # the last to be given a connection comes last
         self._keepers: list[asyncio.Task[None]] = []

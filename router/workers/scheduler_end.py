@@ -7,9 +7,20 @@ from typing import NamedTuple, Protocol
 
 from ..clients.registry import ClientRegistry
 from ..config.settings import RouterSettings
-from ..messages import Arrival, Contents, Fault, Offer, Order, Outcome, Page, Question, Step, Trial
+from ..messages import (
+    AdminReply,
+    AdminRequest,
+    Arrival,
+    Assignment,
+    Contents,
+    Fault,
+    Offer,
+    Outcome,
+    Step,
+    Trial,
+)
 from ..scheduler.budget import Reservation
-from ..scheduler.request import Request
+from ..scheduler.record import Request
 from ..scheduler.scheduler import Scheduler
 from ..upstream.errors import Symptom
 from .channel import Channel
@@ -75,7 +86,10 @@ class SchedulerEnd:
     """Passes a worker's calls to the scheduler. The worker knows each request by a number."""
 
     def __init__(
-        self, channel: Channel, scheduler: Scheduler, ask: Callable[[Question], Awaitable[Page]]
+        self,
+        channel: Channel,
+        scheduler: Scheduler,
+        ask: Callable[[AdminRequest], Awaitable[AdminReply]],
     ) -> None:
         self.channel = channel
         self.silence = 0.0  # seconds since its last pulse
@@ -118,10 +132,10 @@ class SchedulerEnd:
     async def may_spool(self, number: int, model: str | None, size: int) -> bool:
         return await self._scheduler.may_spool(self._requests[number], model, size)
 
-    async def place(self, number: int, contents: Contents) -> Order:
+    async def place(self, number: int, contents: Contents) -> Assignment:
         return await self._scheduler.place(self._requests[number], contents, self._streams[number])
 
-    async def retry(self, number: int, attempt: int, fault: Fault) -> Order | Step:
+    async def retry(self, number: int, attempt: int, fault: Fault) -> Assignment | Step:
         return await self._scheduler.retry(self._requests[number], attempt, fault)
 
     def answered(self, number: int, attempt: int, status: int, response_id: str | None) -> None:
@@ -141,7 +155,7 @@ class SchedulerEnd:
         self._trials.remove(engine)
         self._scheduler.end_trial(engine, status, symptom)
 
-    async def answer(self, question: Question) -> Page:
+    async def answer(self, question: AdminRequest) -> AdminReply:
         return await self._ask(question)
 
     async def pulse(self, pulse: Pulse) -> int:

@@ -13,11 +13,10 @@ from typing import Any
 import uvloop
 
 from ..clients.registry import ClientRegistry
-from ..config.settings import MIB, RouterSettings
-from ..config.tls import towards_engines
+from ..config.settings import MIB, RouterSettings, towards_engines
 from ..datapath.handler import DataPath
 from ..fleet.supervisor import supervise
-from ..upstream.pool import Pool
+from ..upstream.pool import ConnectionPool
 from .channel import Channel
 from .lease import Lease
 from .process import release_free_memory, tune_process
@@ -59,7 +58,7 @@ class _Worker(WorkerCalls):
             scheduler=self._scheduler,
             ask=lambda question: self._channel.ask(SchedulerEnd.answer, question),
             clients=clients,
-            pool=Pool(towards_engines(settings)),
+            pool=ConnectionPool(towards_engines(settings)),
         )
         await self._path.__aenter__()
         self._beating = supervise("pulse", partial(self._keep_beating, beat))

@@ -4,10 +4,10 @@ from itertools import count
 
 from ..messages import (
     Arrival,
+    Assignment,
     Contents,
     Fault,
     Offer,
-    Order,
     Outcome,
     Scheduling,
     Step,
@@ -48,11 +48,11 @@ class RemoteScheduler(Scheduling[int]):
     async def may_spool(self, request: int, model: str | None, size: int) -> bool:
         return await self._channel.ask(SchedulerEnd.may_spool, request, model, size)
 
-    async def place(self, request: int, contents: Contents, stream: Stream) -> Order:
+    async def place(self, request: int, contents: Contents, stream: Stream) -> Assignment:
         self.streams[request] = stream
         return await self._channel.ask(SchedulerEnd.place, request, contents)
 
-    async def retry(self, request: int, attempt: int, fault: Fault) -> Order | Step:
+    async def retry(self, request: int, attempt: int, fault: Fault) -> Assignment | Step:
         return await self._channel.ask(SchedulerEnd.retry, request, attempt, fault)
 
     def answered(self, request: int, attempt: int, status: int, response_id: str | None) -> None:

@@ -4,11 +4,11 @@ import asyncio
 import json
 from dataclasses import dataclass
 
-from limpet.batch.job import Job
-from limpet.batch.media_files import MediaFiles
-from limpet.batch.results import Results
-from limpet.batch.run import run_job
-from limpet.batch.source import open_source
+from limpet.tools.batch.job import Job
+from limpet.tools.batch.media_files import MediaFiles
+from limpet.tools.batch.results import Results
+from limpet.tools.batch.run import run_job
+from limpet.tools.batch.source import open_source
 from tests.bodies import chat, image
 from tests.cli.process import LIMPET, environment
 from tests.router.rig import CHAT

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from limpet.batch.errors import BatchError
+from limpet.tools.batch.errors import BatchError
 from tests.batch.jobs import Folder, line
 from tests.batch.replies import ChatEngine, names_sent
 from tests.bodies import chat

@@ -12,7 +12,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from limpet.batch.errors import BatchError
+from limpet.tools.batch.errors import BatchError
 from tests.batch.jobs import line
 from tests.batch.replies import completion
 from tests.bodies import image, image_part, user

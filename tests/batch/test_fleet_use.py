@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from limpet.simulator.image_engine import ImageCache
+from limpet.tools.simulator.image_engine import ImageCache
 from tests.batch.jobs import Folder
 from tests.batch.replies import ChatEngine
 from tests.bodies import chat, png

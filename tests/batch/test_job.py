@@ -10,10 +10,10 @@ from random import Random
 
 import pytest
 
-from limpet.batch.errors import BatchError
-from limpet.batch.job import Job
-from limpet.batch.media_files import MediaFiles
-from limpet.batch.source import open_source
+from limpet.tools.batch.errors import BatchError
+from limpet.tools.batch.job import Job
+from limpet.tools.batch.media_files import MediaFiles
+from limpet.tools.batch.source import open_source
 from tests.batch.jobs import jsonl, line
 from tests.bodies import chat, image, image_part, user
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from limpet.bench.chaos.engine import Condition
-from limpet.bench.chaos.sick_engines import CASES, measure
-from limpet.bench.chaos.tally import Tally
+from limpet.tools.bench.chaos.engine import Condition
+from limpet.tools.bench.chaos.sick_engines import CASES, measure
+from limpet.tools.bench.chaos.tally import Tally
 from tests.cli.process import LIMPET, environment, eventually, is_running, run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

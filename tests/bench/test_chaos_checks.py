@@ -10,15 +10,15 @@ from pathlib import Path
 
 import pytest
 
-from limpet.bench.chaos import verdicts
-from limpet.bench.chaos.answers import Script, answer_to, error_for
-from limpet.bench.chaos.arrivals import Arrivals
-from limpet.bench.chaos.client import VIOLATION, Client, Target
-from limpet.bench.chaos.mix import Mix
-from limpet.bench.chaos.questions import Questions
-from limpet.bench.chaos.settings import ChaosSettings
-from limpet.bench.chaos.tally import Tally
 from limpet.router.http.errors import Refusal
+from limpet.tools.bench.chaos import verdicts
+from limpet.tools.bench.chaos.answers import Script, answer_to, error_for
+from limpet.tools.bench.chaos.arrivals import Arrivals
+from limpet.tools.bench.chaos.client import VIOLATION, Client, Target
+from limpet.tools.bench.chaos.mix import Mix
+from limpet.tools.bench.chaos.questions import Questions
+from limpet.tools.bench.chaos.settings import ChaosSettings
+from limpet.tools.bench.chaos.tally import Tally
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 

@@ -10,12 +10,12 @@ from aiohttp.test_utils import TestServer
 from click.testing import CliRunner
 from PIL import Image
 
-from limpet.bench.chat_client import chat_client
-from limpet.bench.contenders import BenchError
-from limpet.bench.engine import random_model
-from limpet.bench.engine.measures import Trial
-from limpet.bench.engine.servers import link_model
-from limpet.bench.pages import page_png
+from limpet.tools.bench.chat_client import chat_client
+from limpet.tools.bench.contenders import BenchError
+from limpet.tools.bench.engine import random_model
+from limpet.tools.bench.engine.measures import Trial
+from limpet.tools.bench.engine.servers import link_model
+from limpet.tools.bench.pages import page_png
 from tests.cli.process import run
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from limpet.bench.fleet import traffic
-from limpet.bench.fleet.settings import FleetBenchSettings
-from limpet.bench.fleet.vllm_dp import Launch, as_one_server
+from limpet.tools.bench.fleet import traffic
+from limpet.tools.bench.fleet.settings import FleetBenchSettings
+from limpet.tools.bench.fleet.vllm_dp import Launch, as_one_server
 from tests.cli.process import run
 from tests.engine.tiny_model import save_tiny_model
 

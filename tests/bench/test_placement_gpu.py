@@ -7,17 +7,17 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 
-from limpet.bench.contenders import BenchError
-from limpet.bench.placement.comparison import compare
-from limpet.bench.placement.gpu_stand_in import ID_HEADER, GpuStandIn, Visit
-from limpet.bench.placement.prompts import Piece, body_of, request_of
-from limpet.bench.placement.scaled_clock import ScaledClock
-from limpet.bench.placement.score import Score
-from limpet.bench.placement.settings import PlacementSettings
-from limpet.bench.placement.traces import read_trace
-from limpet.router.fleet.exposition import Exposition
-from limpet.simulator.gpu_engine import GpuEngine
-from limpet.simulator.world import Timing
+from limpet.router.dialects.metrics import Exposition
+from limpet.tools.bench.contenders import BenchError
+from limpet.tools.bench.placement.comparison import compare
+from limpet.tools.bench.placement.gpu_stand_in import ID_HEADER, GpuStandIn, Visit
+from limpet.tools.bench.placement.prompts import Piece, body_of, request_of
+from limpet.tools.bench.placement.scaled_clock import ScaledClock
+from limpet.tools.bench.placement.score import Score
+from limpet.tools.bench.placement.settings import PlacementSettings
+from limpet.tools.bench.placement.traces import read_trace
+from limpet.tools.simulator.gpu_engine import GpuEngine
+from limpet.tools.simulator.world import Timing
 from tests.cli.process import run
 
 LINES = '{"t": 0, "blocks": [1, 2]}\n{"t": 1.5, "images": ["é"], "out_tokens": 7}\n'

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from limpet.bench.placement.gpu_stand_in import Visit
-from limpet.bench.placement.prompts import Piece, request_of
-from limpet.bench.sharing.results import Share
-from limpet.bench.sharing.settings import SharingSettings
-from limpet.bench.sharing.setups import Setup
-from limpet.bench.sharing.stand_ins import play_questions
-from limpet.bench.sharing.window import Window
+from limpet.tools.bench.placement.gpu_stand_in import Visit
+from limpet.tools.bench.placement.prompts import Piece, request_of
+from limpet.tools.bench.sharing.results import Share
+from limpet.tools.bench.sharing.settings import SharingSettings
+from limpet.tools.bench.sharing.setups import Setup
+from limpet.tools.bench.sharing.stand_ins import play_questions
+from limpet.tools.bench.sharing.window import Window
 from tests.cli.process import LIMPET, environment, eventually, is_running, run
 
 SMALL = "--clients=20 --seconds=30 --speed=30"

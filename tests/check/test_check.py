@@ -13,9 +13,9 @@ from aiohttp import web
 from click.testing import CliRunner
 from PIL import Image
 
-from limpet.check import client, trials
-from limpet.check.pictures import new_picture
 from limpet.cli.main import limpet
+from limpet.tools.check import client, trials
+from limpet.tools.check.pictures import new_picture
 from tests.ports import free_port
 from tests.router.conftest import rig as rig
 from tests.router.rig import FakeEngine

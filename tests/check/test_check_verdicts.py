@@ -5,9 +5,9 @@ from itertools import product
 
 import pytest
 
-from limpet.check import report
-from limpet.check.findings import exit_status
-from limpet.check.measurements import (
+from limpet.tools.check import report
+from limpet.tools.check.findings import exit_status
+from limpet.tools.check.measurements import (
     AtOnce,
     EngineRecord,
     Later,
@@ -15,7 +15,7 @@ from limpet.check.measurements import (
     Routing,
     Sample,
 )
-from limpet.check.verdicts import judge
+from limpet.tools.check.verdicts import judge
 
 QUICK, SLOW = 0.03, 0.2
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from limpet.router.operations.log_writer import LogWriter, dropped_lines
+from limpet.router.telemetry.log_writer import LogWriter, dropped_lines
 from tests.cli.process import LIMPET, Server, environment, eventually, get
 from tests.ports import free_port
 from tests.scraping import total

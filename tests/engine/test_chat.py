@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, GenerationConfig
 
-from limpet.router.fleet.exposition import Exposition
+from limpet.router.dialects.metrics import Exposition
 
 from .pictures import noise, user
 from .tiny_model import CONTEXT_LENGTH

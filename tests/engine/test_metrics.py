@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 
-from limpet.bench.pages import page_url
 from limpet.engine.model.loading import load_model
 from limpet.engine.settings import EngineSettings
-from limpet.router.fleet.exposition import Exposition
+from limpet.router.dialects.metrics import Exposition
+from limpet.tools.bench.pages import page_url
 from tests.engine.harness import serving
 from tests.engine.tiny_model import save_tiny_model
 from tests.router.test_hit_rates import check_metrics

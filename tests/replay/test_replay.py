@@ -14,14 +14,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.progress import Progress
 
-from limpet.bench.stand_in import StandIn
 from limpet.cli.main import limpet
-from limpet.replay import lines as line_reader
-from limpet.replay.arrays import ArraySplitter
-from limpet.replay.log_entries import read_entry
-from limpet.replay.reading import read_files
 from limpet.router.media.hints import read_hints
-from limpet.simulator.image_engine import Costs
+from limpet.tools.bench.stand_in import StandIn
+from limpet.tools.replay import lines as line_reader
+from limpet.tools.replay.arrays import ArraySplitter
+from limpet.tools.replay.log_entries import read_entry
+from limpet.tools.replay.reading import read_files
+from limpet.tools.simulator.image_engine import Costs
 from tests.bodies import chat, encode, image, image_part, user
 from tests.replay.replaying import FORMAT_1, array, jsonl, logged, pages, replay_in
 from tests.router.rig import Rig

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from limpet.replay import workload
-from limpet.replay.log_entries import read_entry
-from limpet.simulator.clock import SimulatedClock
-from limpet.simulator.event_loop import event_loop_on
-from limpet.simulator.limpet_router import LimpetRouter
-from limpet.simulator.traffic import Part, Request
+from limpet.tools.replay import workload
+from limpet.tools.replay.log_entries import read_entry
+from limpet.tools.simulator.clock import SimulatedClock
+from limpet.tools.simulator.event_loop import event_loop_on
+from limpet.tools.simulator.limpet_router import LimpetRouter
+from limpet.tools.simulator.traffic import Part, Request
 from tests.bodies import chat, image, image_part, user
 from tests.replay.replaying import logged, pages, replay_in
 from tests.router.rig import Rig

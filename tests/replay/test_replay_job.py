@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from limpet.replay import job, workload
+from limpet.tools.replay import job, workload
 from tests.bodies import user
 from tests.replay.replaying import logged, replay_in
 

@@ -7,8 +7,8 @@ from hypothesis.stateful import RuleBasedStateMachine
 
 from limpet.router.config.address import EngineAddress
 from limpet.router.config.settings import RouterSettings
+from limpet.router.fleet.engine import locate
 from limpet.router.fleet.listing import Listing
-from limpet.router.fleet.location import locate
 
 SETTINGS = RouterSettings()
 # Shrinking a failure takes minutes here, and its steps are readable without.

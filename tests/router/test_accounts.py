@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from limpet.router.operations import usage_ledger
+from limpet.router.clients import usage as usage_ledger
 from tests.bodies import chat, encode
 from tests.router.rig import ADMIN_KEY, CHAT, METRICS_KEY
 from tests.router.test_access_log import entries

@@ -58,7 +58,7 @@ async def test_a_shorter_wait_or_an_answer_that_is_no_stream_gets_none(rig):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("limpet.router.datapath.keep_alive._FIRST_AFTER", 0)
+    monkeypatch.setattr("limpet.router.datapath.relay._FIRST_AFTER", 0)
 
 
 @in_one_process

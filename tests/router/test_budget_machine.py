@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hypothesis import strategies as st
 from hypothesis.stateful import invariant, precondition, rule
 
-from limpet.router.placement.priority import Priority
+from limpet.router.http.headers import Priority
 from limpet.router.scheduler.budget import Budget, Reservation
 from tests.router.machines import QUICK, AsyncMachine
 

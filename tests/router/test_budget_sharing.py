@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from limpet.router.placement.priority import Priority
+from limpet.router.http.headers import Priority
 from limpet.router.scheduler.budget import Budget, Reservation
 
 

@@ -3,8 +3,8 @@
 import asyncio
 import random
 
-from limpet.bench.stand_in import StandIn, fingerprint
-from limpet.simulator.image_engine import Costs
+from limpet.tools.bench.stand_in import StandIn, fingerprint
+from limpet.tools.simulator.image_engine import Costs
 from tests.bodies import b64, chat, image
 from tests.ports import free_port
 from tests.waiting import until

@@ -160,7 +160,7 @@ async def test_reloading_outlives_an_unforeseen_error(rig, file, caplog, monkeyp
     file.write_text(first := listing(await rig.new_engine("a")))
     await rig.new_router(healthy=1, config=file)
     with monkeypatch.context() as patch:
-        patch.setattr("limpet.router.fleet.reloading.parse_config", lambda *_: 1 / 0)
+        patch.setattr("limpet.router.admin.reloading.parse_config", lambda *_: 1 / 0)
         file.write_text("engines: []")
         await until(lambda: "ZeroDivisionError" in caplog.text)
     file.write_text(first + "port: 1")

@@ -54,7 +54,7 @@ async def anthropic_messages(url):
 async def test_the_sdks_raise_on_a_cut_stream(
     rig, silence_clock, monkeypatch, client, first, error, half_an_event, ending
 ):
-    monkeypatch.setattr("limpet.router.upstream.true_status._LONGEST_HOLD", 0.01)
+    monkeypatch.setattr("limpet.router.upstream.call._LONGEST_HOLD", 0.01)
     await rig.start(2, request_timeout=0.3)
     began = asyncio.Event()
 

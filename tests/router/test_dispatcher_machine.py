@@ -9,14 +9,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
 
 from limpet.router.http.errors import Refusal
+from limpet.router.http.headers import Priority
 from limpet.router.media.hints import RoutingHints
-from limpet.router.placement.pinned import PinnedToEngine, PinnedToKey
-from limpet.router.placement.priority import Priority
+from limpet.router.placement.plans import LeastLoaded, PinnedToEngine, PinnedToKey
 from limpet.router.placement.rendezvous import rank
-from limpet.router.placement.simple import LeastLoaded
 from limpet.router.placement.sticky import Sticky
-from limpet.router.queue.dispatcher import Dispatcher
-from limpet.router.queue.ticket import Ticket
+from limpet.router.scheduler.lines import Ticket
+from limpet.router.scheduler.queue import RequestQueue
 from tests.router import test_fleet_machine as fleet_machine
 from tests.router.machines import QUICK, listing, location
 
@@ -37,24 +36,24 @@ class Request:
     engine: object = None
     task: asyncio.Task | None = None
 
-    async def run(self, dispatcher):
+    async def run(self, queue):
         with suppress(Refusal):
             while True:
-                self.engine, _ = await dispatcher.acquire(self.ticket)
+                self.engine, _ = await queue.acquire(self.ticket)
                 try:
                     assert self.engine.in_flight <= fleet_machine.CAP
                     if await self.outcomes.get() == "answered":
                         return
                     self.ticket.shunned.add(self.engine)
                 finally:
-                    dispatcher.release(self.ticket)
+                    queue.release(self.ticket)
                 self.engine = None
 
 
 class DispatcherMachine(fleet_machine.FleetMachine):
     def __init__(self):
         super().__init__()
-        self.dispatcher = Dispatcher(self.fleet, self.catalog, fleet_machine.NEVER, BUDGET)
+        self.queue = RequestQueue(self.fleet, self.catalog, fleet_machine.NEVER, BUDGET)
         self.requests = []
 
     @property
@@ -87,7 +86,7 @@ class DispatcherMachine(fleet_machine.FleetMachine):
         for plan in plans:
             ticket = Ticket(plan, model, len(self.requests), size, client=client, priority=priority)
             self.requests.append(request := Request(ticket))
-            request.task = self.start(request.run(self.dispatcher))
+            request.task = self.start(request.run(self.queue))
         self.do()
 
     @precondition(lambda self: self.running)
@@ -107,7 +106,7 @@ class DispatcherMachine(fleet_machine.FleetMachine):
     def the_counts_are_those_of_the_open_requests(self):
         running = Counter(request.engine for request in self.running)
         assert [each.in_flight for each in self.known] == [running[each] for each in self.known]
-        assert self.dispatcher.waiting == len(self.waiting)
+        assert self.queue.waiting == len(self.waiting)
 
     @invariant()
     def nobody_waits_while_an_engine_that_suits_is_free(self):
@@ -133,7 +132,7 @@ class DispatcherMachine(fleet_machine.FleetMachine):
         assert not self.fleet.can_serve or sum(stranded) <= BUDGET // 2
 
     def check_at_rest(self):
-        assert (self.dispatcher.waiting, sum(each.in_flight for each in self.known)) == (0, 0)
+        assert (self.queue.waiting, sum(each.in_flight for each in self.known)) == (0, 0)
 
 
 TestDispatcher = DispatcherMachine.TestCase

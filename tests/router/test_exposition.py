@@ -2,8 +2,8 @@
 
 import pytest
 
-from limpet.router.fleet.exposition import Exposition
-from limpet.router.operations.cache_counters import cached_share
+from limpet.router.dialects.metrics import Exposition
+from limpet.router.telemetry.cache_stats import cached_share
 from tests.router.test_growth import count_lines
 
 

@@ -8,8 +8,8 @@ from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
-from limpet.router.http.answers import status_of_answer, status_of_events
-from limpet.router.upstream import true_status
+from limpet.router.dialects.answers import status_of_answer, status_of_events
+from limpet.router.upstream import call as true_status
 from tests.bodies import chat, encode, image
 from tests.router.faults import EVENTS, stream, until_nothing_is_held
 from tests.router.rig import CHAT, placed

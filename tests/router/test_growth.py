@@ -10,10 +10,9 @@ import pytest
 from limpet.router.fleet.catalog import Catalog
 from limpet.router.fleet.fleet import Fleet
 from limpet.router.http.sse import EventSplitter
-from limpet.router.placement.pinned import PinnedToKey
-from limpet.router.placement.simple import LeastLoaded
-from limpet.router.queue.dispatcher import Dispatcher
-from limpet.router.queue.ticket import Ticket
+from limpet.router.placement.plans import LeastLoaded, PinnedToKey
+from limpet.router.scheduler.lines import Ticket
+from limpet.router.scheduler.queue import RequestQueue
 from tests.router.machines import listing, location
 
 CHANGES = {
@@ -41,17 +40,17 @@ def count_lines(work):
 
 async def steps_of(change, plan, engines, waiting):
     fleet = Fleet(max_in_flight=1)
-    dispatcher = Dispatcher(fleet, Catalog(fleet), queue_timeout=300, budget=0)
+    queue = RequestQueue(fleet, Catalog(fleet), queue_timeout=300, budget=0)
     fleet.become(location(f"e{number}") for number in range(engines))
     for engine in fleet.engines:
         fleet.mark_listed(engine, listing("m"))
 
     async def request():
-        await dispatcher.acquire(Ticket(plan, "m", issued=time.monotonic()))
+        await queue.acquire(Ticket(plan, "m", issued=time.monotonic()))
 
     requests = [asyncio.create_task(request()) for _ in range(engines + waiting)]
     await asyncio.sleep(0)
-    assert dispatcher.waiting >= waiting
+    assert queue.waiting >= waiting
     try:
         return count_lines(lambda: change(fleet))
     finally:

@@ -6,7 +6,7 @@ import errno
 import pytest
 from aiohttp import web
 
-from limpet.router.upstream.pool import Pool
+from limpet.router.upstream.pool import ConnectionPool
 from tests.bodies import chat, image
 from tests.router.faults import EVENTS
 from tests.router.rig import CHAT
@@ -148,7 +148,7 @@ async def test_a_lack_of_file_descriptors_is_not_the_engines_fault(rig, monkeypa
 
     with monkeypatch.context() as patch:
         patch.setattr(loop, "create_connection", fail_to_connect)
-        patch.setattr(Pool, "reuse", lambda *_: None)
+        patch.setattr(ConnectionPool, "reuse", lambda *_: None)
         result = rig.ask_soon(image(1))
         await asyncio.sleep(90)
     assert (await result).engine == starved.name

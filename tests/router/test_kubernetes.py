@@ -8,7 +8,7 @@ import pytest
 import trustme
 from aiohttp import web
 
-from limpet.router.fleet import kubernetes
+from limpet.router.fleet import discovery as kubernetes
 from tests.bodies import chat, image
 from tests.ports import free_port
 from tests.router.rig import placed
@@ -138,7 +138,7 @@ async def test_a_terminating_pod_finishes_its_requests_and_its_successor_has_its
 
 @pytest.mark.parametrize("trouble", ["is down", "is slow", "has a new token"])
 async def test_the_last_pods_stand_while_the_api_server_fails(rig, api, monkeypatch, trouble):
-    monkeypatch.setattr(kubernetes, "_PATIENCE", 0.5)
+    monkeypatch.setattr(kubernetes, "_TIMEOUT", 0.5)
     await start(rig, api)
     api.status, api.hangs = 503 if trouble == "is down" else 200, trouble == "is slow"
     api.token = "second" if trouble == "has a new token" else api.token

@@ -6,9 +6,9 @@ import pytest
 from aiohttp import web
 
 from limpet.router.media.hints import read_hints
-from limpet.router.placement.gauges import Gauges
-from limpet.router.placement.policies import make_policy
+from limpet.router.placement.policy import Gauges
 from limpet.router.placement.rendezvous import first_ranked, rank
+from limpet.router.placement.sticky import make_policy
 from tests.bodies import chat, encode, image_part, png, user
 from tests.router.candidates import EngineView
 from tests.router.rig import placed
@@ -16,7 +16,7 @@ from tests.waiting import until
 
 
 class Router:
-    """A policy, and the counts that a dispatcher would keep for it."""
+    """A policy, and the counts that a queue would keep for it."""
 
     def __init__(self, engines=4, *, is_alone=True, kv_tokens=720_000):
         self.policy, self.kv_tokens = make_policy("sticky"), kv_tokens

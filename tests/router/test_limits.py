@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from limpet.bench.sharing.loads import LOADS
-from limpet.bench.sharing.throughput import measure_throughput
+from limpet.tools.bench.sharing.loads import LOADS
+from limpet.tools.bench.sharing.throughput import measure_throughput
 from tests.bodies import chat
 from tests.router.rig import ADMIN_KEY
 from tests.router.timed import TimedEngine, on_virtual_clock

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from limpet.router.fleet import dns
-from limpet.router.fleet.location import Found
+from limpet.router.fleet import discovery as dns
+from limpet.router.fleet.engine import Found
 from tests.bodies import chat, image
 from tests.router.faults import die_on_request
 from tests.router.rig import ADMIN_KEY, placed

@@ -7,8 +7,8 @@ import openai
 import pytest
 from aiohttp import web
 
-from limpet.router.operations.metrics import Metrics
-from limpet.router.scheduler.token_bucket import TokenBucket
+from limpet.router.clients.quotas import TokenBucket
+from limpet.router.telemetry.metrics import Metrics
 from tests.bodies import chat
 from tests.router.faults import stream
 from tests.router.rig import ADMIN_KEY, CHAT, in_one_process

@@ -18,15 +18,15 @@ from multidict import CIMultiDict
 
 from limpet.router.clients.client import ANONYMOUS
 from limpet.router.clients.keys import offered_digests
+from limpet.router.clients.scope import Scope
+from limpet.router.clients.scoped_body import scope_body
 from limpet.router.fleet.catalog import ModelIndex
 from limpet.router.http.codings import BROKEN_CODING, decoders_for, zstd
 from limpet.router.http.errors import Refusal
+from limpet.router.http.headers import Priority
 from limpet.router.media.hints import read_hints
 from limpet.router.media.multipart import split_form
 from limpet.router.media.skeleton import Skeleton, Span
-from limpet.router.placement.priority import Priority
-from limpet.router.scoping.bodies import scope_body
-from limpet.router.scoping.scope import Scope
 from tests.bodies import chat, encode, image, user
 from tests.router.faults import until_nothing_is_held
 from tests.router.test_scoping import values_of

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from limpet.bench.placement.settings import PlacementSettings
-from limpet.bench.placement.shapes import SHAPES
-from limpet.bench.placement.workload import draw_sessions
 from limpet.router.media.hints import read_hints
-from limpet.router.placement.policies import make_policy
 from limpet.router.placement.rendezvous import rank
+from limpet.router.placement.sticky import make_policy
+from limpet.tools.bench.placement.settings import PlacementSettings
+from limpet.tools.bench.placement.shapes import SHAPES
+from limpet.tools.bench.placement.workload import draw_sessions
 from tests.bodies import chat, encode, image, image_part, user
 from tests.router.candidates import EngineView
 

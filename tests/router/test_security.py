@@ -10,7 +10,7 @@ from aiohttp import web
 
 from limpet.router.config.errors import SettingsError
 from limpet.router.config.settings import RouterSettings
-from limpet.router.fleet import dns
+from limpet.router.fleet import discovery as dns
 from limpet.router.server import Router
 from tests.bodies import chat, encode, image
 from tests.router.faults import head, stream

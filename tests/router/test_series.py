@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
-from limpet.router.operations.series import Counters, Histograms
+from limpet.router.telemetry.series import Counters, Histograms
 
 RELEASED_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 NAMES = ["", "e0", 'a\\"b\nc é']

@@ -9,9 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from limpet.router.media.dimensions import read_dimensions
 from limpet.router.media.hints import read_hints
-from limpet.router.media.sizes import Kind
+from limpet.router.media.sizes import Kind, read_dimensions
 from tests.bodies import chat, encode, image, image_part, png, user
 
 ANSWER = {"role": "assistant", "content": "OK"}

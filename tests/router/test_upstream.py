@@ -16,7 +16,7 @@ from multidict import CIMultiDict
 from limpet.router.upstream import connection
 from limpet.router.upstream.call import Call, Outgoing, fetch
 from limpet.router.upstream.errors import Died, Unreachable
-from limpet.router.upstream.pool import Endpoint, Pool
+from limpet.router.upstream.pool import ConnectionPool, Endpoint
 from tests.waiting import PATIENCE, until
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -30,7 +30,7 @@ class RawEngine:
     base_path = ""
 
     def __init__(self):
-        self.pool = Pool(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+        self.pool = ConnectionPool(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
         self.headers = {"Host": "engine"}
         self.steps = [HELLO]
         self.heads = []

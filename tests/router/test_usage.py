@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from limpet.router.http.usage import Usage, UsageReader, read_usage
+from limpet.router.dialects.usage import Usage, UsageReader, read_usage
 from tests.bodies import encode
 
 RECORDED = json.loads(Path(__file__).with_name("vllm_replies.json").read_text())

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from limpet.bench.chaos.processes import children_of, peer_ports_of
+from limpet.tools.bench.chaos.processes import children_of, peer_ports_of
 from tests.bodies import chat, encode, image
 from tests.cli.process import is_running
 from tests.router.faults import head, until_nothing_is_held

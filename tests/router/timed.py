@@ -12,7 +12,7 @@ from random import Random
 import aiohttp
 from aiohttp import web
 
-from limpet.simulator.virtual_time import run_on_virtual_clock
+from limpet.tools.simulator.virtual_time import run_on_virtual_clock
 from tests.bodies import chat, image
 from tests.router.faults import EVENTS
 from tests.router.rig import CHAT, FakeEngine, Rig

@@ -4,16 +4,16 @@ from random import Random
 
 import pytest
 
-from limpet.bench.placement.prompts import Piece, parts_of
 from limpet.router.media.hints import RoutingHints
-from limpet.simulator.clock import SimulatedClock
-from limpet.simulator.engine import Job
-from limpet.simulator.gpu_engine import GpuEngine
-from limpet.simulator.kv_cache import KvCache
-from limpet.simulator.limpet_router import LimpetRouter
-from limpet.simulator.rivals import Ledger, RivalRouter, least_loaded, llm_d, lmetric
-from limpet.simulator.traffic import Burst, Request, Traffic
-from limpet.simulator.world import World
+from limpet.tools.bench.placement.prompts import Piece, parts_of
+from limpet.tools.simulator.clock import SimulatedClock
+from limpet.tools.simulator.engine import Job
+from limpet.tools.simulator.gpu_engine import GpuEngine
+from limpet.tools.simulator.kv_cache import KvCache
+from limpet.tools.simulator.limpet_router import LimpetRouter
+from limpet.tools.simulator.rivals import Ledger, RivalRouter, least_loaded, llm_d, lmetric
+from limpet.tools.simulator.traffic import Burst, Request, Traffic
+from limpet.tools.simulator.world import World
 
 
 def text(name, tokens=1000):

@@ -5,7 +5,7 @@ import os
 import sys
 from urllib.request import Request, urlopen
 
-from limpet.check.pictures import new_picture
+from limpet.tools.check.pictures import new_picture
 
 router, key = sys.argv[1], os.environ.get("KEY", "none").strip()
 headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}

@@ -1,0 +1,1 @@
+"""What an operator changes: engines, keys, adapters, weights and pauses."""

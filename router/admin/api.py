@@ -1,0 +1,257 @@
+"""The admin API. What it changes is this router's alone, and lasts until the router stops."""
+
+import asyncio
+import json
+import logging
+import re
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, unquote
+
+from multidict import CIMultiDict
+from pydantic import ValidationError
+
+from ..clients.registry import ClientRegistry
+from ..config.address import EngineAddress
+from ..config.file import shown
+from ..fleet.engine import Engine
+from ..fleet.membership import Membership
+from ..http.errors import Refusal
+from ..http.headers import RANK
+from ..http.routes import FLEET_CALLS
+from ..messages import AdminReply, AdminRequest
+from ..scheduler.queue import RequestQueue
+from ..scheduler.scheduler import Scheduler
+from ..telemetry.status import describe
+from ..upstream.call import fetch
+from ..upstream.errors import Died, Unreachable
+from ..upstream.pool import ConnectionPool, Endpoint
+from .broadcast import FleetCall
+from .cache_reset import reset_caches
+from .calls import Control
+from .changeover import Changeover
+
+log = logging.getLogger(__name__)
+
+Answer = tuple[dict[str, Any], int]  # a document, and its status
+
+_LOOK_EVERY = 0.02
+_DIRECT = re.compile(r"/admin/engines/([^/]+)/direct(/.+)")
+
+
+class Admin:
+    """Answers `/admin/…`. Its caller has checked the key."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        membership: Membership,
+        pool: ConnectionPool,
+        clients: ClientRegistry,
+        control: Control,
+        changeover: Changeover,
+    ) -> None:
+        self._fleet, self._queue = scheduler.fleet, scheduler.queue
+        self._catalog, self._policy = scheduler.catalog, scheduler.policy
+        self._membership, self._pool, self._clients = membership, pool, clients
+        self._control = control
+        self._changeover = changeover
+
+    async def answer(self, question: AdminRequest) -> Answer | AdminReply:
+        if fleet_call := self._as_fleet_call(question):
+            return await self._control.answer(fleet_call)
+        if direct := _DIRECT.fullmatch(question.path):
+            engine, is_paused = self._named(unquote(direct[1]))[0], self._queue.is_paused
+            return await ask_directly(self._pool, engine, direct[2], question, is_paused=is_paused)
+        return await self._steer(question)
+
+    def _as_fleet_call(self, question: AdminRequest) -> FleetCall | None:
+        """`/admin/models/MODEL` can stand as a script's base URL, in a fleet of several models."""
+        for route, method in FLEET_CALLS.items():
+            found = re.fullmatch(f"(?:/admin/models/(.+))?{route}", question.path)
+            if found and method == question.method:
+                model = found[1] and unquote(found[1])
+                model = self._clients.aliases.get(model, model)
+                return FleetCall(method, route, question.query, question.body, model)
+        return None
+
+    async def _steer(self, question: AdminRequest) -> Answer:
+        call, body = (question.method, *map(unquote, question.path.split("/")[2:])), question.body
+        model = None
+        for name, value in parse_qsl(question.query, keep_blank_values=True):
+            # If it were ignored, `pause?modle=x` would pause the whole fleet.
+            if name != "model" or model is not None or call[1:] not in (("pause",), ("resume",)):
+                message = f"This call of the admin API has no parameter {shown(name)}."
+                raise Refusal(400, "unknown_parameter", message)
+            model = self._clients.aliases.get(value, value)
+        if call != ("POST", "engines") and body.strip() not in (b"", b"{}"):
+            raise Refusal(400, "unknown_parameter", "This call of the admin API takes no body.")
+        match call:
+            case "GET", "engines":
+                return self._list()
+            case "POST", "engines":
+                self._add(body)
+                return self._list(status=201)
+            case "DELETE", "engines", name:
+                self._remove(name)
+                return self._list()
+            case "POST", "engines", name, "drain" | "resume" as verb:
+                await self._set_drained(name, verb == "drain")
+                return self._list()
+            case "POST", "engines", name, "vouch":
+                await self._vouch_for(name)
+                return self._list()
+            case "POST", "confirm-edit":
+                if not self._changeover.confirm():
+                    raise Refusal(409, "nothing_to_confirm", "No edit waits to be confirmed.")
+                return self._list()
+            case "GET", "adapters":
+                return self._list_adapters()
+            case "POST", "reset-caches":
+                return await self._reset_caches()
+            case "POST", "pause" if model is not None:
+                return await self._pause_model(model)
+            case "POST", "resume" if model is not None:
+                return self._resume_model(model)
+            case "POST", "pause":
+                return await _pause(self._queue)
+            case "POST", "resume":
+                log.info("The admin API resumes the fleet")
+                self._queue.resume()
+                return {"paused": False}, 200
+        raise Refusal(404, "unknown_path", "The admin API has no such method and path.")
+
+    def _list(self, status: int = 200) -> Answer:
+        engines = [*self._fleet.engines, *self._fleet.leaving]
+        return {"engines": list(map(_describe_fully, engines))}, status
+
+    def _list_adapters(self) -> Answer:
+        adapters: dict[tuple[str, str], list[str]] = {}
+        for name, (server, *_) in self._fleet.servers.items():
+            for card in server.listing.cards().values() if server.listing else ():
+                if card.get("parent"):
+                    adapters.setdefault((card["id"], str(card["parent"])), []).append(name)
+        rows = [{"name": n, "model": m, "engines": e} for (n, m), e in sorted(adapters.items())]
+        return {"adapters": rows}, 200
+
+    def _add(self, body: bytes) -> None:
+        try:
+            address = EngineAddress.model_validate(json.loads(body))
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = ": ".join([*(shown(str(part)) for part in first["loc"]), first["msg"]])
+            raise Refusal(400, "invalid_engine", cause.replace("Value error, ", "")) from None
+        except (ValueError, RecursionError):
+            raise Refusal(400, "invalid_engine", "The body is not JSON.") from None
+        if address.name in self._membership:
+            raise Refusal(409, "engine_exists", f"There is already an engine {address.name}.")
+        log.info("The admin API adds %s", address.name)
+        self._membership.add(address)
+
+    def _remove(self, name: str) -> None:
+        if name not in self._membership:
+            server = self._named(name)[0].location.name
+            raise Refusal(409, "engine_is_a_rank", f"Drain this rank, or remove all of {server}.")
+        log.info("The admin API removes %s", name)
+        self._membership.remove(name)
+
+    async def _set_drained(self, name: str, is_drained: bool) -> None:
+        engines = self._named(name)
+        if not is_drained and any(engine.is_drained for engine in engines):
+            await self._control.inventory.refresh(self._server_of(name))
+        with self._fleet.one_change():
+            for engine in engines:
+                self._fleet.set_drained(engine, is_drained)
+
+    async def _vouch_for(self, name: str) -> None:
+        server = self._server_of(name)
+        log.info("The admin API vouches for the weights of %s", server.location.name)
+        await self._control.weights.vouch_for(server)
+
+    def _server_of(self, name: str) -> Engine:
+        return self._fleet.ranks_of(self._named(name)[0])[0]
+
+    def _named(self, name: str) -> list[Engine]:
+        if engines := [e for e in self._fleet.engines if name in (e.name, e.location.name)]:
+            return engines
+        raise Refusal(404, "unknown_engine", f"There is no engine {name[:200]!r}.")
+
+    async def _pause_model(self, model: str) -> Answer:
+        if model not in self._catalog.listed:
+            raise self._catalog.not_found(model)
+        log.info("The admin API pauses %r", model)
+        self._fleet.set_paused(model, True)
+        engines = self._catalog.listed[model]
+        while any(engine.in_flight for engine in engines):
+            await asyncio.sleep(_LOOK_EVERY)
+            if model not in self._fleet.paused_models:
+                raise Refusal(409, "resumed", "The model was resumed before it was idle.")
+        return {"paused": True, "model": model}, 200
+
+    def _resume_model(self, model: str) -> Answer:
+        if model not in self._fleet.paused_models and model not in self._catalog.listed:
+            raise self._catalog.not_found(model)
+        log.info("The admin API resumes %r", model)
+        self._fleet.set_paused(model, False)
+        return {"paused": False, "model": model}, 200
+
+    async def _reset_caches(self) -> Answer:
+        servers = [ranks[0] for ranks in self._fleet.servers.values()]
+        reports = await asyncio.gather(*(reset_caches(self._pool, each) for each in servers))
+        for server, report in zip(servers, reports, strict=True):
+            if report["success"]:
+                for engine in self._fleet.servers.get(server.location.name, ()):
+                    self._policy.forget(engine.name)
+        is_done = all(report["success"] for report in reports)
+        document = {"success": is_done, "engines": reports}
+        return document, 200 if is_done else 502
+
+
+async def _pause(queue: RequestQueue) -> Answer:
+    log.info("The admin API pauses the fleet")
+    if not await queue.pause():
+        raise Refusal(409, "resumed", "The fleet was resumed before it was idle.")
+    return {"paused": True, "queued_requests": queue.waiting}, 200
+
+
+def _describe_fully(engine: Engine) -> dict[str, Any]:
+    return describe(engine) | {"url": str(engine.location.url), "source": engine.location.source}
+
+
+# Part: Lets the admin key ask one engine what `limpet check` needs, as engines are out of reach.
+_ROUTES = {
+    ("GET", "/metrics"),
+    ("GET", "/version"),
+    ("GET", "/v1/models"),
+    ("POST", "/v1/chat/completions"),
+}
+_TIMEOUT = 300
+
+
+class _Target(NamedTuple):
+    """An engine, but with other headers."""
+
+    endpoint: Endpoint
+    base_path: str
+    headers: dict[str, str]
+
+
+async def ask_directly(
+    pool: ConnectionPool, engine: Engine, route: str, question: AdminRequest, *, is_paused: bool
+) -> AdminReply:
+    """It passes the queue, so that what is timed is the engine alone."""
+    if (question.method, route) not in _ROUTES:
+        raise Refusal(404, "unknown_path", "The admin API has no such method and path.")
+    if question.method == "POST" and (is_paused or not engine.capacity):
+        raise Refusal(409, "engine_is_out", f"{engine.name} takes no requests now.")
+    given = question.headers or CIMultiDict()
+    own = {RANK: given[RANK]} if RANK in given else {}
+    key = {"Authorization": given["Authorization"]} if "Authorization" in given else {}
+    target = _Target(engine.endpoint, engine.base_path, key | engine.headers | own)
+    try:
+        status, body = await fetch(
+            pool, target, route, _TIMEOUT, method=question.method, body=question.body
+        )
+    except (Unreachable, Died, TimeoutError) as error:
+        raise Refusal(502, "engine_failed", str(error) or "It did not answer in time.") from None
+    # An engine's page must not run as one of the router's.
+    return AdminReply(body, status, "text/plain; charset=utf-8")

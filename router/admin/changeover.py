@@ -1,0 +1,103 @@
+"""The router's part in replacing engines one at a time. Whoever runs the engines does the rest."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ..clients.registry import ClientRegistry
+from ..config.address import EngineAddress
+from ..fleet.engine import Engine
+from ..fleet.membership import Membership
+from ..scheduler.record import Request
+from ..scheduler.scheduler import Scheduler
+from .calls import Control
+
+_LOOK_EVERY = 0.05
+
+
+@dataclass(frozen=True)
+class RolloutProgress:
+    """How far a change has come. One that was `undone` stands until the next edit."""
+
+    state: Literal["waiting", "rolling", "undoing", "undone"]
+    done: int = 0
+    total: int = 0
+    engine: str | None = None  # that is being replaced now
+    cause: str | None = None  # of the undoing
+    command: str | None = None  # that confirms a change which is `waiting`
+
+
+@dataclass
+class Changeover:
+    """Once it has been given aliases, those of the config file no longer apply by themselves."""
+
+    scheduler: Scheduler
+    membership: Membership
+    clients: ClientRegistry
+    control: Control
+    publish: Callable[[], None]  # tells the data path of a change in `clients`
+    client_timeout: float
+    progress: RolloutProgress | None = None
+    _aliases: dict[str, str] | None = None
+    _coming: dict[str, str] | None = None
+
+    def configure(self, aliases: dict[str, str]) -> None:
+        in_force = aliases if self._aliases is None else self._aliases
+        self.clients.set_aliases(in_force, self._coming)
+        self.publish()
+        self.scheduler.set_aliases(in_force, are_settled=self._coming is None)
+
+    def set_aliases(self, aliases: dict[str, str], coming: dict[str, str] | None = None) -> None:
+        """While others are `coming`, new requests wait to learn what their aliases stand for."""
+        self._aliases, self._coming = aliases, coming
+        self.configure(aliases)
+
+    def set_engines(self, addresses: Sequence[EngineAddress]) -> None:
+        self.membership.configure(addresses, "flag")
+
+    @property
+    def awaits_confirmation(self) -> bool:
+        return self.progress is not None and self.progress.state == "waiting"
+
+    def confirm(self) -> bool:
+        """Lets the change that waits go on, and no later one. False if none waits."""
+        if not (self.progress and self.awaits_confirmation):
+            return False
+        self.progress = replace(self.progress, state="rolling", command=None)
+        return True
+
+    def has_served(self, engine: Engine, since: float) -> bool:
+        """Whether a client has had an answer, or part of one, from the engine since then."""
+        return self.scheduler.outliers.records[engine].served > since
+
+    async def read_weights(self, server: Engine) -> None:
+        """Asks it now, since a trainer may have updated it directly since the last reading."""
+        await self.control.inventory.refresh(server)
+
+    def holds_update(self, models: Collection[str]) -> bool:
+        return self.control.weights.holds_update(models)
+
+    def forget_weight_updates(self) -> None:
+        self.control.weights.forget()
+
+    async def retire(self, models: Collection[str]) -> None:
+        """Refuses further requests for these, and returns when the earlier ones are answered."""
+        scheduler = self.scheduler
+        since = time.monotonic()
+        scheduler.retired |= dict.fromkeys(models, since)
+
+        def is_awaited(request: Request) -> bool:
+            if request.arrived > since or request.awaits_aliases:
+                return False
+            if request.hints:
+                return request.hints.model in models
+            return time.monotonic() < since + self.client_timeout  # its body is on its way
+
+        while any(map(is_awaited, scheduler.requests)):  # noqa: ASYNC110
+            await asyncio.sleep(_LOOK_EVERY)
+
+    def reinstate(self, models: Collection[str]) -> None:
+        for model in models:
+            self.scheduler.retired.pop(model, None)

@@ -1,1 +1,0 @@
-"""Follows and changes what engines hold: adapters, weights, pauses and sleep."""

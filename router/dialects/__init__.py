@@ -1,0 +1,1 @@
+"""How each kind of engine words its errors, its token counts and its metrics."""

@@ -1,0 +1,122 @@
+"""Answers the routes that the router serves itself. The data path has checked the key."""
+
+import asyncio
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+from multidict import CIMultiDict
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from .admin.adapter_history import unmarked
+from .admin.api import Admin
+from .clients.client import Client
+from .clients.registry import ClientRegistry
+from .fleet.fleet import Fleet
+from .fleet.listing import Listings
+from .http.errors import Refusal
+from .http.headers import for_lookup
+from .http.routes import FLEET_CALLS, ONE_MODEL
+from .messages import AdminReply, AdminRequest
+from .scheduler.scheduler import Scheduler
+from .telemetry.metrics import Metrics
+from .telemetry.status import Status
+from .upstream.call import fetch
+from .upstream.pool import ConnectionPool
+
+# Part: The models of the whole fleet that a client may use, for `/v1/models`.
+_TIMEOUT = 5
+
+
+async def gather_cards(
+    fleet: Fleet,
+    pool: ConnectionPool,
+    given: CIMultiDict[str],
+    client: Client,
+    aliases: Mapping[str, str],
+) -> dict[str, Any]:
+    """Servers that hide their list from the router are asked with the client's own key."""
+    cards: dict[str, Any] = {}
+    for listing in dict.fromkeys(engine.listing for engine in fleet.engines if engine.listing):
+        cards |= listing.cards()
+    questions = [
+        fetch(pool, engine, "/v1/models", _TIMEOUT, for_lookup(given))
+        for engine, *_ in fleet.servers.values()
+        if engine.listing and engine.listing.needs_clients_key and engine.healthy
+    ]
+
+    statuses = set()
+    for answer in await asyncio.gather(*questions, return_exceptions=True):
+        if not isinstance(answer, BaseException):  # one dead engine must not break the list
+            status, body = answer
+            statuses.add(status)
+            cards |= Listings().read(body).cards()
+    if not cards and statuses & {401, 403}:
+        message = "The engines refuse this key."
+        raise Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
+    for card in cards.values():
+        if card.get("parent") and isinstance(card.get("root"), str):
+            card["root"] = unmarked(card["root"])
+    allowed = {name: card for name, card in cards.items() if client.may_use(name)}
+    listed = {name: card for name, card in allowed.items() if name not in aliases}
+    for alias, model in aliases.items():
+        if card := allowed.get(model) or allowed.get(f"{model}:latest"):
+            listed[alias] = card | {"id": alias}
+    return listed
+
+
+@dataclass(frozen=True)
+class OwnRoutes:
+    """These are in the scheduler's process, so every worker gives the same answer."""
+
+    scheduler: Scheduler
+    clients: ClientRegistry
+    pool: ConnectionPool
+    admin: Admin
+    status: Status
+    metrics: Metrics
+    is_ready: Callable[[], bool]
+
+    async def answer(self, question: AdminRequest) -> AdminReply:
+        fleet = self.scheduler.fleet
+        match question.path:
+            case "/health":
+                return _json({"status": "alive"})
+            case "/ready" | "/ping":  # the second is SageMaker's
+                self._require_ready()
+                return _json({"status": "ready"})
+            case "/load":  # as vLLM has it, but for the whole fleet
+                in_flight = sum(engine.in_flight for engine in fleet.engines)
+                return _json({"server_load": in_flight + self.scheduler.waiting})
+            case "/metrics":
+                return AdminReply(
+                    self.metrics.render(question.viewer), content_type=CONTENT_TYPE_LATEST
+                )
+            case "/status.json":
+                return _json(self.status.document(question.viewer))
+            case path if path.startswith("/admin/") or FLEET_CALLS.get(path) == question.method:
+                answer = await self.admin.answer(question)
+                return answer if isinstance(answer, AdminReply) else _json(*answer)
+            case path if question.viewer.client and question.headers is not None:
+                self._require_ready()
+                client = question.viewer.client
+                cards = await gather_cards(
+                    fleet, self.pool, question.headers, client, self.clients.aliases
+                )
+                if path == "/v1/models":
+                    return _json({"object": "list", "data": list(cards.values())})
+                name = unquote(path.removeprefix(ONE_MODEL))
+                if card := cards.get(name) or cards.get(f"{name}:latest"):
+                    return _json(card)
+                raise Refusal(404, "model_not_found", f"No engine lists the model {name[:200]!r}.")
+        raise Refusal(404, "unknown_path", "Limpet does not forward this path.")
+
+    def _require_ready(self) -> None:
+        if not self.is_ready():
+            raise Refusal(503, "not_ready", "No engine can serve.", {"Retry-After": "2"})
+
+
+def _json(document: object, status: int = 200) -> AdminReply:
+    return AdminReply(json.dumps(document).encode(), status)

@@ -1,1 +1,0 @@
-"""Decides when each request may go to an engine, and whose turn it is. No I/O."""

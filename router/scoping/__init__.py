@@ -1,1 +1,0 @@
-"""Keeps named clients apart inside the engines: their caches, stored responses and priorities."""

@@ -1,0 +1,220 @@
+"""Builds the scheduler and all that watches it, and puts a data path in front."""
+
+import asyncio
+import logging
+import socket
+import time
+from contextlib import AsyncExitStack, aclosing, closing
+from functools import partial
+from ipaddress import ip_address
+from typing import Self
+
+from yarl import URL
+
+from .admin.api import Admin
+from .admin.broadcast import Caller
+from .admin.calls import Control
+from .admin.changeover import Changeover
+from .admin.inventory import Inventory
+from .admin.reloading import Follower, Reloader
+from .clients.registry import ClientRegistry, Keyring
+from .config.settings import RouterSettings, towards_clients, towards_engines
+from .datapath.acceptor import listen
+from .datapath.handler import DataPath
+from .fleet.fleet import Fleet
+from .fleet.membership import Membership
+from .fleet.prober import Prober
+from .fleet.scraper import Scraper
+from .fleet.supervisor import supervise
+from .health.outliers import OutlierDetector
+from .own_routes import OwnRoutes
+from .scheduler.record import Request
+from .scheduler.scheduler import Scheduler
+from .telemetry.access_log import AccessLog
+from .telemetry.cache_stats import FleetCacheStats
+from .telemetry.history import History
+from .telemetry.metrics import Metrics
+from .telemetry.model_health import LOOK_EVERY, ModelHealth
+from .telemetry.status import Status
+from .telemetry.tracing_setup import tracing_from_environment
+from .upstream.pool import ConnectionPool
+from .workers.pool import Workers
+
+log = logging.getLogger(__name__)
+
+
+class Router:
+    """Serves for as long as its `async with` block lasts. Entering may raise SettingsError.
+
+    With `await_all`, it is not ready until every engine has been up once. `follower` hears of each
+    edit of the config file, and may act on it through `changeover`.
+    """
+
+    url: str
+    changeover: Changeover
+
+    def __init__(
+        self, settings: RouterSettings, *, await_all: bool = False, follower: Follower | None = None
+    ) -> None:
+        self._follower = follower
+        self.fleet = Fleet(settings.max_in_flight, time_unit=1 / settings.timer_speed)
+        self._settings = settings
+        self._clients = ClientRegistry(settings)
+        self._is_awaiting_all, self._is_draining = await_all, False
+        self._reloader: Reloader | None = None
+        self._front: DataPath[Request] | Workers | None = None
+
+    @property
+    def ready(self) -> bool:
+        if self._is_awaiting_all and not all(engine.has_started for engine in self.fleet.engines):
+            return False
+        self._is_awaiting_all = False  # an engine that joins later must not make it unready
+        # A trainer's engines all sleep between its steps, and it needs the router again at once.
+        is_reachable = any(engine.is_reachable or engine.holds for engine in self.fleet.engines)
+        return is_reachable and not self._is_draining
+
+    async def drain(self) -> None:
+        """Fails `/ready`, and returns when the work in hand is done or the grace period is over.
+
+        It goes on serving while that work lasts, since a load balancer takes time to notice.
+        """
+        assert self._front, "it has not started"
+        self._is_draining = True
+        try:
+            async with asyncio.timeout(self._settings.shutdown_grace):
+                await self._front.finish_requests()
+                await self._front.wind_down()
+        except TimeoutError:
+            log.warning("The grace period ended with %d requests open", await self._front.give_up())
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            pool = stack.enter_context(closing(ConnectionPool(towards_engines(self._settings))))
+            routes = await self._assemble(stack, pool)
+            sockets = [stack.enter_context(each) for each in await self._listen()]
+            self._front = self._make_front(sockets, routes, pool)
+            await stack.enter_async_context(self._front)
+            sweep = partial(_sweep, routes.scheduler.outliers, self._front, pool)
+            stack.callback(supervise("health sweeps", sweep).cancel)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    async def _assemble(self, stack: AsyncExitStack, pool: ConnectionPool) -> OwnRoutes:
+        settings, fleet, clients = self._settings, self.fleet, self._clients
+        scraper = stack.enter_context(closing(Scraper(fleet, pool)))
+        caller = Caller(pool, settings.request_timeout)
+        # An operator who has set no admin key does not expect a router to change engines.
+        inventory = Inventory(fleet, caller, may_change_engines=lambda: clients.has_admin_key)
+        stack.callback(inventory.close)
+        prober = Prober(
+            fleet,
+            pool,
+            settings,
+            keeps_clients_keys=lambda: clients.requires_key,
+            last_sign_of_life=lambda engine: scheduler.outliers.records[engine].last_sign_of_life,
+            prepare=inventory.prepare,
+        )
+        stack.callback(prober.close)
+        scheduler = Scheduler(settings, fleet, pool, scraper.ask_for_reading, prober.relist)
+        queue, caches = scheduler.queue, FleetCacheStats(fleet)
+        health = ModelHealth(scheduler, History(caches.fleet_total))
+        stack.callback(supervise("status", partial(_look, health, scheduler.outliers.unit)).cancel)
+        scraper.listeners += [caches.record, inventory.on_reading]
+        scraper.listeners.append(lambda engine, new: scheduler.on_gauges(engine, new.gauges))
+        scraper.on_fresh_reading = lambda engine, new: queue.read_gauges(engine, new.gauges)
+        metrics = Metrics(scheduler, caches, health, self._config_fault)
+
+        control = stack.enter_context(closing(Control(fleet, caller, inventory, prober.relist)))
+
+        def publish() -> None:
+            if self._front:
+                self._front.set_clients(clients)
+
+        def on_clients(keyring: Keyring, aliases: dict[str, str]) -> None:
+            metrics.usage.set_clients(keyring.names)
+            clients.set_keys(keyring)
+            self.changeover.configure(aliases)  # which also tells the data path of the keys
+
+        # Engines join only now, when all that observes the fleet is in place.
+        membership = stack.enter_context(closing(Membership(fleet, settings)))
+        self.changeover = Changeover(
+            scheduler, membership, clients, control, publish, settings.client_timeout
+        )
+        if settings.config or settings.clients:
+            self._reloader = Reloader(membership, settings, on_clients, self._follower)
+            watch = partial(self._reloader.watch, 2 * fleet.time_unit)
+            stack.callback(supervise("config reload", watch).cancel)
+
+        scheduler.observers += [metrics, health]
+        if settings.access_log:
+            access_log = await stack.enter_async_context(AccessLog(settings.access_log))
+            scheduler.observers.append(access_log)
+        if tracing := await stack.enter_async_context(tracing_from_environment()):
+            scheduler.observers.append(tracing)
+        await stack.enter_async_context(aclosing(scheduler))  # which may end a last request
+        status = Status(
+            settings.policy,
+            scheduler,
+            clients,
+            caches,
+            metrics.recent_decisions,
+            metrics.usage,
+            health,
+            is_ready=lambda: self.ready,
+            is_stopping=lambda: self._is_draining,
+            config_fault=self._config_fault,
+            unapplied_edits=lambda: self._reloader.unapplied if self._reloader else [],
+            changeover=self.changeover,
+            membership=membership,
+            inventory=inventory,
+        )
+        admin = Admin(scheduler, membership, pool, clients, control, self.changeover)
+        return OwnRoutes(scheduler, clients, pool, admin, status, metrics, lambda: self.ready)
+
+    async def _listen(self) -> list[socket.socket]:
+        settings = self._settings
+        scheme = "https" if towards_clients(settings) else "http"
+        sockets = await listen(settings.host, settings.port)
+        bound = [each.getsockname()[:2] for each in sockets]
+        self.url = str(URL.build(scheme=scheme, host=settings.host, port=bound[0][1]))
+        if not (self._clients.requires_key or all(ip_address(ip).is_loopback for ip, _ in bound)):
+            log.warning("%s has no --api-key, so anyone who can reach it can use it", self.url)
+        return sockets
+
+    def _make_front(
+        self, sockets: list[socket.socket], routes: OwnRoutes, pool: ConnectionPool
+    ) -> DataPath[Request] | Workers:
+        settings, scheduler, clients = self._settings, routes.scheduler, self._clients
+        listening = settings, sockets, lambda: len(self.fleet.engines)
+        if (settings.workers or 1) == 1:
+            return DataPath(
+                *listening, scheduler=scheduler, ask=routes.answer, clients=clients, pool=pool
+            )
+        workers = Workers(*listening, scheduler=scheduler, ask=routes.answer, clients=clients)
+        routes.metrics.workers = workers.processes
+        return workers
+
+    def _config_fault(self) -> str | None:
+        return self._reloader.fault if self._reloader else None
+
+
+async def _look(health: ModelHealth, unit: float) -> None:
+    while True:
+        await asyncio.sleep(LOOK_EVERY * unit)
+        health.look()
+
+
+async def _sweep(
+    outliers: OutlierDetector, front: DataPath[Request] | Workers, pool: ConnectionPool
+) -> None:
+    while True:
+        before = time.monotonic()
+        await asyncio.sleep(outliers.unit / 2)
+        # A request that waits here for a socket, or a reply that waits for a router that was
+        # itself stalled, looks just like one that an engine ignores.
+        now = time.monotonic()
+        was_stalled = now - before > 2 * outliers.unit
+        outliers.sweep(now, is_held_up=was_stalled or pool.is_short or front.is_held_up)

@@ -1,5 +1,0 @@
-"""Puts the router together."""
-
-from .app import Router
-
-__all__ = ["Router"]

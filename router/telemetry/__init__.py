@@ -1,0 +1,1 @@
+"""What an operator sees: metrics, the status and its verdict, logs and traces."""

@@ -1,0 +1,97 @@
+"""Runs a whole check, in an order and at a pace that a fleet in production can bear."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from math import ceil
+
+import aiohttp
+from rich.progress import Progress
+
+from limpet.tools.reporting.tables import progress_bar
+
+from .cache_verdicts import has_prefix_hits
+from .client import Client, KeyRefused, RequestFailed
+from .inspection import inspect, inspect_later
+from .measurements import Measurements, Routing
+from .settings import CheckSettings
+from .subjects import RouterView, Subject, behind_router, by_address
+from .trials import Trials
+
+_ENGINES_PER_REQUEST, _MOST_AT_ONCE = 8, 16
+_MOST_FILLED = 3
+_PICTURES_ROUTED = 4
+
+
+async def measure(
+    settings: CheckSettings, model: str | None, router: RouterView | None
+) -> Measurements:
+    """Checks the router's engines, or with no router those in `settings`."""
+    # No reuse: a server may close an idle connection just as a request is sent on it.
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
+        if router:
+            subjects = behind_router(router, router.client(session))
+        else:
+            subjects = await by_address(session, settings)
+        with progress_bar() as progress:
+            await _inspect_all(subjects, model, progress)
+            routing, lacks_key = None, bool(router and await _lacks_client_key(router, session))
+            # With ranks missing, some pictures have a home that refuses them.
+            if router and not (lacks_key or any(each.is_missing_rank for each in subjects)):
+                routing = await _watch_routing(router, router.client(session), model)
+            if settings.other_tokens:
+                chosen = _one_of_each_kind(subjects)
+                for subject in progress.track(chosen, description="After other images"):
+                    await inspect_later(subject, settings)
+    records = [subject.record for subject in subjects]
+    has_admin_key = bool(router and router.admin_key)
+    return Measurements(
+        records, routing, router is not None, settings.other_tokens > 0, has_admin_key, lacks_key
+    )
+
+
+async def _lacks_client_key(router: RouterView, session: aiohttp.ClientSession) -> bool:
+    try:
+        if router.admin_key and not router.key:
+            await router.client(session).read("v1/models")
+    except RequestFailed as error:
+        return isinstance(error, KeyRefused)
+    return False
+
+
+async def _inspect_all(subjects: Sequence[Subject], model: str | None, progress: Progress) -> None:
+    """A few engines may share one machine and slow each other, so those go one at a time."""
+    slots = asyncio.Semaphore(min(_MOST_AT_ONCE, ceil(len(subjects) / _ENGINES_PER_REQUEST)))
+    bar = progress.add_task("Timing each engine", total=len(subjects))
+
+    async def in_turn(subject: Subject) -> None:
+        async with slots:
+            await inspect(subject, model)
+        progress.advance(bar)
+
+    await asyncio.gather(*map(in_turn, subjects))
+
+
+def _one_of_each_kind(subjects: Sequence[Subject]) -> list[Subject]:
+    """Other images push real ones out of an engine's caches, so few engines get them."""
+    kinds: dict[object, Subject] = {}
+    for subject in subjects:
+        engine = subject.record
+        if engine.at_once is None or engine.hides_ranks:
+            continue
+        if has_prefix_hits(engine, engine.at_once) is not False:
+            kinds.setdefault((engine.model, engine.owner, engine.version), subject)
+    return list(kinds.values())[:_MOST_FILLED]
+
+
+async def _watch_routing(router: RouterView, client: Client, model: str | None) -> Routing:
+    up = [member for member in router.members if member.healthy]
+    listed = Counter(name for member in up for name in member.models)
+    model = model or max(listed, key=listed.__getitem__, default=None)
+    engines = sum(not member.models or model in member.models for member in up)
+    visits = []
+    for _ in range(_PICTURES_ROUTED if engines > 1 else 0):
+        with suppress(RequestFailed):  # the engine's own check says why
+            visits.append(await Trials(client, model).visit())
+    return Routing(router.policy, engines, visits)

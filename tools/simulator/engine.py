@@ -1,0 +1,32 @@
+"""What the simulator asks of an engine model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from limpet.router.placement.policy import Gauges
+
+from .traffic import Request
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A request on an engine, which calls `on_first_token` and then `on_end`, once each."""
+
+    request: Request
+    on_first_token: Callable[[], None]
+    on_end: Callable[[], None]
+    cached_tokens: int = 0  # known by its first token
+
+
+class EngineModel(Protocol):
+    """An engine with no weights: it has caches, takes time, and counts its work."""
+
+    work_seconds: float  # of its device, on prompts
+    hits: int
+    queries: int
+
+    def submit(self, job: Job) -> None: ...
+
+    def gauges(self) -> Gauges | None:
+        """What its metrics would say now, if it has any."""
