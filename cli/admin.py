@@ -18,8 +18,9 @@ from yarl import URL
 
 from limpet.router.config.address import Key
 from limpet.router.http.routes import LOAD_ADAPTER, UNLOAD_ADAPTER
+from limpet.tools.sources import Given
 
-from .options import Given, options_of
+from .options import options_of
 from .router_status import base_url, explain_failure
 from .terminal import printable
 

@@ -17,9 +17,10 @@ from limpet.tools.batch.media_files import MediaFiles
 from limpet.tools.batch.results import Results, State
 from limpet.tools.batch.run import run_job
 from limpet.tools.batch.source import Source, open_source
+from limpet.tools.sources import Given
 
 from .batch_report import Meter, describe_false_successes, describe_plan, describe_run
-from .options import Given, options_of
+from .options import options_of
 from .router_status import Target, fetch_status
 from .terminal import printable
 

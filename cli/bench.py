@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
@@ -23,10 +24,13 @@ from limpet.tools.bench.sharing.run import run as run_sharing
 from limpet.tools.bench.sharing.settings import SharingSettings
 from limpet.tools.replay.errors import ReplayError
 from limpet.tools.reporting.plots import PlotError
+from limpet.tools.sources import Given
+from limpet.tools.up.builtin import require_engine_extra
 
 from . import bench_methods
-from .engine import require_engine_extra
-from .options import Given, Settings, options_of
+from .options import options_of
+
+_Input = TypeVar("_Input")
 
 
 @click.group()
@@ -74,6 +78,19 @@ def engine(**flags: Any) -> None:
     _run(partial(run_engine, weights), settings)
 
 
+@bench.command("random-model")
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+def random_model(folder: Path) -> None:
+    """Write a 7B model with random weights, to measure with no download.
+
+    It has the size of Qwen2.5-VL-7B, and takes 17 GB. DIR must be new or empty.
+    """
+    require_engine_extra()
+    from limpet.tools.bench.engine.random_model import write_random_model
+
+    _run(write_random_model, folder)
+
+
 @bench.command(epilog=bench_methods.FLEET)
 @options_of(FleetBenchSettings)
 def fleet(**flags: Any) -> None:
@@ -109,7 +126,7 @@ def _require_pillow() -> None:
         )
 
 
-def _run(benchmark: Callable[[Settings], None], settings: Settings) -> None:
+def _run(benchmark: Callable[[_Input], None], settings: _Input) -> None:
     try:
         benchmark(settings)
     except (BenchError, PlotError, ReplayError, OSError) as error:

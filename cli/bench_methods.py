@@ -94,6 +94,6 @@ not the cache. Neither is compiled.
 
 \b
 To measure a GPU with no download, write a 7B model with random weights (17 GB):
-  python -m limpet.tools.bench.engine.random_model random-7b
+  limpet bench random-model random-7b
   limpet bench engine --model random-7b --device cuda --dtype bfloat16 --cores 4
 """

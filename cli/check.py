@@ -12,7 +12,6 @@ from rich.padding import Padding
 from rich.text import Text
 from yarl import URL
 
-from limpet.router.config.errors import SettingsError
 from limpet.tools.check import report
 from limpet.tools.check.findings import UNCHECKED_STATUS, Finding, Level, exit_status, some_of
 from limpet.tools.check.run import measure
@@ -20,10 +19,10 @@ from limpet.tools.check.settings import CheckSettings
 from limpet.tools.check.skips import Skip, list_skips
 from limpet.tools.check.subjects import RouterView
 from limpet.tools.check.verdicts import judge
+from limpet.tools.sources import Given, flag
 
-from .options import Given, options_of
+from .options import options_of
 from .router_status import Target, fetch_status
-from .sources import flag
 from .terminal import plain, show, table
 
 
@@ -43,10 +42,7 @@ def check(model: str | None, as_json: bool, **flags: Any) -> None:
     router = None
     if _is_for_a_router(flags, settings):
         router = _view(given.parse(Target), settings.admin_key)
-    try:
-        measured = uvloop.run(measure(settings, model, router))
-    except SettingsError as error:
-        raise click.UsageError(str(error)) from None
+    measured = uvloop.run(measure(settings, model, router))
     findings = judge(measured)
     if as_json:
         click.echo(json.dumps(report.document(measured, findings), indent=2))

@@ -1,6 +1,5 @@
 """`limpet engine`"""
 
-from importlib.util import find_spec
 from typing import Any
 
 import click
@@ -9,13 +8,12 @@ from pydantic import BaseModel
 from limpet.engine.errors import StartupError
 from limpet.engine.settings import EngineSettings
 from limpet.router.config.address import Key
+from limpet.tools.sources import Given
+from limpet.tools.up.builtin import SOCKET_FLAG, require_engine_extra
 
 from .logs import LogSettings, set_log_level
-from .options import Given, options_of
+from .options import options_of
 from .spellings import VllmSpellings
-
-# How `limpet up` hands over a bound socket, in the place of --host and --port.
-SOCKET_FLAG = "--socket-fd"
 
 
 class _Keys(BaseModel):
@@ -44,11 +42,3 @@ def engine(socket_fd: int | None, **flags: Any) -> None:
             serve_on(socket_fd, settings)
     except StartupError as error:
         raise click.ClickException(str(error)) from None
-
-
-def require_engine_extra() -> None:
-    for module in ("torch", "torchvision", "transformers"):
-        if find_spec(module) is None:
-            raise click.ClickException(
-                f"the engine needs {module}: in Limpet's folder, run pip install '.[engine]'"
-            )

@@ -11,8 +11,7 @@ from pydantic import BaseModel
 
 from limpet.router.config.settings import LogLevel
 from limpet.router.telemetry.log_writer import LogName, LogWriter, unbuffered
-
-from .options import Given
+from limpet.tools.sources import Given
 
 _MOST_HELD = 4 * 2**20
 

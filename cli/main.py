@@ -3,8 +3,12 @@
 import logging
 import sys
 from importlib import import_module
+from typing import Any
 
 import click
+
+from limpet.router.config.errors import SettingsError
+from limpet.tools.errors import CommandError
 
 
 class Commands(click.Group):
@@ -19,6 +23,15 @@ class Commands(click.Group):
             return None
         command: click.Command = getattr(import_module(f".{cmd_name}", __package__), cmd_name)
         return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Turns the tools' errors into click's, which carry an exit status."""
+        try:
+            return super().invoke(ctx)
+        except SettingsError as error:
+            raise click.UsageError(str(error)) from None
+        except CommandError as error:
+            raise click.ClickException(str(error)) from None
 
 
 @click.group(

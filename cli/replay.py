@@ -8,8 +8,9 @@ from limpet.tools.replay.errors import ReplayError
 from limpet.tools.replay.run import run
 from limpet.tools.replay.settings import ReplaySettings
 from limpet.tools.reporting.plots import PlotError
+from limpet.tools.sources import Given
 
-from .options import Given, options_of
+from .options import options_of
 
 
 @click.command()

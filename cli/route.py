@@ -7,11 +7,12 @@ import click
 import uvloop
 
 from limpet.router.config.settings import FLAGLESS, RouterSettings
+from limpet.tools.cores import default_workers
+from limpet.tools.serving import running_router, stop_signal
+from limpet.tools.sources import Given
 
-from .cores import default_workers
 from .logs import never_block_on_stderr, set_log_level
-from .options import Given, options_of
-from .serving import running_router, stop_signal
+from .options import options_of
 
 log = logging.getLogger(__name__)
 

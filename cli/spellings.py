@@ -7,7 +7,9 @@ from typing import Any
 
 import click
 
-DOTTED = re.compile(r"(--[\w-]+)\.([\w.]+)(?:=(.*))?", re.DOTALL)
+from limpet.tools.up.flags import CommandLine, read_flags
+
+_DOTTED = re.compile(r"(--[\w-]+)\.([\w.]+)(?:=(.*))?", re.DOTALL)
 
 
 class VllmSpellings(click.Command):
@@ -17,6 +19,29 @@ class VllmSpellings(click.Command):
         options = (param for param in self.params if isinstance(param, click.Option))
         repeatable = {name for option in options if option.multiple for name in option.opts}
         return super().parse_args(ctx, list(_repeat_flags(_gather_dotted(args), repeatable)))
+
+
+class MixedCommand(VllmSpellings):
+    """Leaves unknown flags to the command, in the `CommandLine` that is its context's object."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
+        by_name = {name: option for option in options for name in option.opts}
+        switches = {name for name, option in by_name.items() if option.is_flag}
+        repeatable = {name for name, option in by_name.items() if option.multiple}
+        single = by_name.keys() - switches - repeatable
+        line = CommandLine(list(read_flags(args, switches, single, repeatable)))
+        ctx.obj = line
+        if sum(flag.name == "--model" for flag in line.flags) > 1:
+            # Neither is quoted, since a stray word may be a key.
+            raise click.UsageError("the model is named twice, or a flag has a value too many")
+        known: list[str] = []
+        for flag in line.flags:
+            if flag.name in by_name and (not flag.is_dotted or _DOTTED.fullmatch(flag.words[0])):
+                known += flag.words
+            else:
+                line.unknown.append(flag)
+        return super().parse_args(ctx, known)
 
 
 def _repeat_flags(args: list[str], repeatable: Collection[str]) -> Iterator[str]:
@@ -39,7 +64,7 @@ def _gather_dotted(args: list[str]) -> list[str]:
     objects: dict[str, dict[str, Any]] = {}
     remaining = iter(args)
     for arg in remaining:
-        if not (dotted := DOTTED.fullmatch(arg)):
+        if not (dotted := _DOTTED.fullmatch(arg)):
             plain.append(arg)
             continue
         flag, path, text = dotted.groups()

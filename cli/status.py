@@ -12,8 +12,9 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from limpet.router.telemetry.verdict import counted, span
+from limpet.tools.sources import Given
 
-from .options import Given, options_of
+from .options import options_of
 from .router_status import (
     EngineStatus,
     History,

@@ -16,8 +16,9 @@ from limpet.router.media.hints import RoutingHints
 from limpet.router.placement.policy import Choice
 from limpet.router.placement.rendezvous import rank
 from limpet.router.placement.sticky import Sticky
+from limpet.tools.sources import Given
 
-from .options import Given, options_of
+from .options import options_of
 from .router_status import EngineStatus, Target, fetch_status
 from .terminal import condition, plain, printable, show, table
 

@@ -10,6 +10,7 @@ from aiohttp.test_utils import TestServer
 from click.testing import CliRunner
 from PIL import Image
 
+from limpet.cli.main import limpet
 from limpet.tools.bench.chat_client import chat_client
 from limpet.tools.bench.contenders import BenchError
 from limpet.tools.bench.engine import random_model
@@ -17,6 +18,11 @@ from limpet.tools.bench.engine.measures import Trial
 from limpet.tools.bench.engine.servers import link_model
 from limpet.tools.bench.pages import page_png
 from tests.cli.process import run
+
+
+def write_model(folder):
+    arguments = ["bench", "random-model", str(folder)]
+    return CliRunner().invoke(limpet, arguments, catch_exceptions=False)
 
 
 @pytest.fixture
@@ -29,7 +35,7 @@ def model(tmp_path, monkeypatch):
         random_model, "DECODER", random_model.DECODER | narrow | decoder | {"vocab_size": 5000}
     )
     monkeypatch.setattr(random_model, "ENCODER", random_model.ENCODER | narrow | encoder)
-    CliRunner().invoke(random_model.main, [str(tmp_path / "model")], catch_exceptions=False)
+    assert write_model(tmp_path / "model").exit_code == 0
     return tmp_path / "model"
 
 
@@ -47,7 +53,7 @@ def test_every_figure_is_measured(model, tmp_path):
 
 def test_the_random_model_overwrites_nothing(tmp_path):
     (tmp_path / "config.json").write_text("mine")
-    assert "is not empty" in CliRunner().invoke(random_model.main, [str(tmp_path)]).output
+    assert "is not empty" in write_model(tmp_path).output
     assert (tmp_path / "config.json").read_text() == "mine"
 
 

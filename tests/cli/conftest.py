@@ -52,12 +52,14 @@ def up(monkeypatch, stand_in_vllm):
     def up(arguments, **variables):
         plans = []
 
-        async def serve(router, plan, rollout, needs_key):
-            engines, model = list(plan.children.values()), plan.models[0]
-            plans.append(SimpleNamespace(**locals()))
+        async def serve(setup, *_):
+            engines = list(setup.plan.children.values())
+            plans.append(
+                SimpleNamespace(**vars(setup), engines=engines, model=setup.plan.models[0])
+            )
 
-        monkeypatch.setattr("limpet.cli.up._serve", serve)
-        monkeypatch.setattr("limpet.cli.builtin_backend._download", lambda _: None)
+        monkeypatch.setattr("limpet.cli.up.serve", serve)
+        monkeypatch.setattr("limpet.engine.download.download", lambda _: None)
         words = ["up", *shlex.split(arguments)]
         result = CliRunner().invoke(limpet, words, env=variables, catch_exceptions=False)
         return plans[0] if plans else result.output.splitlines()[-1]

@@ -2,8 +2,8 @@ from math import inf
 
 import pytest
 
-from limpet.cli import cores
-from limpet.cli.devices import Share
+from limpet.tools import cores
+from limpet.tools.up.devices import Share
 
 V1 = "cpu,cpuacct/cpu.cfs_"
 

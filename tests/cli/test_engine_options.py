@@ -7,8 +7,8 @@ from click.testing import CliRunner
 from pydantic import SecretStr
 
 from limpet.cli.main import limpet
-from limpet.cli.options import Given
 from limpet.engine.settings import EngineSettings
+from limpet.tools.sources import Given
 
 
 @pytest.fixture

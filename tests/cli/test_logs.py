@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from limpet.cli.logs import set_log_level
-from limpet.cli.options import Given
+from limpet.tools.sources import Given
 from tests.cli.process import Server, get
 
 

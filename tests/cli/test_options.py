@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from limpet.cli.devices import share_out
+from limpet.tools.up.devices import share_out
 from tests.cli.process import Server, get, run
 
 

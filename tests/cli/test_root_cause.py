@@ -3,11 +3,11 @@
 import sys
 from pathlib import Path
 
-import click
 import pytest
 
-from limpet.cli.child import Child
-from limpet.cli.devices import Share
+from limpet.tools.errors import CommandError
+from limpet.tools.up.child import Child
+from limpet.tools.up.devices import Share
 
 FAILURES = Path(__file__).with_name("failed_starts")
 TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1, in f\n'
@@ -15,9 +15,9 @@ TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1, in f\n'
 
 async def cause_of(output):
     command = [sys.executable, "-c", "import sys; print(sys.argv[1]); sys.exit(1)", output]
-    with pytest.raises(click.ClickException) as failure:
+    with pytest.raises(CommandError) as failure:
         await Child("engine-0", 0, command, {}, Share()).keep_running(has_started=lambda: False)
-    return failure.value.message.removeprefix("engine-0 exited with status 1 while starting: ")
+    return str(failure.value).removeprefix("engine-0 exited with status 1 while starting: ")
 
 
 @pytest.mark.parametrize(

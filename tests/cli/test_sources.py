@@ -1,11 +1,11 @@
 """Which of a flag, a variable and the config file gives a setting, and how each is read."""
 
-import click
 import pytest
 
-from limpet.cli.options import Given
 from limpet.cli.route import route
+from limpet.router.config.errors import SettingsError
 from limpet.router.config.settings import RouterSettings
+from limpet.tools.sources import Given
 
 
 @pytest.fixture
@@ -54,12 +54,12 @@ def test_a_variable_holds_a_list(given, name, text, items):
 
 
 def test_an_error_names_the_line_that_a_merge_took_the_value_from(given):
-    with pytest.raises(click.UsageError, match=r"limpet.yaml, line 3: port: "):
+    with pytest.raises(SettingsError, match=r"limpet.yaml, line 3: port: "):
         given(file="host: a\n<<:\n  port: http").parse(RouterSettings)
 
 
 def test_a_path_that_cannot_be_checked_is_named(given):
-    with pytest.raises(click.UsageError, match=r"cannot read a+: File name too long"):
+    with pytest.raises(SettingsError, match=r"cannot read a+: File name too long"):
         given(file="ssl_certfile: " + "a" * 300).parse(RouterSettings)
 
 

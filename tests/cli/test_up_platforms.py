@@ -35,7 +35,7 @@ def two_sockets(tmp_path, monkeypatch, stand_in_vllm, install_vllm):
         (folder / f"node{cpu % 8 // 4}").mkdir(parents=True)
         (folder / "topology").mkdir()
         (folder / "topology/thread_siblings_list").write_text(f"{cpu % 8},{cpu % 8 + 8}\n")
-    monkeypatch.setattr("limpet.cli.devices._TOPOLOGY", tmp_path)
+    monkeypatch.setattr("limpet.tools.up.devices._TOPOLOGY", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(16)), raising=False)
     install_vllm("0.32.0+cpu", FLAGS_OF_0_32)
 

@@ -12,10 +12,10 @@ from urllib.parse import urlsplit
 import pytest
 import uvloop
 
-from limpet.cli import launcher
-from limpet.cli.child import Child
-from limpet.cli.devices import Share
-from limpet.cli.ports import Reservation
+from limpet.tools.up import launcher
+from limpet.tools.up.child import Child
+from limpet.tools.up.devices import Share
+from limpet.tools.up.ports import Reservation
 from tests.cli.process import Server, eventually, is_running
 from tests.waiting import until
 
@@ -61,7 +61,7 @@ def pid_at(port):
 @pytest.mark.parametrize("hand_over", [True, False])
 def test_the_port_is_held_before_during_and_between_runs(tmp_path, monkeypatch, hand_over):
     os.mkfifo(gate := tmp_path / "gate")
-    monkeypatch.setattr("limpet.cli.child._FIRST_PAUSE", 0)
+    monkeypatch.setattr("limpet.tools.up.child._FIRST_PAUSE", 0)
     between_runs = []
 
     def has_started():  # asked after each exit, before the next start

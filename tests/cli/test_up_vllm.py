@@ -100,5 +100,5 @@ def test_a_flag_that_vllm_rejects_ends_the_command_with_its_words_and_torch_is_n
     assert result.returncode == 1
     assert "engine-0 exited with status 2 while starting: vllm: error: argument" in result.stderr
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "limpet.cli.vllm_backend" in imported
+    assert "limpet.tools.up.vllm.backend" in imported
     assert not {"torch", "transformers", "PIL", "numpy"} & imported

@@ -6,10 +6,9 @@ from unittest.mock import patch
 import click
 
 from limpet.cli.main import limpet
-from limpet.cli.options import Given
-from limpet.cli.sources import PREFIX, variable
 from limpet.engine.settings import EngineSettings
 from limpet.router.config.settings import RouterSettings
+from limpet.tools.sources import PREFIX, Given, variable
 
 _SETTINGS = {"route": RouterSettings, "engine": EngineSettings}
 

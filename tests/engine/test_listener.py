@@ -10,10 +10,10 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from limpet.cli.ports import Reservation
 from limpet.engine import server
 from limpet.engine.api import connection, listener
 from limpet.engine.settings import EngineSettings
+from limpet.tools.up.ports import Reservation
 from tests.cli.test_up_ports import can_take, is_refused, on_linux
 
 CAPACITY = 4

@@ -6,10 +6,11 @@ It answers nonsense, but a token or an image costs what it costs the real model.
 from pathlib import Path
 from typing import Any
 
-import click
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from limpet.tools.errors import CommandError
 
 # From the config.json of Qwen/Qwen2.5-VL-7B-Instruct, where it differs from transformers' defaults.
 DECODER: dict[str, Any] = {
@@ -44,12 +45,10 @@ _TEMPLATE = (
 )
 
 
-@click.command()
-@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-def main(folder: Path) -> None:
-    """Write a model of Qwen2.5-VL-7B's size with random weights, 17 GB, to a new FOLDER."""
+def write_random_model(folder: Path) -> None:
+    """Writes 17 GB to `folder`, which must be new or empty."""
     if any(folder.glob("*")):
-        raise click.ClickException(f"{folder} is not empty")
+        raise CommandError(f"{folder} is not empty")
     library: Any = transformers  # Few of its constructors have types.
     tokenizer = library.PreTrainedTokenizerFast(
         tokenizer_object=_tokenizer(DECODER["vocab_size"]), eos_token=_END, pad_token=_END
@@ -82,7 +81,3 @@ def _tokenizer(size: int) -> Tokenizer:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(special)
     return tokenizer
-
-
-if __name__ == "__main__":
-    main()

@@ -6,13 +6,11 @@ import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-import click
-
 from limpet.router.admin.reloading import Follower
-from limpet.router.config.errors import SettingsError
 from limpet.router.config.settings import RouterSettings
 from limpet.router.server import Router
 from limpet.router.workers.process import tune_process
+from limpet.tools.errors import CommandError
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +34,10 @@ async def running_router(
         try:
             router = Router(settings, await_all=await_all, follower=follower)
             await stack.enter_async_context(router)
-        except SettingsError as error:
-            raise click.UsageError(str(error)) from None
         except (OSError, UnicodeError) as error:  # the second is for a host such as `a..b`
             where = f"{settings.host}:{settings.port}"
             cause = error.strerror if isinstance(error, OSError) else "it is not a host's name"
-            raise click.ClickException(f"cannot listen on {where}: {cause}") from None
+            raise CommandError(f"cannot listen on {where}: {cause}") from None
         yield router
         log.info("Stopping once the requests in hand are answered")
         # A second signal stops the router without waiting for those requests.

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import click
+from limpet.router.config.errors import SettingsError
 
-from .arguments import Flag
+from ..flags import Flag
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class VllmFlags:
         each = self.gpus_per_engine
         for name in filter(self.last_given.__contains__, _BY_GPU):
             if len(items := _items(self.last_given[name])) < engines * each:
-                raise click.UsageError(f"{name} needs an item for each of {engines * each} GPUs")
+                raise SettingsError(f"{name} needs an item for each of {engines * each} GPUs")
             yield from (name, *items[number * each : (number + 1) * each])
 
     def warn_of_losses(self, engines: int) -> None:
@@ -136,7 +136,7 @@ def _full_name(flag: Flag, limpets: Collection[str]) -> str:
     names = {*_READ_HERE, *_SHORT, *limpets, "--numa-bind"}  # the last is no abbreviation
     matches = [name] if name in names else [full for full in names if full.startswith(name)]
     if len(matches) > 1 or any(full in limpets for full in matches):
-        raise click.UsageError(f"write {flag.spelling} in full: {' or '.join(sorted(matches))}")
+        raise SettingsError(f"write {flag.spelling} in full: {' or '.join(sorted(matches))}")
     return _SHORT.get(matches[0], matches[0]) if matches else name
 
 
@@ -147,7 +147,7 @@ def _check_allowed(name: str, flag: Flag) -> None:
     elif name == _EXECUTOR and {"ray", "external_launcher"}.intersection(flag.values):
         reason = f"that executor places workers by itself; {_KEEP_WHOLE}"
     if reason:
-        raise click.UsageError(f"{flag.spelling} cannot be used here: {reason}")
+        raise SettingsError(f"{flag.spelling} cannot be used here: {reason}")
 
 
 def _items(flag: Flag) -> list[str]:
@@ -162,7 +162,7 @@ def _size(flag: Flag) -> int:
     with suppress(IndexError, ValueError):
         if (size := int(flag.values[0])) >= 1:
             return size
-    raise click.UsageError(f"{flag.spelling}: must be a whole number, 1 or more")
+    raise SettingsError(f"{flag.spelling}: must be a whole number, 1 or more")
 
 
 def _limits_as_json(flag: Flag) -> list[str]:
@@ -172,6 +172,6 @@ def _limits_as_json(flag: Flag) -> list[str]:
         return flag.words
     pairs = [item.partition("=") for item in text.split(",") if item.strip()]
     if not all(kind.strip() and count.strip().isdecimal() for kind, _, count in pairs):
-        raise click.UsageError(f'{_MEDIA_LIMITS}: must look like image=1,video=1 or {{"image": 1}}')
+        raise SettingsError(f'{_MEDIA_LIMITS}: must look like image=1,video=1 or {{"image": 1}}')
     limits = {kind.strip().lower(): int(count) for kind, _, count in pairs}
     return [flag.spelling, json.dumps(limits)]

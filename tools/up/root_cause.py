@@ -4,14 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import click
-
 # As in `(EngineCore pid=7) ERROR 05-04 12:00:00 [core.py:90] text`. Each prefix may be absent.
 _LINE = re.compile(
     r"(?:\((?P<process>[^()]+ pid=\d+)\) ?)?"
     r"(?:(?P<level>[A-Z]+) [\d-]+ [\d:.]+ (?P<place>\[\S+\]) ?)?"
     r"(?P<text>.*)"
 )
+_ESCAPE_CODE = re.compile(r"\x1b\[[;?0-9]*[a-zA-Z]")
 _TRACEBACK = "Traceback (most recent call last):"
 _REFUSAL = re.compile(r"limpet: |vllm( serve)?: error: ")
 # What Python and torch print after an exception's message, which may have several lines.
@@ -39,12 +38,16 @@ def root_cause(output: Sequence[str]) -> str:
     return (causes or output or ["it printed nothing"])[-1].removeprefix("limpet: ")
 
 
+def without_colours(line: str) -> str:
+    return _ESCAPE_CODE.sub("", line)
+
+
 def _errors(output: Sequence[str]) -> list[_Error]:
     """Leaves out warnings and errors in destructors. Each process's lines are read apart."""
     errors: list[_Error] = []
     reading: dict[str | None, _Error] = {}
     previous: dict[str | None, str] = {}
-    for line in filter(None, map(_LINE.match, map(click.unstyle, output))):
+    for line in filter(None, map(_LINE.match, map(without_colours, output))):
         process, level, place, text = line.groups()
         if text == _TRACEBACK:
             reading[process] = _Error(place)

@@ -13,14 +13,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import BinaryIO
 
-import click
-
 from limpet.router.fleet.supervisor import supervise
+from limpet.tools.errors import CommandError
 
 from . import launcher
 from .devices import Share
 from .ports import LOOPBACK, Reservation
-from .root_cause import root_cause
+from .root_cause import root_cause, without_colours
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +29,7 @@ _STOP_GRACE = 20.0  # the router has drained by then, so this is only for lettin
 _LINES_KEPT = 2000  # several times the tracebacks of one failure
 
 
-class Exited(click.ClickException):
+class Exited(CommandError):
     """An engine's process has ended, and will not be started again."""
 
     def __init__(self, name: str, ending: str, last_words: str) -> None:
@@ -115,7 +114,7 @@ class Child:
                 if line := (await reader.readline()).rstrip().rpartition(b"\r")[2]:
                     printed.append(text := line.decode(errors="replace"))
                     with suppress(OSError):  # if the reading stopped, the engine would block
-                        click.echo(f"[{self.name}] {text}", err=True)
+                        _show(f"[{self.name}] {text}")
 
 
 @asynccontextmanager
@@ -151,6 +150,12 @@ class Places:
     def close(self) -> None:
         for reservation in self._reservations.values():
             reservation.close()
+
+
+def _show(line: str) -> None:
+    """Writes a line to standard error, with its colours only if that is a terminal."""
+    if sys.stderr:
+        sys.stderr.write(f"{line if sys.stderr.isatty() else without_colours(line)}\n")
 
 
 async def _stop(process: asyncio.subprocess.Process) -> None:

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 
-import click
-
-from .cores import usable_cores
+from limpet.tools.cores import usable_cores
+from limpet.tools.errors import CommandError
 
 CPU_ENGINES = 2
 _TOPOLOGY = Path("/sys/devices/system/cpu")
@@ -84,7 +83,7 @@ def deal_gpus(gpus: list[str], source: str, engines: int | None, each: int) -> l
     """By default, makes as many shares as fit. `source` says what listed the GPUs."""
     count = engines or max(1, len(gpus) // each)
     if count * each > len(gpus):
-        raise click.ClickException(
+        raise CommandError(
             f"too few GPUs: {count * each} needed ({each} for each engine), "
             f"but {source} lists {len(gpus)}"
         )

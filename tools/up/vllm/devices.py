@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import click
+from limpet.router.config.errors import SettingsError
 
-from .devices import (
+from ..devices import (
     CPU_ENGINES,
     Share,
     deal_gpus,
@@ -16,7 +16,7 @@ from .devices import (
     visible_gpus,
     whole_gpus,
 )
-from .vllm_install import VllmInstall
+from .install import VllmInstall
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def _cpu_shares(variables: Mapping[str, str], engines: int, workers: int) -> lis
     if allowed := variables.get(_NODES):
         cores = [core for core in cores if str(core.node) in listed_in(allowed)]
         if not cores:
-            raise click.UsageError(f"{_NODES} names no NUMA node whose cores this process may use")
+            raise SettingsError(f"{_NODES} names no NUMA node whose cores this process may use")
     shares = []
     for number in range(engines):
         first, end = (len(cores) * n // engines for n in (number, number + 1))
@@ -90,7 +90,7 @@ def _shares_as_bound(lists: list[str], engines: int | None, workers: int) -> lis
     """The user gave each worker a list of cores. They are dealt out as `vllm serve -dp` would."""
     count = engines or max(1, len(lists) // workers)
     if count * workers > len(lists):
-        raise click.UsageError(
+        raise SettingsError(
             f"{_BINDING} needs {count * workers} lists of cores ({workers} for each engine), "
             f"as in 0-3|4-7, but has {len(lists)}"
         )

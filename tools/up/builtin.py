@@ -3,22 +3,21 @@
 import json
 import sys
 from collections.abc import Mapping
-
-import click
+from importlib.util import find_spec
 
 from limpet.engine.errors import StartupError
 from limpet.engine.settings import EngineSettings
+from limpet.tools.errors import CommandError
+from limpet.tools.sources import Given, variable
 
 from .child import Child, Places
 from .devices import share_out
-from .engine import SOCKET_FLAG, require_engine_extra
-from .logs import LogSettings
-from .options import Given
 from .ports import CAN_HAND_OVER, Reservation
-from .sources import variable
 
 # Under `up`, these flags are the router's.
 SET_BY_UP = ("host", "port", "api_key", "allowed_origins")
+# This flag of `limpet engine` takes a bound socket, in place of --host and --port.
+SOCKET_FLAG = "--socket-fd"
 
 
 def builtin_engines(
@@ -27,8 +26,8 @@ def builtin_engines(
     settings = given.parse(EngineSettings)
     require_engine_extra()
     _download(settings.model)
-    environment = {**inherited, **given.variables_for(EngineSettings, without=SET_BY_UP)}
-    environment |= given.variables_for(LogSettings, without=())
+    passed_on = {*EngineSettings.model_fields, "log_level"}.difference(SET_BY_UP)
+    environment = {**inherited, **given.as_variables(passed_on)}
     if key:
         environment[variable("api_key")] = json.dumps([key])
     dealt = places.deal(share_out(settings.device, count), hand_over=CAN_HAND_OVER)
@@ -36,6 +35,14 @@ def builtin_engines(
         Child(name, reservation.port, _command(reservation), environment, share, reservation)
         for name, reservation, share in dealt
     ]
+
+
+def require_engine_extra() -> None:
+    for module in ("torch", "torchvision", "transformers"):
+        if find_spec(module) is None:
+            raise CommandError(
+                f"the engine needs {module}: in Limpet's folder, run pip install '.[engine]'"
+            )
 
 
 def _command(reservation: Reservation) -> list[str]:
@@ -49,4 +56,4 @@ def _download(model: str) -> None:
     try:
         download(model)
     except StartupError as error:
-        raise click.ClickException(str(error)) from None
+        raise CommandError(str(error)) from None

@@ -9,8 +9,6 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
-import click
-
 from limpet.router.admin.changeover import RolloutProgress
 from limpet.router.admin.reloading import overridden_edit
 from limpet.router.config.address import EngineAddress
@@ -20,9 +18,10 @@ from limpet.router.fleet.engine import Engine, State
 from limpet.router.fleet.fleet import until_idle
 from limpet.router.server import Router
 from limpet.router.upstream.errors import Symptom
+from limpet.tools.errors import CommandError
+from limpet.tools.sources import Given
 
 from .child import Child, Exited
-from .options import Given
 from .plan import ENGINE_NAMES, Plan, Planner, served_names
 from .smoke_test import smoke_test
 
@@ -62,8 +61,8 @@ class _Running:
                 self.keeper.result()
         except Exited as error:
             if self.on_probation:
-                cause = error.after_start if self.has_listened else error.message
-                raise click.ClickException(cause) from None
+                cause = error.after_start if self.has_listened else str(error)
+                raise CommandError(cause) from None
 
 
 class _Superseded(Exception):
@@ -97,10 +96,8 @@ class Rollout:
         self._is_stopping = False
 
     def on_edit(self, file: ConfigFile, aliases: dict[str, str]) -> None:
-        try:
-            models = served_names(given := self._planner.read(file))
-        except click.ClickException as error:
-            raise SettingsError(error.message) from None
+        given = self._planner.read(file)
+        models = served_names(given)
         for alias, model in aliases.items():
             if model in self._in_use and model not in models:
                 cause = f"{alias} would stand for a model that no engine serves; change it too"
@@ -116,7 +113,7 @@ class Rollout:
             self._publish_aliases()
 
     async def run(self, router: Router, confirm_command: Callable[[], str]) -> None:
-        """Never returns. Raises a ClickException if one of the first engines cannot start.
+        """Never returns. Raises a CommandError if one of the first engines cannot start.
 
         `confirm_command` gives what the operator must run to accept the loss of trained weights.
         """
@@ -145,9 +142,9 @@ class Rollout:
         try:
             target = await _in_thread(lambda: self._planner.plan(given))
             await self._converge(target, RolloutProgress("rolling"))
-        except click.ClickException as error:
-            log.error("Going back to the engines' earlier settings: %s", error.message)
-            undoing = RolloutProgress("undoing", cause=" ".join(error.message.split()).rstrip("."))
+        except (CommandError, SettingsError) as error:
+            log.error("Going back to the engines' earlier settings: %s", str(error))
+            undoing = RolloutProgress("undoing", cause=" ".join(str(error).split()).rstrip("."))
             await self._converge(self._good, undoing)
             changeover.progress = replace(undoing, state="undone")
         else:
@@ -312,14 +309,14 @@ class Rollout:
         return all(running.is_ready for running in self._running.values())
 
     def _have_stayed_up(self) -> bool:
-        """Raises a ClickException if the router has ejected a new engine for failing requests."""
+        """Raises a CommandError if the router has ejected a new engine for failing requests."""
         watched = [each for each in self._running.values() if each.on_probation]
         for running in watched:
             for engine in self._engines(running.child.name):
                 # Silence may be only a long prompt, so that makes the rollout wait, and no more.
                 if engine.state is State.EJECTED and engine.trouble != Symptom.SILENCE:
                     running.ready_since = None
-                    raise click.ClickException(f"{engine.name} was ejected: {engine.trouble}")
+                    raise CommandError(f"{engine.name} was ejected: {engine.trouble}")
             running.has_stayed_up |= self._is_proven(running)
         return all(each.has_stayed_up for each in watched)
 
@@ -341,7 +338,7 @@ class Rollout:
         return bool(self._edit) and not self._is_stopping
 
     async def _until(self, condition: Callable[[], bool]) -> None:
-        """Raises a ClickException if an engine on probation exits meanwhile."""
+        """Raises a CommandError if an engine on probation exits meanwhile."""
         while True:
             for running in self._running.values():
                 running.raise_failure()
@@ -425,7 +422,7 @@ async def _stop(running: _Running) -> None:
     await asyncio.wait([running.keeper])
     error = None if running.keeper.cancelled() else running.keeper.exception()
     # Engines that cannot start tend to fail alike, and the first has given the cause.
-    if error and not isinstance(error, click.ClickException):
+    if error and not isinstance(error, CommandError):
         log.error("The task that runs an engine failed", exc_info=error)
 
 

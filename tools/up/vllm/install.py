@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import click
 from pydantic import TypeAdapter
+
+from limpet.tools.errors import CommandError
 
 log = logging.getLogger(__name__)
 
-_PROBE = Path(__file__).with_name("vllm_probe")
+_SITE_HOOK = Path(__file__).with_name("site_hook")
 _DECLARES_FLAGS = ("engine/arg_utils.py", "entrypoints/**/cli_args.py")
 
 
@@ -51,7 +52,7 @@ class VllmInstall:
 def find_vllm() -> str:
     if path := shutil.which("vllm") or shutil.which("vllm", path=sysconfig.get_path("scripts")):
         return path
-    raise click.ClickException("vLLM is missing: no vllm command is on PATH. Run pip install vllm")
+    raise CommandError("vLLM is missing: no vllm command is on PATH. Run pip install vllm")
 
 
 def inspect_vllm(command: str, variables: Mapping[str, str]) -> VllmInstall:
@@ -60,7 +61,7 @@ def inspect_vllm(command: str, variables: Mapping[str, str]) -> VllmInstall:
     Importing vLLM takes many seconds. And only the command knows which Python it runs: it may be
     in another environment, or behind a shim.
     """
-    path = os.pathsep.join(filter(None, [str(_PROBE), variables.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(_SITE_HOOK), variables.get("PYTHONPATH")]))
     try:
         output = subprocess.check_output(
             [command, "--version"],

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from limpet.router.config.settings import RouterSettings
 
-from .devices import Share
-from .vllm_devices import cpu_memory_fraction
-from .vllm_flags import (
+from ..devices import Share
+from .devices import cpu_memory_fraction
+from .flags import (
     CACHED_TOKENS,
     ENCODER_CACHE,
     MEMORY_FRACTION,
@@ -19,7 +19,7 @@ from .vllm_flags import (
     UNLOGGED_PATHS,
     VllmFlags,
 )
-from .vllm_install import VllmInstall
+from .install import VllmInstall
 
 # At least twice vLLM's default. It comes out of the KV cache, so more could keep a model that
 # barely fits from starting: at 32 KiB a token, as in Qwen3-VL-8B, this is already 1 GiB.

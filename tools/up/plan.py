@@ -8,19 +8,18 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any, Literal
 
-import click
 from pydantic import BaseModel, Field
 
 from limpet.engine.settings import EngineSettings
+from limpet.router.config.errors import SettingsError
 from limpet.router.config.file import ConfigFile
 from limpet.router.config.settings import FLAGLESS, RouterSettings
+from limpet.tools.sources import Given, flag
 
-from .arguments import CommandLine, Flag, read_flags
-from .builtin_backend import SET_BY_UP, builtin_engines
+from .builtin import SET_BY_UP, builtin_engines
 from .child import Child, Places
-from .options import Given
-from .sources import flag
-from .vllm_backend import vllm_engines
+from .flags import CommandLine, Flag, read_flags
+from .vllm.backend import vllm_engines
 
 
 class UpSettings(BaseModel):
@@ -69,7 +68,7 @@ class Override:
 
 @dataclass(frozen=True)
 class Planner:
-    """Holds what no edit can change. Its methods raise a ClickException for bad settings."""
+    """Holds what no edit can change. Its methods raise a CommandError for bad settings."""
 
     flags: Mapping[str, Any] = field(repr=False)
     line: CommandLine = field(repr=False)
@@ -92,7 +91,7 @@ class Planner:
             for name in ENGINE_NAMES
             if given.contradicts_file(name)
         }
-        with suppress(click.UsageError):  # `plan` reports it
+        with suppress(SettingsError):  # `plan` reports it
             on_line = {each.name: each.values for each in self.line.flags}
             for each in _vllm_args(file):
                 if on_line.get(each.name, each.values) != each.values:
@@ -138,8 +137,8 @@ def _vllm_args(file: ConfigFile | None) -> list[Flag]:
     if not file or (written := file.values.get(VLLM_ARGS)) is None:
         return []
 
-    def refuse(cause: str) -> click.UsageError:
-        return click.UsageError(str(file.fault((VLLM_ARGS,), f"{VLLM_ARGS}: {cause}")))
+    def refuse(cause: str) -> SettingsError:
+        return SettingsError(str(file.fault((VLLM_ARGS,), f"{VLLM_ARGS}: {cause}")))
 
     try:
         if isinstance(written, str):
@@ -148,7 +147,7 @@ def _vllm_args(file: ConfigFile | None) -> list[Flag]:
             words = [word for item in written for word in _words_of(item)]
     except ValueError as error:
         raise refuse(str(error)) from None
-    for each in (flags := list(read_flags(words, {}))):
+    for each in (flags := list(read_flags(words))):
         if each.name == "--model":
             raise refuse("expected flags, such as [--max-num-seqs, 8]")
         # The router must know the model's names before an engine does.
@@ -170,4 +169,4 @@ def _refuse_unknown(flags: list[Flag], known: Iterable[str]) -> None:
         close = get_close_matches(flags[0].name, list(known), n=1, cutoff=0.8)
         is_misspelt = close and close[0] != flags[0].name
         hint = f"Did you mean {close[0]}?" if is_misspelt else "vLLM's flags need --backend vllm."
-        raise click.UsageError(f"No such option: {flags[0].spelling}. {hint}")
+        raise SettingsError(f"No such option: {flags[0].spelling}. {hint}")

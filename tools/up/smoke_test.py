@@ -6,7 +6,6 @@ import time
 from contextlib import closing
 from typing import Any
 
-import click
 from multidict import CIMultiDict
 
 from limpet.router.dialects.answers import BUSY, FAILED, OK
@@ -17,6 +16,7 @@ from limpet.router.upstream.call import Outgoing
 from limpet.router.upstream.errors import Symptom
 from limpet.router.upstream.pool import ConnectionPool
 from limpet.tools.check.pictures import new_picture
+from limpet.tools.errors import CommandError
 
 _RETRY_AFTER = 0.2
 _PICTURE_SIDE = 224
@@ -25,7 +25,7 @@ _CHAT, _TEXT = "/v1/chat/completions", "Count to 20."
 
 
 async def smoke_test(engine: Engine, model: str, max_wait: float) -> None:
-    """Raises a ClickException if the engine fails or hangs on each plain request that it takes.
+    """Raises a CommandError if the engine fails or hangs on each plain request that it takes.
 
     A model may have no use for any of them, as one for speech has none. Its refusals then pass.
     """
@@ -48,7 +48,7 @@ async def smoke_test(engine: Engine, model: str, max_wait: float) -> None:
             if status == OK or (status >= FAILED and status != _NOT_IMPLEMENTED):
                 failure = failure or f"{route} gave {'a broken reply' if status == OK else status}"
     if failure:
-        raise click.ClickException(f"{engine.name} failed its first request: {failure}")
+        raise CommandError(f"{engine.name} failed its first request: {failure}")
 
 
 def _chat(content: object) -> dict[str, Any]:
@@ -72,4 +72,4 @@ async def _ask(
         if engine.state is State.ASLEEP:
             deadline = time.monotonic() + max_wait
         await asyncio.sleep(_RETRY_AFTER)
-    raise click.ClickException(f"{engine.name} did not answer a request within {max_wait:g} s")
+    raise CommandError(f"{engine.name} did not answer a request within {max_wait:g} s")

@@ -5,21 +5,19 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-import click
-
 from limpet.engine.settings import EngineSettings
 from limpet.router.config.address import ADVICE, is_placeholder
+from limpet.router.config.errors import SettingsError
 from limpet.router.config.settings import RouterSettings
+from limpet.tools.sources import Given, flag
 
-from .arguments import Flag
-from .child import Child, Places
-from .options import Given
-from .ports import LOOPBACK
-from .sources import flag
-from .vllm_defaults import default_flags
-from .vllm_devices import vllm_shares
-from .vllm_flags import read_vllm_flags
-from .vllm_install import find_vllm, inspect_vllm
+from ..child import Child, Places
+from ..flags import Flag
+from ..ports import LOOPBACK
+from .defaults import default_flags
+from .devices import vllm_shares
+from .flags import read_vllm_flags
+from .install import find_vllm, inspect_vllm
 
 log = logging.getLogger(__name__)
 
@@ -57,13 +55,13 @@ def vllm_engines(
     """`limpets` names Limpet's own flags, which vLLM must not get."""
     for name, nearest in _BUILT_IN_ONLY.items():
         if source := given.source(name):
-            raise click.UsageError(f"{source} is for the built-in engine; with vLLM, see {nearest}")
+            raise SettingsError(f"{source} is for the built-in engine; with vLLM, see {nearest}")
     if not key and is_placeholder(inherited.get(KEY_VARIABLE, "")):
-        raise click.UsageError(f"{KEY_VARIABLE}: {ADVICE}")
+        raise SettingsError(f"{KEY_VARIABLE}: {ADVICE}")
     flags = read_vllm_flags([*_set_elsewhere(given, passed_on), *passed_on], limpets)
     workers = flags.gpus_per_engine
     if not given.source("model"):
-        raise click.UsageError("name the model for vLLM, with --model or as the first argument")
+        raise SettingsError("name the model for vLLM, with --model or as the first argument")
     model = given.parse(EngineSettings, only=["model"]).model
 
     program = find_vllm()
@@ -116,7 +114,7 @@ def _kept_apart(variables: Mapping[str, str], engine: str, number: int) -> dict[
     # Unless these two are set, vLLM picks a free port and a unique name by itself.
     if first_port := variables.get("VLLM_PORT"):
         if not first_port.isdecimal():
-            raise click.UsageError("VLLM_PORT: must be a port number, or unset")
+            raise SettingsError("VLLM_PORT: must be a port number, or unset")
         own["VLLM_PORT"] = str(int(first_port) + number * _PORTS_EACH)
     if buffer := variables.get("VLLM_OBJECT_STORAGE_SHM_BUFFER_NAME"):
         own["VLLM_OBJECT_STORAGE_SHM_BUFFER_NAME"] = f"{buffer}-{engine}"

@@ -1,0 +1,1 @@
+"""Runs stock `vllm serve` processes as the engines of `limpet up`."""

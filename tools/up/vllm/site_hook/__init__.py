@@ -1,0 +1,1 @@
+"""`inspect_vllm` puts this folder on PYTHONPATH, so that Python runs its `sitecustomize`."""
