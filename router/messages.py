@@ -146,6 +146,7 @@ class AdminReply(NamedTuple):
     body: bytes
     status: int = 200
     content_type: str = "application/json; charset=utf-8"
+    headers: tuple[tuple[str, str], ...] = ()  # These replace any defaults of the same name.
 
 
 class Stream(Protocol):

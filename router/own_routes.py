@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,11 +18,12 @@ from .fleet.fleet import Fleet
 from .fleet.listing import Listings
 from .http.errors import Refusal
 from .http.headers import for_lookup
-from .http.routes import FLEET_CALLS, ONE_MODEL
+from .http.routes import FLEET_CALLS, ONE_MODEL, PAGE_PATHS
 from .messages import AdminReply, AdminRequest
 from .scheduler.scheduler import Scheduler
 from .telemetry.metrics import Metrics
 from .telemetry.status import Status
+from .telemetry.status_page import load_page
 from .upstream.call import fetch
 from .upstream.pool import ConnectionPool
 
@@ -78,6 +79,7 @@ class OwnRoutes:
     status: Status
     metrics: Metrics
     is_ready: Callable[[], bool]
+    page: Mapping[str, AdminReply] = field(default_factory=load_page)
 
     async def answer(self, question: AdminRequest) -> AdminReply:
         fleet = self.scheduler.fleet
@@ -96,6 +98,8 @@ class OwnRoutes:
                 )
             case "/status.json":
                 return _json(self.status.document(question.viewer))
+            case path if path in PAGE_PATHS and question.method in ("GET", "HEAD"):
+                return self.page[path]
             case path if path.startswith("/admin/") or FLEET_CALLS.get(path) == question.method:
                 answer = await self.admin.answer(question)
                 return answer if isinstance(answer, AdminReply) else _json(*answer)

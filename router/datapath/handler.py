@@ -25,12 +25,12 @@ from ..http.routes import (
     FLEET_CALLS,
     INFERENCE_PATHS,
     ONE_MODEL,
+    PAGE_PATHS,
     READ_ONLY_PATHS,
     STORED_RESPONSE,
     without_stray_slashes,
 )
 from ..messages import AdminReply, AdminRequest, Arrival, Handle, Outcome, Scheduling
-from ..telemetry.status_page import PAGE_PATHS, StatusPage
 from ..upstream.pool import ConnectionPool
 from . import headers
 from .body_reader import read_unbudgeted
@@ -58,7 +58,6 @@ class DataPath(Listener, Generic[Handle]):
         super().__init__(settings, sockets, count_engines)
         self._scheduler, self._ask, self._clients, self._pool = scheduler, ask, clients, pool
         self._forwarder = Forwarder(settings, scheduler, pool)
-        self._page = StatusPage()
         self._paths = INFERENCE_PATHS.union(settings.extra_path)
         self._origins = settings.allowed_origins
 
@@ -167,8 +166,9 @@ class DataPath(Listener, Generic[Handle]):
         method, path = request.method, exchange.path
         if cors.is_preflight(request):
             return web.Response(status=204)
-        if request.rel_url.raw_path in PAGE_PATHS and method in ("GET", "HEAD"):
-            return self._page.answer(path)
+        if path in PAGE_PATHS:
+            # The page's links are relative, so it is not served under a path with stray slashes.
+            path = request.rel_url.raw_path
 
         question = AdminRequest(method, path)
         if path == "/v1/models" or (path.startswith(ONE_MODEL) and method == "GET"):
@@ -189,6 +189,7 @@ class DataPath(Listener, Generic[Handle]):
             question = await read_admin_request(request, path, self._clients)
         page = await self._ask(question)
         about = {"Content-Type": page.content_type, "Cache-Control": "no-store"}
+        about.update(page.headers)
         return web.Response(body=page.body, status=page.status, headers=about)
 
 

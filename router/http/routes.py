@@ -62,6 +62,10 @@ FLEET_CALLS = dict.fromkeys(
     "POST",
 ) | dict.fromkeys(("/is_sleeping", "/is_paused", "/get_world_size", "/weight_info"), "GET")
 
+# The status page, its files, and the two paths that redirect to it. None needs a key.
+PAGE_FILES = ("icon.svg", "style.css", "poll.js", "elements.js", "charts.js", "show.js")
+PAGE_PATHS = frozenset({"/", "/status", "/status/", *(f"/status/{name}" for name in PAGE_FILES)})
+
 ONE_MODEL = "/v1/models/"
 RESPONSE_ID = re.compile(r"[\w-]{1,200}", re.ASCII)
 STORED_RESPONSE = re.compile(rf"/v1/responses/({RESPONSE_ID.pattern})(/cancel|/input_items)?", re.A)
