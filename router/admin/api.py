@@ -21,7 +21,6 @@ from ..http.routes import FLEET_CALLS
 from ..messages import AdminReply, AdminRequest
 from ..scheduler.queue import RequestQueue
 from ..scheduler.scheduler import Scheduler
-from ..telemetry.status import describe
 from ..upstream.call import fetch
 from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import ConnectionPool, Endpoint
@@ -214,7 +213,17 @@ async def _pause(queue: RequestQueue) -> Answer:
 
 
 def _describe_fully(engine: Engine) -> dict[str, Any]:
-    return describe(engine) | {"url": str(engine.location.url), "source": engine.location.source}
+    return {
+        "name": engine.name,
+        "state": engine.state,
+        "trouble": engine.trouble or None,
+        "drained": engine.is_withdrawn,
+        "weight": engine.weight,
+        "in_flight": engine.in_flight,
+        "models": list(engine.listing.models) if engine.listing else [],
+        "url": str(engine.location.url),
+        "source": engine.location.source,
+    }
 
 
 # Part: Lets the admin key ask one engine what `limpet check` needs, as engines are out of reach.
