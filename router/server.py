@@ -22,9 +22,9 @@ from .config.settings import RouterSettings, towards_clients, towards_engines
 from .datapath.acceptor import listen
 from .datapath.handler import DataPath
 from .fleet.fleet import Fleet
+from .fleet.health_checks import HealthChecker, ModelLister
 from .fleet.membership import Membership
-from .fleet.prober import Prober
-from .fleet.scraper import Scraper
+from .fleet.scraper import Scraper, ScrapeSchedule
 from .fleet.supervisor import supervise
 from .health.outliers import OutlierDetector
 from .own_routes import OwnRoutes
@@ -104,30 +104,37 @@ class Router:
 
     async def _assemble(self, stack: AsyncExitStack, pool: ConnectionPool) -> OwnRoutes:
         settings, fleet, clients = self._settings, self.fleet, self._clients
-        scraper = stack.enter_context(closing(Scraper(fleet, pool)))
         caller = Caller(pool, settings.request_timeout)
         # An operator who has set no admin key does not expect a router to change engines.
         inventory = Inventory(fleet, caller, may_change_engines=lambda: clients.has_admin_key)
         stack.callback(inventory.close)
-        prober = Prober(
-            fleet,
-            pool,
-            settings,
-            keeps_clients_keys=lambda: clients.requires_key,
-            last_sign_of_life=lambda engine: scheduler.outliers.records[engine].last_sign_of_life,
-            prepare=inventory.prepare,
+        lister = ModelLister(fleet, pool, lambda: clients.requires_key, inventory.prepare)
+        stack.callback(lister.close)
+        scrapes = ScrapeSchedule()
+        scheduler = Scheduler(settings, fleet, pool, scrapes.ask_for_reading, lister.relist)
+        records = scheduler.outliers.records
+        checker = HealthChecker(
+            fleet, pool, settings, lister, lambda engine: records[engine].last_sign_of_life
         )
-        stack.callback(prober.close)
-        scheduler = Scheduler(settings, fleet, pool, scraper.ask_for_reading, prober.relist)
+        stack.callback(checker.close)
         queue, caches = scheduler.queue, FleetCacheStats(fleet)
         health = ModelHealth(scheduler, History(caches.fleet_total))
         stack.callback(supervise("status", partial(_look, health, scheduler.outliers.unit)).cancel)
-        scraper.listeners += [caches.record, inventory.on_reading]
-        scraper.listeners.append(lambda engine, new: scheduler.on_gauges(engine, new.gauges))
-        scraper.on_fresh_reading = lambda engine, new: queue.read_gauges(engine, new.gauges)
+        scraper = Scraper(
+            fleet,
+            pool,
+            scrapes,
+            listeners=[
+                caches.record,
+                inventory.on_reading,
+                lambda engine, new: scheduler.on_gauges(engine, new.gauges),
+            ],
+            on_fresh_reading=lambda engine, new: queue.read_gauges(engine, new.gauges),
+        )
+        stack.callback(scraper.close)
         metrics = Metrics(scheduler, caches, health, self._config_fault)
 
-        control = stack.enter_context(closing(Control(fleet, caller, inventory, prober.relist)))
+        control = stack.enter_context(closing(Control(fleet, caller, inventory, lister.relist)))
 
         def publish() -> None:
             if self._front:

@@ -163,7 +163,7 @@ class Adapters:
         if not (is_unchanged or holding.is_new or holding.has_restarted):
             await self._restarts.check(server)  # Either somebody changed it, or it has restarted.
         revision = history.revision
-        # The list that the prober read may be from before the latest change.
+        # The list that the health check read may be from before the latest change.
         own = await self._read_list(server) if revision else listing.paths
         if own is None or revision != history.revision:
             if history.outdated(listing.paths):

@@ -110,7 +110,7 @@ class Engine:
         self.sleep_called_at = -inf  # A reading from before then cannot tell whether it sleeps.
         self.capacity: float = 0  # a hard limit, from its state and `--max-in-flight`
         self.in_flight = 0
-        self.probed_at = inf  # when it was sent the probe that it has yet to answer
+        self.check_sent_at = inf  # When the health check that it has yet to answer was sent.
         self.ejections = 0
         self.relocate(location)
 

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from math import inf
 
 from .engine import Engine, Location, State
@@ -12,7 +13,7 @@ from .listing import Listing
 
 log = logging.getLogger(__name__)
 
-PROBE_TIMED_OUT = "its health check timed out"
+HEALTH_CHECK_TIMED_OUT = "its health check timed out"
 _LOOK_EVERY = 0.02
 _PASSING_PROBES = (State.UP, State.ASLEEP, State.STALE, State.EJECTED, State.ON_TRIAL)
 
@@ -30,7 +31,9 @@ class Fleet:
         # The queue and the judge count in these: seconds, unless the whole router is sped up.
         self.time_unit = time_unit
         self._leaving: list[Engine] = []
-        self._is_changing = self._has_changed = False
+        self._is_changing = False
+        self._has_changed = False
+        self._pending_changes: list[Callable[[], None]] = []
         self._capacities = {State.UP: max_in_flight or inf, State.ON_TRIAL: 1}
 
     @property
@@ -73,6 +76,15 @@ class Fleet:
             self._is_changing = was_changing
             if self._has_changed:
                 self._notify()
+
+    async def change_soon(
+        self, engines: Sequence[Engine], change: Callable[[Engine], None]
+    ) -> None:
+        """Changes each engine, in one batch with all other changes of this turn of the loop."""
+        if not self._pending_changes:
+            asyncio.get_running_loop().call_soon(self._apply_pending_changes)
+        self._pending_changes += (partial(change, engine) for engine in engines)
+        await asyncio.sleep(0)
 
     def mark_alive(self, engine: Engine) -> None:
         if engine.state in (State.STARTING, State.DOWN):
@@ -161,6 +173,13 @@ class Fleet:
             self._move(engine, State.STALE, cause)
         else:
             self._move(engine, State.UP)
+
+    def _apply_pending_changes(self) -> None:
+        changes = self._pending_changes
+        self._pending_changes = []
+        with self.one_change():
+            for change in changes:
+                change()
 
     def _add_holds(self, engines: Sequence[Engine], count: int) -> None:
         with self.one_change():

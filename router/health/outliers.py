@@ -9,7 +9,7 @@ from math import inf
 from statistics import median_low
 
 from ..fleet.engine import Engine, State
-from ..fleet.fleet import PROBE_TIMED_OUT, Fleet
+from ..fleet.fleet import HEALTH_CHECK_TIMED_OUT, Fleet
 from ..fleet.listing import Listing
 from ..placement.policy import Gauges
 from ..upstream.errors import Symptom
@@ -132,7 +132,7 @@ class OutlierDetector:
         if state is State.UP:
             if self._is_frozen(engine, now):
                 for rank in self.fleet.servers[engine.location.name]:
-                    self.fleet.mark_down(rank, PROBE_TIMED_OUT)
+                    self.fleet.mark_down(rank, HEALTH_CHECK_TIMED_OUT)
             elif (symptom := self._diagnose(engine, now)) and self._is_outlier(engine, now):
                 self.eject(engine, symptom, now)
         elif engine.trouble == Symptom.SILENCE and record.worked > record.cleared:
@@ -202,9 +202,9 @@ class OutlierDetector:
         least = max(_FROZEN_AFTER * self.unit, 1)
         ranks = [self.records[rank] for rank in self.fleet.servers[engine.location.name]]
         silence = now - max(self.records[engine].silent_since, *(rank.worked for rank in ranks))
-        if min(silence, now - engine.probed_at) < least:
+        if min(silence, now - engine.check_sent_at) < least:
             return False
-        peers = [peer for peer in self._peers(engine) if now - peer.probed_at < least / 2]
+        peers = [peer for peer in self._peers(engine) if now - peer.check_sent_at < least / 2]
         # Where requests take long, a busy API server is likelier, and more work is at stake.
         waits = [now - next((a.sent for a in self.records[p].attempts), now) for p in peers]
         return bool(peers) and silence >= least + 2 * median_low(waits)
@@ -212,7 +212,7 @@ class OutlierDetector:
     def _rescue_from(self, engine: Engine, now: float) -> None:
         record, state = self.records[engine], engine.state
         if state is State.DOWN:
-            after = 0 if engine.trouble == PROBE_TIMED_OUT else _DOWN_HEDGE_AFTER
+            after = 0 if engine.trouble == HEALTH_CHECK_TIMED_OUT else _DOWN_HEDGE_AFTER
             is_hung = now - max(record.worked, engine.since) >= after * self.unit
         else:
             is_hung = now - record.probed >= self._timeout(record, _HEDGE_AFTER - _PROBE_AFTER)
