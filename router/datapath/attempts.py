@@ -8,7 +8,7 @@ from typing import Generic
 
 import aiohttp
 
-from ..dialects.answers import BUSY, is_cache_miss, is_earned, is_too_long
+from ..dialects.answers import BUSY, is_cache_miss, is_caused_by_request, is_too_long
 from ..http.headers import Priority
 from ..media.aliases import rename_model
 from ..messages import Assignment, Contents, Fault, Handle, Scheduling, Step, Stream
@@ -164,5 +164,5 @@ class Attempts(Stream, Generic[Handle]):
             return status, Fault("cache_miss", status)
         if is_too_long(status, call.start):
             return status, Fault("too_long", status)
-        is_busy = status == BUSY and not is_earned(call.start, time.monotonic() - sent)
+        is_busy = status == BUSY and not is_caused_by_request(call.start, time.monotonic() - sent)
         return status, Fault("busy" if is_busy or status == 429 else "error", status)

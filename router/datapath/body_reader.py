@@ -14,9 +14,8 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from ..config.settings import MIB, RouterSettings
 from ..http.errors import Refusal
-from ..media.skeleton import Buffer
+from ..media.skeleton import Buffer, Piece
 from ..messages import Room
-from ..upstream.connection import Piece
 from .connection import READ_AHEAD, connection_of
 
 _STEP = 256 * 1024

@@ -15,9 +15,9 @@ from ..dialects.usage import UsageReader
 from ..health.trial_sender import Copies
 from ..http.headers import REQUEST_ID
 from ..http.routes import EVENT_PATHS
+from ..media.skeleton import Piece
 from ..messages import Contents, Handle, Offer, Relayed, Scheduling
 from ..upstream.call import Call, Outgoing
-from ..upstream.connection import Piece
 from ..upstream.errors import Symptom
 from ..upstream.pool import ConnectionPool
 from . import headers

@@ -76,7 +76,7 @@ def status_of_refusal(status: int, body: bytes) -> int:
     return BUSY if status == 400 and _failure(_load(body)) == BUSY else status
 
 
-def is_earned(reply: bytes, seconds: float) -> bool:
+def is_caused_by_request(reply: bytes, seconds: float) -> bool:
     """Whether a 503 that took this long is the request's own, so that waiting would not help.
 
     An engine that has no room says so at once, or else says why.

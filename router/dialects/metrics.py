@@ -16,9 +16,9 @@ from typing import Literal
 from ..placement.policy import Gauges
 
 # Part: How each kind of engine spells the metrics that the router reads.
-Kind = Literal["vllm", "limpet", "sglang", "llama.cpp", "nim"]
+EngineKind = Literal["vllm", "limpet", "sglang", "llama.cpp", "nim"]
 # What each writes as `owned_by` in its list of models, which it serves even with metrics off.
-OWNERS: dict[str, Kind] = {
+OWNERS: dict[str, EngineKind] = {
     "vllm": "vllm",
     "limpet": "limpet",
     "sglang": "sglang",
@@ -36,7 +36,7 @@ class Dialect:
     count it with the cache turned off too. A quantity that an engine lacks is left out.
     """
 
-    kind: Kind
+    kind: EngineKind
     prefix: str
     counters: Mapping[str, tuple[str, ...]]  # each is the sum of the metrics listed
     gauges: Mapping[str, str]  # a name may be followed by a label that picks one series
@@ -152,7 +152,7 @@ class Scrape:
     # `cached_tokens` and `prompt_tokens`, or neither.
     counts: Counter[str]
     started: bytes | None
-    kind: Kind | None = None
+    kind: EngineKind | None = None
     mm_cache: MediaCache | None = None
     running: int | None = None
     waiting: int | None = None

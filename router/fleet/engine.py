@@ -11,7 +11,7 @@ from yarl import URL
 
 from ..config.address import EngineAddress, default_name
 from ..config.settings import RouterSettings
-from ..dialects.metrics import Kind
+from ..dialects.metrics import EngineKind
 from ..http.headers import RANK
 from ..upstream.pool import Endpoint
 from .listing import Listing
@@ -97,7 +97,7 @@ class Engine:
         self.name = location.name if rank is None else f"{location.name}@{rank}"
         self.state = State.STARTING
         self.listing: Listing | None = None
-        self.kind: Kind | None = None  # by its list of models, or else by its metrics
+        self.kind: EngineKind | None = None  # by its list of models, or else by its metrics
         self.pace = _FIRST_PACE  # tokens a second that one answer gains
         self.trouble = ""  # why it is not up
         self.since = time.monotonic()  # when it last stopped being up, or else joined

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from ..dialects.metrics import OWNERS, Kind
+from ..dialects.metrics import OWNERS, EngineKind
 
 Model = frozenset[str]  # A base model is known by all of its names.
 
@@ -19,7 +19,7 @@ class Listing:
 
     models: dict[str, bool] = field(default_factory=dict)  # each with whether it is an adapter
     needs_clients_key: bool = False
-    kind: Kind | None = None
+    kind: EngineKind | None = None
     context: int | None = None  # in tokens, for a prompt and its answer
     paths: dict[str, str] = field(default_factory=dict)  # of vLLM's adapters, by their names
     body: bytes = b""  # the latest that one of them sent

@@ -54,7 +54,7 @@ def _without_bom(source: bytes | bytearray) -> memoryview:
 
 
 Buffer = bytes | bytearray
-Piece = bytes | memoryview
+Piece = bytes | bytearray | memoryview
 
 LONG_STRING = 2048
 MAX_STRUCTURE_BYTES = 8 * 2**20

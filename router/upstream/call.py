@@ -12,7 +12,8 @@ from multidict import CIMultiDict, CIMultiDictProxy
 
 from ..dialects.answers import BUSY, OK, status_of_answer, status_of_events, status_of_refusal
 from ..http.sse import EventSplitter
-from .connection import EngineConnection, Piece, Reply
+from ..media.skeleton import Piece
+from .connection import EngineConnection, Reply
 from .errors import Died, Shortage, Unreachable, describe
 from .pool import ConnectionPool, Endpoint
 

@@ -12,6 +12,7 @@ import aiohttp
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 from multidict import CIMultiDict, CIMultiDictProxy
 
+from ..media.skeleton import Piece
 from .errors import Died, describe
 
 # Part: An engine's reply as it arrives: held for a task to read, or piped on without one.
@@ -122,8 +123,6 @@ class Reply:
             # A copy, or its traceback would keep the request's body alive in a cycle.
             raise copy(self._error).with_traceback(self._error.__traceback__)
 
-
-Piece = bytes | bytearray | memoryview
 
 _IDLE_FOR = 4  # vLLM closes an idle connection after 5 s
 _JOINED_TO_HEAD, _WRITE_STEP = 16 * 1024, 2**20 + 2**16  # a megabyte and its head
