@@ -17,9 +17,9 @@ from limpet.router.config.settings import FLAGLESS, RouterSettings
 from limpet.router.server import Router
 from limpet.tools.sources import Given
 from limpet.tools.up.builtin import SET_BY_UP
-from limpet.tools.up.child import Places
 from limpet.tools.up.flags import CommandLine
 from limpet.tools.up.plan import ONLY_IN_FILE, UpSettings
+from limpet.tools.up.ports import EnginePorts
 from limpet.tools.up.run import Setup, prepare, serve
 
 from .logs import never_block_on_stderr, queued, set_log_level
@@ -44,8 +44,8 @@ def up(line: CommandLine, /, **flags: Any) -> None:
     chosen = given.parse(UpSettings)
     settings = given.parse(RouterSettings)
     set_log_level(given)
-    with closing(Places()) as places:
-        setup = prepare(given, line, chosen.backend, settings, places)
+    with closing(EnginePorts()) as ports:
+        setup = prepare(given, line, chosen.backend, settings, ports)
         uvloop.run(serve(setup, _greet, _confirm_command))
 
 

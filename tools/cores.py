@@ -1,4 +1,4 @@
-"""How many cores this process may really use, and so how many workers its router gets."""
+"""Counts the cores that this process may really use, and so the workers that its router gets."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ _MOST_WORKERS = 4
 
 
 def default_workers(engines_cores: int = 0) -> int:
-    """One for each core that the engines and the scheduler leave."""
+    """Returns one worker for each core that the engines and the scheduler leave, from 1 to 4."""
     if sys.platform != "linux":
         return 1
     cores = min(len(usable_cores()), cpu_quota(Path("/")))
@@ -24,13 +24,17 @@ def usable_cores() -> list[int]:
 
 
 def cpu_quota(root: Path) -> float:
-    """In cores: the least that its cgroup, or one above that, allows. Docker's --cpus sets one."""
+    """Returns the lowest quota, in cores, of this process's cgroup and those above it.
+
+    Docker's --cpus sets such a quota.
+    """
     quotas = [inf]
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
-            if "cpu" in (controllers or "cpu").split(","):  # version 2 names none
-                mount, path = root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
+            if "cpu" in (controllers or "cpu").split(","):  # cgroup v2 lists no controllers
+                mount = root / "sys/fs/cgroup" / controllers
+                path = Path(group.lstrip("/"))
                 quotas += (_quota_in(mount / each) for each in (path, *path.parents))
     return min(quotas)
 

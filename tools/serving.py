@@ -1,4 +1,4 @@
-"""What every command that runs a router does: listen, and stop on a signal."""
+"""Runs a router as the whole of a process, for `limpet route` and `limpet up`."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def stop_signal() -> asyncio.Event:
-    """An event that Ctrl-C, SIGTERM or a closed terminal sets."""
+    """Returns an event that Ctrl-C, SIGTERM or a closed terminal sets."""
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
@@ -29,6 +29,7 @@ def stop_signal() -> asyncio.Event:
 async def running_router(
     settings: RouterSettings, *, await_all: bool = False, follower: Follower | None = None
 ) -> AsyncIterator[Router]:
+    """Yields a router that is listening, and drains it when the block ends without an error."""
     tune_process()
     async with AsyncExitStack() as stack:
         try:

@@ -1,4 +1,4 @@
-"""Where a command's settings come from: flags, then `LIMPET_*` variables, then the config file.
+"""Reads a command's settings from its flags, then `LIMPET_*` variables, then the config file.
 
 Values are validated later, since one command's options may belong to several models, or be for
 vLLM to judge.
@@ -50,7 +50,7 @@ class Value:
 class Given:
     """What the user gave for a command's options, still as text.
 
-    A flag beats a variable, which beats the config file.
+    A flag overrides a variable, which overrides the config file. A bad value raises SettingsError.
     """
 
     def __init__(
@@ -59,19 +59,22 @@ class Given:
         only_in_file: Collection[str] = (),
         edited: ConfigFile | None = None,
     ) -> None:
-        """`edited` stands for the file that `--config` names."""
+        """`flags` has None for a flag that was left out, or () if that flag is repeatable.
+
+        If `edited` is given, it is used in place of the file that `--config` names.
+        """
         if not edited:
             _warn_of_misspellings([variable(name) for name in flags])
         self.flags = flags
         self._values, self.file = _read_values(flags, only_in_file, edited)
 
     def source(self, name: str) -> str | None:
-        """Where a setting was given, if it was."""
+        """Returns the flag, variable or file entry that gave a setting, or None if none did."""
         return self._values[name].source if name in self._values else None
 
     @property
     def overrides(self) -> dict[str, str]:
-        """The settings that beat the config file's, each with its flag or variable."""
+        """The settings that override the config file's, each with its flag or variable."""
         return {name: value.source for name, value in self._values.items() if not value.file}
 
     def contradicts_file(self, name: str) -> bool:
@@ -127,14 +130,14 @@ class Given:
 def _read_values(
     flags: Mapping[str, Any], only_in_file: Collection[str], edited: ConfigFile | None
 ) -> tuple[dict[str, Value], ConfigFile | None]:
-    """Takes click's values: None for a flag that was left out, or () if it is repeatable."""
     values = {}
     for name, given in flags.items():
         if given not in (None, ()):
             values[name] = Value(given, flag(name))
         elif text := os.environ.get(variable(name), "").strip():  # a blank one is unset
             values[name] = Value(_items(name, text) if given == () else text, variable(name))
-    if not ((config := values.get("config")) and config.raw):
+    config = values.get("config")
+    if not (config and config.raw):
         return values, None
 
     file = edited or parse_config(Path(config.raw), read_bytes(Path(config.raw)))
@@ -156,7 +159,7 @@ def _items(name: str, text: str) -> list[Any]:
 
 
 def _warn_of_misspellings(known: list[str]) -> None:
-    """Other unknown variables pass in silence: they may be for another command, or Kubernetes'."""
+    """Warns only of near misses, since other commands and Kubernetes set `LIMPET_*` names too."""
     for name in os.environ:
         is_unknown = name.startswith(PREFIX) and name not in known
         if is_unknown and (close := difflib.get_close_matches(name, known, n=1, cutoff=0.9)):

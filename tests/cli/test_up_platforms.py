@@ -1,6 +1,10 @@
 """What `limpet up` would start, for a given build and version of vLLM."""
 
+from functools import partial
+
 import pytest
+
+from limpet.tools.up.devices import physical_cores
 
 VLLM = "org/model --backend vllm"
 
@@ -35,7 +39,9 @@ def two_sockets(tmp_path, monkeypatch, stand_in_vllm, install_vllm):
         (folder / f"node{cpu % 8 // 4}").mkdir(parents=True)
         (folder / "topology").mkdir()
         (folder / "topology/thread_siblings_list").write_text(f"{cpu % 8},{cpu % 8 + 8}\n")
-    monkeypatch.setattr("limpet.tools.up.devices._TOPOLOGY", tmp_path)
+    monkeypatch.setattr(
+        "limpet.tools.up.vllm.devices.physical_cores", partial(physical_cores, tmp_path)
+    )
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(16)), raising=False)
     install_vllm("0.32.0+cpu", FLAGS_OF_0_32)
 

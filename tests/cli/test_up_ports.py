@@ -59,9 +59,8 @@ def pid_at(port):
 
 
 @pytest.mark.parametrize("hand_over", [True, False])
-def test_the_port_is_held_before_during_and_between_runs(tmp_path, monkeypatch, hand_over):
+def test_the_port_is_held_before_during_and_between_runs(tmp_path, hand_over):
     os.mkfifo(gate := tmp_path / "gate")
-    monkeypatch.setattr("limpet.tools.up.child._FIRST_PAUSE", 0)
     between_runs = []
 
     def has_started():  # asked after each exit, before the next start

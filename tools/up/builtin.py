@@ -1,4 +1,4 @@
-"""Engines that are `limpet engine` processes."""
+"""Plans the engines of the built-in backend, which are `limpet engine` processes."""
 
 import json
 import sys
@@ -10,19 +10,24 @@ from limpet.engine.settings import EngineSettings
 from limpet.tools.errors import CommandError
 from limpet.tools.sources import Given, variable
 
-from .child import Child, Places
+from .child import Child
 from .devices import share_out
-from .ports import CAN_HAND_OVER, Reservation
+from .ports import CAN_HAND_OVER, EnginePorts, Reservation
 
-# Under `up`, these flags are the router's.
+# Under `up`, these settings belong to the router, so the user's values do not reach the engines.
 SET_BY_UP = ("host", "port", "api_key", "allowed_origins")
 # This flag of `limpet engine` takes a bound socket, in place of --host and --port.
 SOCKET_FLAG = "--socket-fd"
 
 
 def builtin_engines(
-    given: Given, count: int | None, inherited: Mapping[str, str], key: str | None, places: Places
+    given: Given,
+    count: int | None,
+    inherited: Mapping[str, str],
+    key: str | None,
+    ports: EnginePorts,
 ) -> list[Child]:
+    """Returns the processes to start, after downloading the model once for all of them."""
     settings = given.parse(EngineSettings)
     require_engine_extra()
     _download(settings.model)
@@ -30,11 +35,12 @@ def builtin_engines(
     environment = {**inherited, **given.as_variables(passed_on)}
     if key:
         environment[variable("api_key")] = json.dumps([key])
-    dealt = places.deal(share_out(settings.device, count), hand_over=CAN_HAND_OVER)
-    return [
-        Child(name, reservation.port, _command(reservation), environment, share, reservation)
-        for name, reservation, share in dealt
-    ]
+    children = []
+    for number, share in enumerate(share_out(settings.device, count)):
+        name, reservation = ports.reserve(number, hand_over=CAN_HAND_OVER)
+        command = _command(reservation)
+        children.append(Child(name, reservation.port, command, environment, share, reservation))
+    return children
 
 
 def require_engine_extra() -> None:

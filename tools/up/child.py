@@ -1,4 +1,4 @@
-"""One engine process, kept alive."""
+"""Runs one engine's process, shows its output, and restarts it when it exits."""
 
 import asyncio
 import logging
@@ -7,12 +7,13 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import BinaryIO
 
+from limpet.router.config.address import EngineAddress
 from limpet.router.fleet.supervisor import supervise
 from limpet.tools.errors import CommandError
 
@@ -23,18 +24,19 @@ from .root_cause import root_cause, without_colours
 
 log = logging.getLogger(__name__)
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
-_STABLE_AFTER = 60.0
-_STOP_GRACE = 20.0  # the router has drained by then, so this is only for letting go of the device
-_LINES_KEPT = 2000  # several times the tracebacks of one failure
+_FIRST_BACKOFF = 1.0
+_MAX_BACKOFF = 30.0
+_STABLE_AFTER = 60.0  # seconds of uptime after which the back-off starts afresh
+_STOP_GRACE = 20.0  # The router has drained by then, so an engine only has to free its device.
+_LINES_KEPT = 2000  # This is several times what the tracebacks of one failure take.
 
 
 class Exited(CommandError):
     """An engine's process has ended, and will not be started again."""
 
-    def __init__(self, name: str, ending: str, last_words: str) -> None:
-        super().__init__(f"{name} {ending} while starting: {last_words}")
-        self.after_start = f"{name} {ending} soon after it started: {last_words}"
+    def __init__(self, name: str, ending: str, cause: str) -> None:
+        super().__init__(f"{name} {ending} while starting: {cause}")
+        self.after_start = f"{name} {ending} soon after it started: {cause}"
 
 
 @dataclass
@@ -46,35 +48,40 @@ class Child:
     command: Sequence[str]
     environment: Mapping[str, str] = field(repr=False)  # it may hold keys
     share: Share
-    reservation: Reservation | None = None  # of `port`
-    key: str | None = field(default=None, repr=False)  # that the router is to send it
-    _last_words: str = field(default="", compare=False)
+    reservation: Reservation | None = None  # holds `port` between runs
+    key: str | None = field(default=None, repr=False)  # the API key that the router must send
 
     @property
     def url(self) -> str:
         return f"http://{LOOPBACK}:{self.port}"
 
+    @property
+    def address(self) -> EngineAddress:
+        fields = {"url": self.url, "name": self.name, "api_key": self.key}
+        return EngineAddress.model_validate(fields)
+
     async def keep_running(self, has_started: Callable[[], bool]) -> None:
-        """Restarts it with back-off until cancelled. Raises Exited unless it `has_started`."""
-        pause = _FIRST_PAUSE
+        """Runs the process, and restarts it with back-off, until this call is cancelled.
+
+        If the process exits while `has_started` returns False, this raises Exited instead.
+        """
+        backoff = _FIRST_BACKOFF
         while True:
             began = time.monotonic()
             printed: deque[str] = deque(maxlen=_LINES_KEPT)
             try:
                 ending = _describe(await self._run_once(printed))
-                self._last_words = root_cause(printed)
+                cause = root_cause(printed)
             except OSError as error:  # such as no memory for a fork
-                ending, self._last_words = (
-                    f"failed ({error.strerror})",
-                    f"cannot run {self.command[0]}",
-                )
+                ending = f"failed ({error.strerror})"
+                cause = f"cannot run {self.command[0]}"
             if not has_started():
-                raise Exited(self.name, ending, self._last_words)
+                raise Exited(self.name, ending, cause)
             if time.monotonic() - began > _STABLE_AFTER:
-                pause = _FIRST_PAUSE
-            log.warning("%s %s; restarting it in %g s", self.name, ending, pause)
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+                backoff = _FIRST_BACKOFF
+            log.warning("%s %s; restarting it in %g s", self.name, ending, backoff)
+            await asyncio.sleep(backoff)
+            backoff = min(2 * backoff, _MAX_BACKOFF)
 
     async def _run_once(self, printed: deque[str]) -> int:
         async with _pipe() as (reader, write_end):
@@ -111,17 +118,20 @@ class Child:
         while not reader.at_eof():
             with suppress(ValueError):  # a line past the reader's limit is dropped
                 # A progress bar redraws itself after each \r, so only its last state is shown.
-                if line := (await reader.readline()).rstrip().rpartition(b"\r")[2]:
-                    printed.append(text := line.decode(errors="replace"))
-                    with suppress(OSError):  # if the reading stopped, the engine would block
+                line = (await reader.readline()).rstrip().rpartition(b"\r")[2]
+                if line:
+                    text = line.decode(errors="replace")
+                    printed.append(text)
+                    # Reading must go on even if stderr fails, or the engine would block.
+                    with suppress(OSError):
                         _show(f"[{self.name}] {text}")
 
 
 @asynccontextmanager
 async def _pipe() -> AsyncIterator[tuple[asyncio.StreamReader, BinaryIO]]:
-    """A pipe for a child's output.
+    """Opens a pipe for a child's output.
 
-    With asyncio's own, `wait()` does not return while an orphaned worker holds the pipe open.
+    With asyncio's own pipes, `wait()` does not return while an orphaned worker holds one open.
     """
     reader = asyncio.StreamReader(limit=2**20)
     read_end, write_end = os.pipe()
@@ -131,25 +141,6 @@ async def _pipe() -> AsyncIterator[tuple[asyncio.StreamReader, BinaryIO]]:
         )
         with closing(transport):
             yield reader, writer
-
-
-class Places:
-    """Gives each engine a name, and a port that stays its own until `close`."""
-
-    def __init__(self) -> None:
-        self._reservations: dict[str, Reservation] = {}
-
-    def deal(
-        self, shares: Sequence[Share], *, hand_over: bool
-    ) -> Iterator[tuple[str, Reservation, Share]]:
-        for number, share in enumerate(shares):
-            if (name := f"engine-{number}") not in self._reservations:
-                self._reservations[name] = Reservation(hand_over=hand_over)
-            yield name, self._reservations[name], share
-
-    def close(self) -> None:
-        for reservation in self._reservations.values():
-            reservation.close()
 
 
 def _show(line: str) -> None:
@@ -165,7 +156,7 @@ async def _stop(process: asyncio.subprocess.Process) -> None:
             await asyncio.wait_for(process.wait(), _STOP_GRACE)
     finally:
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)  # its workers too, or they keep the GPU
+            os.killpg(process.pid, signal.SIGKILL)  # Workers left alive would keep the GPU.
     await process.wait()
 
 

@@ -11,7 +11,6 @@ from limpet.tools.cores import usable_cores
 from limpet.tools.errors import CommandError
 
 CPU_ENGINES = 2
-_TOPOLOGY = Path("/sys/devices/system/cpu")
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Share:
 
     gpus: tuple[str, ...] = ()
     cores: tuple[int, ...] = ()
-    variables: Mapping[str, str] = field(default_factory=dict, hash=False)  # its platform's own
+    variables: Mapping[str, str] = field(default_factory=dict, hash=False)  # for ROCm or a CPU
 
     def environment(self) -> dict[str, str]:
         if self.gpus:
@@ -30,7 +29,7 @@ class Share:
 
     @property
     def cores_needed(self) -> int:
-        """On GPUs, one for each card, one for the engine's own loop and one for its API server."""
+        """An engine on GPUs needs a core for each card, one for its loop and one for its API."""
         return len(self.gpus) + 2 if self.gpus else len(self.cores or usable_cores())
 
     def __str__(self) -> str:
@@ -48,13 +47,13 @@ class Core:
 
 
 def listed_in(variable: str) -> list[str]:
-    """The devices in a value such as `0,2`. A negative number ends the list."""
+    """Returns the devices in a value such as `0,2`. A negative number ends the list."""
     names = (name.strip() for name in variable.split(","))
     return list(takewhile(lambda name: name and not name.startswith("-"), names))
 
 
 def visible_gpus() -> list[str]:
-    """Asks without loading CUDA, which would take memory on every card."""
+    """Lists the NVIDIA GPUs without loading CUDA, which would take memory on every card."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return listed_in(listed)
     try:
@@ -65,22 +64,24 @@ def visible_gpus() -> list[str]:
 
 
 def share_out(device: str, engines: int | None) -> list[Share]:
+    """Returns a share for each built-in engine. Several engines may get the same GPU."""
     if device in ("auto", "cuda") and (gpus := visible_gpus()):
         return [Share(gpus=(gpus[n % len(gpus)],)) for n in range(engines or len(gpus))]
     if device not in ("auto", "cpu"):
         return [Share()] * (engines or 1)
-    count, cores = engines or CPU_ENGINES, usable_cores()
+    count = engines or CPU_ENGINES
+    cores = usable_cores()
     return [Share(cores=tuple(cores[n % len(cores) :: count])) for n in range(count)]
 
 
 def whole_gpus(engines: int | None, each: int) -> list[Share]:
-    """For engines that cannot share an NVIDIA GPU."""
+    """Gives every engine `each` NVIDIA GPUs of its own."""
     source = "CUDA_VISIBLE_DEVICES" if "CUDA_VISIBLE_DEVICES" in os.environ else "nvidia-smi"
     return deal_gpus(visible_gpus(), source, engines, each)
 
 
 def deal_gpus(gpus: list[str], source: str, engines: int | None, each: int) -> list[Share]:
-    """By default, makes as many shares as fit. `source` says what listed the GPUs."""
+    """Makes as many shares as fit, unless `engines` is given. `source` is named in the error."""
     count = engines or max(1, len(gpus) // each)
     if count * each > len(gpus):
         raise CommandError(
@@ -90,11 +91,11 @@ def deal_gpus(gpus: list[str], source: str, engines: int | None, each: int) -> l
     return [Share(gpus=tuple(gpus[n * each : (n + 1) * each])) for n in range(count)]
 
 
-def physical_cores() -> list[Core]:
-    """In order of NUMA node. Where the system tells nothing, each CPU is a core on node 0."""
+def physical_cores(topology: Path = Path("/sys/devices/system/cpu")) -> list[Core]:
+    """Returns the usable cores by NUMA node. With no topology, each CPU is a core on node 0."""
     cpus_of: dict[tuple[int, str], list[int]] = {}
     for cpu in usable_cores():
-        folder = _TOPOLOGY / f"cpu{cpu}"
+        folder = topology / f"cpu{cpu}"
         node = next((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), 0)
         siblings = folder / "topology/thread_siblings_list"
         core = siblings.read_text() if siblings.exists() else str(cpu)

@@ -17,9 +17,20 @@ from limpet.router.config.settings import FLAGLESS, RouterSettings
 from limpet.tools.sources import Given, flag
 
 from .builtin import SET_BY_UP, builtin_engines
-from .child import Child, Places
+from .child import Child
 from .flags import CommandLine, Flag, read_flags
+from .ports import EnginePorts
 from .vllm.backend import vllm_engines
+
+Models = tuple[str, ...]  # every name under which one model is served
+
+VLLM_ARGS = "vllm_args"
+ONLY_IN_FILE = ("clients", "aliases", VLLM_ARGS)
+# An edit of any of these settings restarts the engines.
+ENGINE_NAMES = frozenset(
+    {*EngineSettings.model_fields, "engines", "engine_api_key", VLLM_ARGS}.difference(SET_BY_UP)
+)
+ROUTER_OPTIONS = RouterSettings.model_fields.keys() - FLAGLESS
 
 
 class UpSettings(BaseModel):
@@ -37,15 +48,9 @@ class UpSettings(BaseModel):
     )
 
 
-VLLM_ARGS = "vllm_args"
-ONLY_IN_FILE = ("clients", "aliases", VLLM_ARGS)
-# The settings whose edits restart engines.
-ENGINE_NAMES = frozenset(
-    {*EngineSettings.model_fields, "engines", "engine_api_key", VLLM_ARGS}.difference(SET_BY_UP)
-)
-ROUTER_OPTIONS = RouterSettings.model_fields.keys() - FLAGLESS
 _OWN_FLAGS = {*map(flag, [*UpSettings.model_fields, *ROUTER_OPTIONS, "model"])}
-# `up` has no --engine, and --log-level is a flag of vLLM's as well.
+# Limpet's flags are kept from vLLM, with two exceptions. vLLM has --log-level too, and --engine is
+# not a flag of `up`, so it is refused later with a message of its own.
 _NOT_FOR_VLLM = _OWN_FLAGS - {"--engine", "--log-level"}
 
 
@@ -54,12 +59,12 @@ class Plan:
     """The engines, by name, and the names of the model that they serve."""
 
     children: Mapping[str, Child]
-    models: tuple[str, ...]
+    models: Models
 
 
 @dataclass(frozen=True)
 class Override:
-    """A setting as the config file has it, and the source that beats it."""
+    """A setting as the config file has it, and the flag or variable that overrides it."""
 
     name: str
     written: str = field(repr=False)  # it may be a key
@@ -68,7 +73,7 @@ class Override:
 
 @dataclass(frozen=True)
 class Planner:
-    """Holds what no edit can change. Its methods raise a CommandError for bad settings."""
+    """Makes plans. Its fields are what no edit can change. A bad setting raises SettingsError."""
 
     flags: Mapping[str, Any] = field(repr=False)
     line: CommandLine = field(repr=False)
@@ -76,13 +81,13 @@ class Planner:
     router: RouterSettings
     inherited: Mapping[str, str] = field(repr=False)
     random_key: str | None = field(repr=False)  # for the engines, unless the operator gives one
-    places: Places
+    ports: EnginePorts
 
     def read(self, file: ConfigFile) -> Given:
         return Given(self.flags, ONLY_IN_FILE, file)
 
     def overridden(self, file: ConfigFile | None) -> set[Override]:
-        """The file's settings for engines that a flag or a variable contradicts."""
+        """Returns the file's settings for engines that a flag or a variable contradicts."""
         if file is None:
             return set()
         given = self.read(file)
@@ -91,7 +96,7 @@ class Planner:
             for name in ENGINE_NAMES
             if given.contradicts_file(name)
         }
-        with suppress(SettingsError):  # `plan` reports it
+        with suppress(SettingsError):  # `plan` reports a malformed list
             on_line = {each.name: each.values for each in self.line.flags}
             for each in _vllm_args(file):
                 if on_line.get(each.name, each.values) != each.values:
@@ -104,42 +109,44 @@ class Planner:
         return chosen.get_secret_value() if chosen else self.random_key
 
     def plan(self, given: Given) -> Plan:
-        """It may take minutes, to download a model."""
-        count, in_file = given.parse(UpSettings).engines, _vllm_args(given.file)
+        """Returns the engines that these settings ask for. Downloading a model may take minutes."""
+        count = given.parse(UpSettings).engines
+        in_file = _vllm_args(given.file)
         key = self.engine_key(given)
         if self.backend == "vllm":
             on_line = [each for each in self.line.flags if each.name not in _NOT_FOR_VLLM]
-            unbeaten = [each for each in in_file if all(o.name != each.name for o in on_line)]
+            kept = [each for each in in_file if all(o.name != each.name for o in on_line)]
             children = vllm_engines(
                 given,
-                [*unbeaten, *on_line],
+                [*kept, *on_line],
                 _NOT_FOR_VLLM,
                 count,
                 self.inherited,
                 key,
                 self.router,
-                self.places,
+                self.ports,
             )
         else:
             known = map(flag, self.flags.keys() - {"speed"})  # a hidden flag is never suggested
             _refuse_unknown([*self.line.unknown, *in_file], known)
-            children = builtin_engines(given, count, self.inherited, key, self.places)
+            children = builtin_engines(given, count, self.inherited, key, self.ports)
         by_name = {child.name: replace(child, key=key) for child in children}
         return Plan(by_name, served_names(given))
 
 
-def served_names(given: Given) -> tuple[str, ...]:
+def served_names(given: Given) -> Models:
     return tuple(given.parse(EngineSettings, only=["model", "served_model_name"]).served_names)
 
 
 def _vllm_args(file: ConfigFile | None) -> list[Flag]:
-    """One text as a shell would split it, or a list of words and of flags with their values."""
-    if not file or (written := file.values.get(VLLM_ARGS)) is None:
+    """Reads `vllm_args`, which is a shell-style text, or a list of flags and words."""
+    if not file or file.values.get(VLLM_ARGS) is None:
         return []
 
     def refuse(cause: str) -> SettingsError:
         return SettingsError(str(file.fault((VLLM_ARGS,), f"{VLLM_ARGS}: {cause}")))
 
+    written = file.values[VLLM_ARGS]
     try:
         if isinstance(written, str):
             words = shlex.split(written.replace("\\\n", " "))
@@ -147,7 +154,8 @@ def _vllm_args(file: ConfigFile | None) -> list[Flag]:
             words = [word for item in written for word in _words_of(item)]
     except ValueError as error:
         raise refuse(str(error)) from None
-    for each in (flags := list(read_flags(words))):
+    flags = list(read_flags(words))
+    for each in flags:
         if each.name == "--model":
             raise refuse("expected flags, such as [--max-num-seqs, 8]")
         # The router must know the model's names before an engine does.
@@ -159,7 +167,8 @@ def _vllm_args(file: ConfigFile | None) -> list[Flag]:
 def _words_of(item: object) -> list[str]:
     if not isinstance(item, str):
         raise ValueError("each item must be text, so put JSON in quotes")
-    if not (found := re.fullmatch(r"(--?[A-Za-z][^\s=]*)\s+(.+)", item.strip(), re.DOTALL)):
+    found = re.fullmatch(r"(--?[A-Za-z][^\s=]*)\s+(.+)", item.strip(), re.DOTALL)
+    if not found:
         return [item]
     return [found[1], found[2]] if found[2].startswith(("{", "[")) else shlex.split(item)
 

@@ -20,7 +20,7 @@ CAN_HAND_OVER = sys.platform == "linux"
 class Reservation:
     """One engine's port. With `hand_over`, the engine listens on this very socket.
 
-    Otherwise it binds a socket of its own with SO_REUSEADDR, as vLLM does.
+    Otherwise the engine binds a socket of its own with SO_REUSEADDR, as vLLM does.
     """
 
     def __init__(self, *, hand_over: bool) -> None:
@@ -46,6 +46,24 @@ class Reservation:
 
     def close(self) -> None:
         self._socket.close()
+
+
+class EnginePorts:
+    """Names the engines, and keeps the same port for each name until `close`."""
+
+    def __init__(self) -> None:
+        self._reservations: dict[str, Reservation] = {}
+
+    def reserve(self, number: int, *, hand_over: bool) -> tuple[str, Reservation]:
+        """Returns the name and the port of the engine with this number."""
+        name = f"engine-{number}"
+        if name not in self._reservations:
+            self._reservations[name] = Reservation(hand_over=hand_over)
+        return name, self._reservations[name]
+
+    def close(self) -> None:
+        for reservation in self._reservations.values():
+            reservation.close()
 
 
 def _bind_free_port(host: str) -> socket.socket:

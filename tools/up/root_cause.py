@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-# As in `(EngineCore pid=7) ERROR 05-04 12:00:00 [core.py:90] text`. Each prefix may be absent.
+# This matches `(EngineCore pid=7) ERROR 05-04 12:00:00 [core.py:90] text`. Prefixes are optional.
 _LINE = re.compile(
     r"(?:\((?P<process>[^()]+ pid=\d+)\) ?)?"
     r"(?:(?P<level>[A-Z]+) [\d-]+ [\d:.]+ (?P<place>\[\S+\]) ?)?"
@@ -13,7 +13,7 @@ _LINE = re.compile(
 _ESCAPE_CODE = re.compile(r"\x1b\[[;?0-9]*[a-zA-Z]")
 _TRACEBACK = "Traceback (most recent call last):"
 _REFUSAL = re.compile(r"limpet: |vllm( serve)?: error: ")
-# What Python and torch print after an exception's message, which may have several lines.
+# An exception's message may have several lines. These lines of Python and torch mark its end.
 _AFTER_MESSAGE = re.compile(
     r"During handling|The above exception|Exception ignored|Process \S+:"
     r"|\[(rank|W)\d|\S+ \w+Warning: "
@@ -32,7 +32,7 @@ class _Error:
 
 
 def root_cause(output: Sequence[str]) -> str:
-    """The last error that has something to say, or else the last line."""
+    """Returns the last error that gives a cause, or else the last line of the output."""
     errors = ["\n".join(error.message[:_MOST_LINES]) for error in _errors(output) if error.message]
     causes = [error for error in errors if not _POINTER.search(error)]
     return (causes or output or ["it printed nothing"])[-1].removeprefix("limpet: ")
@@ -43,7 +43,10 @@ def without_colours(line: str) -> str:
 
 
 def _errors(output: Sequence[str]) -> list[_Error]:
-    """Leaves out warnings and errors in destructors. Each process's lines are read apart."""
+    """Returns the errors in the output, except those logged as warnings or raised in destructors.
+
+    The lines of several processes may be interleaved, so each process is followed separately.
+    """
     errors: list[_Error] = []
     reading: dict[str | None, _Error] = {}
     previous: dict[str | None, str] = {}

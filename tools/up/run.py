@@ -6,6 +6,7 @@ import re
 import secrets
 import signal
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,13 +22,16 @@ from limpet.tools.cores import default_workers
 from limpet.tools.serving import running_router, stop_signal
 from limpet.tools.sources import PREFIX, Given
 
-from .child import Places
+from .aliases import Aliases
+from .edits import Edits
 from .flags import CommandLine
 from .plan import ROUTER_OPTIONS, VLLM_ARGS, Plan, Planner
-from .rollout import Rollout, address_of
+from .ports import EnginePorts
+from .rollout import Rollout
 from .vllm.backend import KEY_VARIABLE
 
-# A key may be as plain as `1`, so only a variable with such a name is taken for a copy of one.
+# A key may be as plain as `1`. So a variable with the same value counts as a copy of the key only
+# if its name suggests a secret.
 _NAMES_A_SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 
 
@@ -43,7 +47,7 @@ class Setup:
 
 
 def prepare(
-    given: Given, line: CommandLine, backend: str, settings: RouterSettings, places: Places
+    given: Given, line: CommandLine, backend: str, settings: RouterSettings, ports: EnginePorts
 ) -> Setup:
     """Plans the engines, and points the router's settings at them. This may download a model."""
     named = read_named_keys(settings, given.file)
@@ -54,7 +58,7 @@ def prepare(
     # If the engines had no key, a client could avoid the router's by calling their ports directly.
     random_key = secrets.token_urlsafe(32) if needs_key or settings.engine_api_key else None
     inherited = _inherited_variables(own_keys, named or {}, given.file)
-    planner = Planner(given.flags, line, backend, settings, inherited, random_key, places)
+    planner = Planner(given.flags, line, backend, settings, inherited, random_key, ports)
     plan = planner.plan(given)
     key = planner.engine_key(given)
     if backend == "vllm" and not key and inherited.get(KEY_VARIABLE):
@@ -64,7 +68,7 @@ def prepare(
     engines_cores = sum(child.share.cores_needed for child in children)
     settings = settings.model_copy(
         update={
-            "engine": list(map(address_of, children)),
+            "engine": [child.address for child in children],
             "workers": settings.workers or default_workers(engines_cores),
             "engine_api_key": SecretStr(key) if key else None,
             # The router must ignore `engines` too, since here that is a count and not a list.
@@ -95,33 +99,40 @@ async def serve(
         greet(router, setup)
 
     stop = stop_signal()
-    rollout = Rollout(setup.planner, setup.plan, setup.file)
-    running: asyncio.Task[None] | None = None
-    try:
-        async with running_router(setup.router, await_all=True, follower=rollout) as router:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, router.changeover.confirm)
-            # This task is not supervised, because an engine that cannot start must end the command.
-            running = asyncio.create_task(rollout.run(router, partial(confirm_command, router)))
-            stopping = asyncio.create_task(stop.wait())
-            greeting = supervise("greeting", greet_when_ready)
-            await asyncio.wait([running, stopping], return_when=asyncio.FIRST_COMPLETED)
-            greeting.cancel()
-            stopping.cancel()
-            if running.done():
-                running.result()
-            rollout.wind_down()
-    finally:
-        # The engines stop last, since the router needs them until it has drained.
-        if running:
-            running.cancel()
-            await asyncio.gather(running, return_exceptions=True)
-        await rollout.stop()
+    aliases = Aliases(setup.plan.models)
+    edits = Edits(setup.planner, aliases, setup.file)
+    # The engines stop last, since the router needs them until it has drained.
+    async with (
+        AsyncExitStack() as after_drain,
+        running_router(setup.router, await_all=True, follower=edits) as router,
+    ):
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, router.changeover.confirm)
+        rollout = Rollout(router, setup.planner, setup.plan, edits, aliases, confirm_command)
+        after_drain.push_async_callback(rollout.stop_engines)
+        # This task is not supervised, because an engine that cannot start must end the command.
+        running = asyncio.create_task(rollout.run())
+        publishing = supervise("aliases", partial(aliases.publish_edits, router.changeover))
+        after_drain.push_async_callback(_cancel, running, publishing)
+        stopping = asyncio.create_task(stop.wait())
+        greeting = supervise("greeting", greet_when_ready)
+        await asyncio.wait([running, stopping], return_when=asyncio.FIRST_COMPLETED)
+        greeting.cancel()
+        stopping.cancel()
+        if running.done():
+            running.result()
+        rollout.wind_down()
+
+
+async def _cancel(*tasks: asyncio.Task[None]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _inherited_variables(
     own_keys: set[SecretStr], named: NamedKeys, file: ConfigFile | None
 ) -> dict[str, str]:
-    """Leaves out Limpet's own, those that gave a key, and copies such as OPENAI_API_KEY."""
+    """Returns the engines' environment, which has no `LIMPET_*` variable and no router's key."""
     keys = {key.get_secret_value() for key in own_keys}
     holders = {client.api_key_env for client in named.values()}
     holders |= file.key_variables if file else set()

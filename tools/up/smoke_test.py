@@ -21,13 +21,14 @@ from limpet.tools.errors import CommandError
 _RETRY_AFTER = 0.2
 _PICTURE_SIDE = 224
 _NOT_IMPLEMENTED = 501
-_CHAT, _TEXT = "/v1/chat/completions", "Count to 20."
+_CHAT = "/v1/chat/completions"
+_TEXT = "Count to 20."
 
 
-async def smoke_test(engine: Engine, model: str, max_wait: float) -> None:
-    """Raises a CommandError if the engine fails or hangs on each plain request that it takes.
+async def smoke_test(engine: Engine, model: str, timeout: float) -> None:
+    """Raises a CommandError if the engine hangs, or fails a plain request and answers none.
 
-    A model may have no use for any of them, as one for speech has none. Its refusals then pass.
+    An engine that refuses all of them with a 4xx passes, since a model for speech would do so.
     """
     picture = {"type": "image_url", "image_url": {"url": new_picture(_PICTURE_SIDE)}}
     requests: dict[str, dict[str, Any]] = {
@@ -40,9 +41,9 @@ async def smoke_test(engine: Engine, model: str, max_wait: float) -> None:
         # A first picture is what most often runs an engine out of memory. A model for text refuses
         # it, sometimes with a 500, so all that counts is that the engine still answers afterwards.
         body = _chat([picture, {"type": "text", "text": _TEXT}])
-        await _ask(pool, engine, _CHAT, body | {"model": model}, max_wait)
+        await _ask(pool, engine, _CHAT, body | {"model": model}, timeout)
         for route, body in requests.items():
-            status, symptom = await _ask(pool, engine, route, body | {"model": model}, max_wait)
+            status, symptom = await _ask(pool, engine, route, body | {"model": model}, timeout)
             if status == OK and not symptom:
                 return
             if status == OK or (status >= FAILED and status != _NOT_IMPLEMENTED):
@@ -56,20 +57,20 @@ def _chat(content: object) -> dict[str, Any]:
 
 
 async def _ask(
-    pool: ConnectionPool, engine: Engine, route: str, body: dict[str, Any], max_wait: float
+    pool: ConnectionPool, engine: Engine, route: str, body: dict[str, Any], timeout: float
 ) -> tuple[int, Symptom | None]:
     """Asks again for as long as the engine is busy, out of reach or asleep."""
     headers = CIMultiDict({"Content-Type": "application/json", REQUEST_ID: PROBE_ID})
     request = Outgoing("POST", route, headers, [json.dumps(body).encode()])
-    deadline = time.monotonic() + max_wait
+    deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         if engine.state is not State.ASLEEP:
-            status, symptom = await try_out(pool, engine, request, max_wait)
+            status, symptom = await try_out(pool, engine, request, timeout)
             is_out_of_reach = status == FAILED and not symptom
             if not (status == BUSY or is_out_of_reach or symptom is Symptom.SILENCE):
                 return status, symptom
         # A trainer may put the fleet to sleep at any moment, which is no fault of the edit.
         if engine.state is State.ASLEEP:
-            deadline = time.monotonic() + max_wait
+            deadline = time.monotonic() + timeout
         await asyncio.sleep(_RETRY_AFTER)
-    raise CommandError(f"{engine.name} did not answer a request within {max_wait:g} s")
+    raise CommandError(f"{engine.name} did not answer a request within {timeout:g} s")

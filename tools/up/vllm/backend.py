@@ -1,4 +1,4 @@
-"""Engines that are stock `vllm serve` processes."""
+"""Works out the command and the environment of each `vllm serve` process."""
 
 import logging
 import shlex
@@ -11,19 +11,18 @@ from limpet.router.config.errors import SettingsError
 from limpet.router.config.settings import RouterSettings
 from limpet.tools.sources import Given, flag
 
-from ..child import Child, Places
+from ..child import Child
 from ..flags import Flag
-from ..ports import LOOPBACK
-from .defaults import default_flags
+from ..ports import LOOPBACK, EnginePorts
 from .devices import vllm_shares
-from .flags import read_vllm_flags
+from .flags import default_flags, read_vllm_flags
 from .install import find_vllm, inspect_vllm
 
 log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "VLLM_API_KEY"
 
-# The built-in engine's settings that vLLM has too, and its nearest flags to the others.
+# vLLM has flags of the same names as these settings of the built-in engine.
 _SHARED = (
     "dtype",
     "served_model_name",
@@ -32,6 +31,7 @@ _SHARED = (
     "mm_processor_kwargs",
     "limit_mm_per_prompt",
 )
+# vLLM lacks these settings, so the error names the nearest thing that it has.
 _BUILT_IN_ONLY = {
     "device": "CUDA_VISIBLE_DEVICES",
     "kv_cache_gb": "--kv-cache-memory-bytes",
@@ -39,26 +39,26 @@ _BUILT_IN_ONLY = {
     "mm_cache_gb": "--mm-processor-cache-gb",
     "allow_media_host": "--allowed-media-domains",
 }
-_PORTS_EACH = 100
+_PORTS_EACH = 100  # vLLM takes ports upwards from VLLM_PORT, so each engine gets a range
 
 
 def vllm_engines(
     given: Given,
     passed_on: list[Flag],
-    limpets: Collection[str],
+    own_flags: Collection[str],
     count: int | None,
     inherited: Mapping[str, str],
     key: str | None,
     router: RouterSettings,
-    places: Places,
+    ports: EnginePorts,
 ) -> list[Child]:
-    """`limpets` names Limpet's own flags, which vLLM must not get."""
+    """Returns the processes to start. `own_flags` are Limpet's flags, which vLLM must not get."""
     for name, nearest in _BUILT_IN_ONLY.items():
         if source := given.source(name):
             raise SettingsError(f"{source} is for the built-in engine; with vLLM, see {nearest}")
     if not key and is_placeholder(inherited.get(KEY_VARIABLE, "")):
         raise SettingsError(f"{KEY_VARIABLE}: {ADVICE}")
-    flags = read_vllm_flags([*_set_elsewhere(given, passed_on), *passed_on], limpets)
+    flags = read_vllm_flags([*_set_elsewhere(given, passed_on), *passed_on], own_flags)
     workers = flags.gpus_per_engine
     if not given.source("model"):
         raise SettingsError("name the model for vLLM, with --model or as the first argument")
@@ -73,11 +73,13 @@ def vllm_engines(
     command = [program, "serve", model, *added, *flags.arguments]
 
     keys = {KEY_VARIABLE: key, "HF_TOKEN": flags.hub_token}
-    common = _fit_to_inherit(inherited) | {name: value for name, value in keys.items() if value}
+    common = _inheritable(inherited) | {name: value for name, value in keys.items() if value}
     children = []
-    # vLLM takes no socket from its parent, so it binds beside the reservation.
-    for number, (name, reservation, share) in enumerate(places.deal(shares, hand_over=False)):
-        port, environment = reservation.port, common | _kept_apart(common, name, number)
+    for number, share in enumerate(shares):
+        # vLLM cannot inherit a socket, so it binds the reserved port itself.
+        name, reservation = ports.reserve(number, hand_over=False)
+        port = reservation.port
+        environment = common | _own_variables(common, name, number)
         own = [*flags.own_arguments(name, number, len(shares)), "--host", LOOPBACK, "--port"]
         children.append(
             Child(name, port, [*command, *own, str(port)], environment, share, reservation)
@@ -86,32 +88,32 @@ def vllm_engines(
 
 
 def _set_elsewhere(given: Given, on_the_line: list[Flag]) -> Iterator[Flag]:
-    """Settings from variables and the config file, as flags. Defaults are left to vLLM."""
+    """Yields a flag for each shared setting that a variable or the config file gives."""
     for name, value in given.values_for(EngineSettings).items():
         if name in _SHARED and all(other.name != flag(name) for other in on_the_line):
             yield Flag([flag(name), *map(str, value if isinstance(value, list) else [value])])
 
 
-def _fit_to_inherit(variables: Mapping[str, str]) -> dict[str, str]:
+def _inheritable(variables: Mapping[str, str]) -> dict[str, str]:
     if variables.get("VLLM_SERVER_DEV_MODE", "").strip(" 0"):
         log.warning(
             "VLLM_SERVER_DEV_MODE is set: any user of this machine can pause the engines, "
             "replace their weights and call their workers, with no key"
         )
-    # These would join the engines into one group again.
-    unfit = [name for name in variables if name.startswith("VLLM_DP_")]
-    for name in unfit:
+    # vLLM's data-parallel variables would join the independent engines into one group.
+    dropped = [name for name in variables if name.startswith("VLLM_DP_")]
+    for name in dropped:
         log.warning("Ignoring %s, since each engine is independent", name)
-    return {name: value for name, value in variables.items() if name not in unfit}
+    return {name: value for name, value in variables.items() if name not in dropped}
 
 
-def _kept_apart(variables: Mapping[str, str], engine: str, number: int) -> dict[str, str]:
-    """What would collide between servers that each believe they are alone on the machine."""
-    # vLLM files compiled code by rank, and every engine here is rank 0.
+def _own_variables(variables: Mapping[str, str], engine: str, number: int) -> dict[str, str]:
+    """Returns the variables that must differ between servers that share a machine."""
+    # vLLM stores compiled code in a folder for each rank, and every engine here is rank 0.
     caches = Path(variables.get("XDG_CACHE_HOME") or "~/.cache")
     root = Path(variables.get("VLLM_CACHE_ROOT") or caches / "vllm").expanduser()
     own = {"VLLM_CACHE_ROOT": str(root / engine)}
-    # Unless these two are set, vLLM picks a free port and a unique name by itself.
+    # If the next two variables are unset, vLLM picks a free port and a unique name by itself.
     if first_port := variables.get("VLLM_PORT"):
         if not first_port.isdecimal():
             raise SettingsError("VLLM_PORT: must be a port number, or unset")

@@ -1,16 +1,24 @@
-"""Decides what each flag means for independent `vllm serve` processes. Written for vLLM 0.36."""
+"""Decides the flags of each `vllm serve`. It is written for vLLM 0.36.
+
+The user's flags are passed on, except those that cannot work for independent servers. Limpet then
+adds flags where vLLM's defaults do not suit a fleet.
+"""
 
 import json
 import logging
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from limpet.router.config.errors import SettingsError
+from limpet.router.config.settings import RouterSettings
 
+from ..devices import Share
 from ..flags import Flag
+from .devices import cpu_memory_fraction
+from .install import VllmInstall
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +51,16 @@ _HUB_TOKEN = "--hf-token"
 _BY_GPU = ("--numa-bind-nodes", "--numa-bind-cpus")  # lists, with an item for each GPU
 _SHARED_MEMORY = "--mm-shm-cache-buffer-name"
 
-# Limpet has defaults for the first six, which give way to the user's use of any of these.
-SHUTDOWN_TIMEOUT = "--shutdown-timeout"
-UNLOGGED_PATHS = "--disable-access-log-for-endpoints"
-CACHED_TOKENS = "--enable-prompt-tokens-details"
-ENCODER_CACHE = "--encoder-cache-size"
-SCHEDULING_POLICY = "--scheduling-policy"
-MEMORY_FRACTION = "--gpu-memory-utilization"
-OTHER_MEMORY_SIZES = ("--device-memory-utilization", "--kv-cache-memory-bytes")
-NO_CACHED_TOKENS = "--no-enable-prompt-tokens-details"
-STEP_TOKENS = "--max-num-batched-tokens"
+# Limpet gives defaults for the first six flags. The last three can make a default unnecessary.
+_SHUTDOWN_TIMEOUT = "--shutdown-timeout"
+_UNLOGGED_PATHS = "--disable-access-log-for-endpoints"
+_CACHED_TOKENS = "--enable-prompt-tokens-details"
+_ENCODER_CACHE = "--encoder-cache-size"
+_SCHEDULING_POLICY = "--scheduling-policy"
+_MEMORY_FRACTION = "--gpu-memory-utilization"
+_OTHER_MEMORY_SIZES = ("--device-memory-utilization", "--kv-cache-memory-bytes")
+_NO_CACHED_TOKENS = "--no-enable-prompt-tokens-details"
+_STEP_TOKENS = "--max-num-batched-tokens"
 
 _KEEP_WHOLE = "to keep one server whole, start it yourself and use limpet route"
 _INDEPENDENT = f"each engine is an independent server on this machine; {_KEEP_WHOLE}"
@@ -74,9 +82,14 @@ _READ_HERE = {
     *_NO_PREFIX_CACHE,
     *_REFUSED,
     *(_PROCESSOR_CACHE, _EXECUTOR, _MEDIA_LIMITS, _HUB_TOKEN, _SHARED_MEMORY, *_BY_GPU),
-    *(SHUTDOWN_TIMEOUT, UNLOGGED_PATHS, ENCODER_CACHE, MEMORY_FRACTION, STEP_TOKENS),
-    *(CACHED_TOKENS, NO_CACHED_TOKENS, SCHEDULING_POLICY, *OTHER_MEMORY_SIZES),
+    *(_SHUTDOWN_TIMEOUT, _UNLOGGED_PATHS, _ENCODER_CACHE, _MEMORY_FRACTION, _STEP_TOKENS),
+    *(_CACHED_TOKENS, _NO_CACHED_TOKENS, _SCHEDULING_POLICY, *_OTHER_MEMORY_SIZES),
 }
+
+
+# This is at least twice vLLM's default. The memory comes out of the KV cache, so more could keep a
+# model that barely fits from starting. At 32 KiB a token, as in Qwen3-VL-8B, it is already 1 GiB.
+_ENCODER_CACHE_TOKENS = 32_768
 
 
 @dataclass
@@ -92,7 +105,7 @@ class VllmFlags:
         return math.prod(_size(flag) for flag in map(self.last_given.get, _GPU_FACTORS) if flag)
 
     def own_arguments(self, engine: str, number: int, engines: int) -> Iterator[str]:
-        """One engine's part of the flags that would make several collide."""
+        """Yields one engine's own values for the flags that must differ between engines."""
         if flag := self.last_given.get(_SHARED_MEMORY):
             yield from (_SHARED_MEMORY, f"{''.join(flag.values)}-{engine}")
         each = self.gpus_per_engine
@@ -102,6 +115,7 @@ class VllmFlags:
             yield from (name, *items[number * each : (number + 1) * each])
 
     def warn_of_losses(self, engines: int) -> None:
+        """Warns of flags that are allowed but waste a cache or memory."""
         turned_off = [self.last_given.get(name) for name in _NO_PREFIX_CACHE]
         with suppress(KeyError, IndexError, ValueError):  # vLLM will name a bad value
             if float(self.last_given[_PROCESSOR_CACHE].values[0]) == 0:
@@ -112,11 +126,11 @@ class VllmFlags:
             log.warning("Despite %s, each engine holds every expert; %s", name, _KEEP_WHOLE)
 
 
-def read_vllm_flags(flags: Iterable[Flag], limpets: Collection[str]) -> VllmFlags:
-    """`limpets` names Limpet's own flags. An abbreviation of one must not reach vLLM."""
+def read_vllm_flags(flags: Iterable[Flag], own_flags: Collection[str]) -> VllmFlags:
+    """Raises SettingsError for a flag that cannot work, or that abbreviates one of `own_flags`."""
     result = VllmFlags()
     for flag in flags:
-        name = _full_name(flag, limpets)
+        name = _full_name(flag, own_flags)
         _check_allowed(name, flag)
         result.last_given[name] = flag
         if name == _HUB_TOKEN and flag.values:
@@ -130,12 +144,52 @@ def read_vllm_flags(flags: Iterable[Flag], limpets: Collection[str]) -> VllmFlag
     return result
 
 
-def _full_name(flag: Flag, limpets: Collection[str]) -> str:
-    """vLLM takes the start of a flag's name for the whole, and `-n2` for `-n 2`."""
+def default_flags(
+    vllm: VllmInstall,
+    flags: VllmFlags,
+    variables: Mapping[str, str],
+    shares: Sequence[Share],
+    router: RouterSettings,
+) -> list[str]:
+    """Returns the flags to add, without any that the user has set or that this vLLM lacks."""
+    defaults = {
+        _SHUTDOWN_TIMEOUT: str(math.ceil(router.shutdown_grace)),
+        _UNLOGGED_PATHS: f"{router.health_path},/v1/models,/metrics",
+        _SCHEDULING_POLICY: "priority",  # Equal priorities still go in order of arrival.
+    }
+    if _NO_CACHED_TOKENS not in flags.last_given:
+        defaults[_CACHED_TOKENS] = ""  # Without it, a reply's usage leaves out the cached tokens.
+    if not _may_have_larger_steps(flags):
+        defaults[_ENCODER_CACHE] = str(_ENCODER_CACHE_TOKENS)
+    if vllm.runs_on_cpu(variables) and not _has_memory_size(flags, variables):
+        defaults[_MEMORY_FRACTION] = f"{cpu_memory_fraction(shares, flags.gpus_per_engine):.2g}"
+    return [
+        f"{name}={value}" if value else name
+        for name, value in defaults.items()
+        if name not in flags.last_given and vllm.has_flag(name)
+    ]
+
+
+def _may_have_larger_steps(flags: VllmFlags) -> bool:
+    """Whether vLLM's default encoder cache, which holds one step's tokens, may exceed Limpet's."""
+    if not (flag := flags.last_given.get(_STEP_TOKENS)):
+        return False
+    tokens = "".join(flag.values)
+    return not tokens.isdecimal() or int(tokens) > _ENCODER_CACHE_TOKENS
+
+
+def _has_memory_size(flags: VllmFlags, variables: Mapping[str, str]) -> bool:
+    is_in_flags = any(name in flags.last_given for name in _OTHER_MEMORY_SIZES)
+    return is_in_flags or bool(variables.get("VLLM_CPU_KVCACHE_SPACE"))
+
+
+def _full_name(flag: Flag, own_flags: Collection[str]) -> str:
+    """Expands a flag's name as vLLM does, which accepts any unique prefix, and `-n2` for `-n 2`."""
     name = re.sub(r"^(-[nr])\d+$", r"\1", flag.name)
-    names = {*_READ_HERE, *_SHORT, *limpets, "--numa-bind"}  # the last is no abbreviation
+    # --numa-bind is a flag of its own, although it looks like the start of --numa-bind-nodes.
+    names = {*_READ_HERE, *_SHORT, *own_flags, "--numa-bind"}
     matches = [name] if name in names else [full for full in names if full.startswith(name)]
-    if len(matches) > 1 or any(full in limpets for full in matches):
+    if len(matches) > 1 or any(full in own_flags for full in matches):
         raise SettingsError(f"write {flag.spelling} in full: {' or '.join(sorted(matches))}")
     return _SHORT.get(matches[0], matches[0]) if matches else name
 

@@ -23,7 +23,7 @@ _DECLARES_FLAGS = ("engine/arg_utils.py", "entrypoints/**/cli_args.py")
 
 @dataclass(frozen=True)
 class VllmInstall:
-    """What stands behind a `vllm` command. The defaults describe one of which nothing is known."""
+    """The vLLM that a `vllm` command runs. The defaults mean that nothing is known about it."""
 
     folder: Path | None = None
     version: str = ""
@@ -31,7 +31,7 @@ class VllmInstall:
     amd_gpus: int = 0
 
     def runs_on_cpu(self, variables: Mapping[str, str]) -> bool:
-        """vLLM's own test, in its order."""
+        """Makes the same checks as vLLM does when it chooses its platform, in the same order."""
         if variables.get("VLLM_TARGET_DEVICE", "").lower() == "cpu":
             return True
         return not self.has_platform_plugin and ("cpu" in self.version or sys.platform == "darwin")

@@ -15,7 +15,7 @@ def _count_amd_gpus() -> int:
         amdsmi = import_module("amdsmi")
         amdsmi.amdsmi_init()
         return len(amdsmi.amdsmi_get_processor_handles())
-    except Exception:  # no library, no driver or no card: vLLM takes each for "not ROCm"
+    except Exception:  # vLLM also rules out ROCm if the library, driver or card is missing.
         return 0
 
 
