@@ -16,7 +16,7 @@ import uvloop
 from pydantic import AfterValidator, BaseModel, Field
 from yarl import URL
 
-from limpet.router.config.address import Key
+from limpet.router.config.key import Key
 from limpet.router.http.routes import LOAD_ADAPTER, UNLOAD_ADAPTER
 from limpet.tools.sources import Given
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from limpet.engine.errors import StartupError
 from limpet.engine.settings import EngineSettings
-from limpet.router.config.address import Key
+from limpet.router.config.key import Key
 from limpet.tools.sources import Given
 from limpet.tools.up.builtin import SOCKET_FLAG, require_engine_extra
 

@@ -1,4 +1,4 @@
-"""`limpet status`"""
+"""`limpet status` prints a running router's status as a summary and tables."""
 
 import json
 import sys
@@ -11,19 +11,18 @@ import click
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from limpet.router.telemetry.status_schema import (
+    EngineStatus,
+    HourlyChart,
+    PromptTokens,
+    RequestCounts,
+    RouterStatus,
+)
 from limpet.router.telemetry.verdict import counted, span
 from limpet.tools.sources import Given
 
 from .options import options_of
-from .router_status import (
-    EngineStatus,
-    History,
-    PromptTokens,
-    Requests,
-    RouterStatus,
-    Target,
-    fetch_status,
-)
+from .router_status import Target, fetch_status
 from .terminal import condition, plain, show, table
 
 _MODELS_SHOWN = 3
@@ -43,9 +42,9 @@ _BARS = "▁▂▃▄▅▆▇█"
 def status(as_json: bool, **flags: Any) -> None:
     """Show a running router's condition, engines, load, cache savings, decisions and clients."""
     target = Given(flags).parse(Target)
-    router, document = fetch_status(target)
+    router, body = fetch_status(target)
     if as_json:
-        click.echo(json.dumps(document, indent=2))
+        click.echo(json.dumps(json.loads(body), indent=2))
     else:
         fleet = (_engines, _waiting, _model_loads, _aliases)
         parts = (*fleet, _history, _caches, _uncached, _decisions, _usage)
@@ -84,7 +83,8 @@ def _outcomes(router: RouterStatus) -> str:
 
 
 def _savings(router: RouterStatus) -> str:
-    tokens, members = router.prompt_tokens, router.members
+    tokens = router.prompt_tokens
+    members = router.members
     reporting = sum(engine.prompt_tokens is not None for engine in members)
     share = f"{_share(tokens)} of {tokens.total:,}" if tokens.total else "-"
     engines = counted(len(members), "engine")
@@ -117,13 +117,14 @@ def _engines(router: RouterStatus) -> RenderableType:
     return Group(rows, *troubles)
 
 
-def _outcome_cells(requests: Requests) -> tuple[RenderableType, ...]:
+def _outcome_cells(requests: RequestCounts) -> tuple[RenderableType, ...]:
     failed = plain(_percent(requests.failed_share), "red" if requests.failed else "")
     return f"{requests.served:,}", failed, f"{requests.retried:,}"
 
 
 def _models(engine: EngineStatus) -> Text:
-    names, others = engine.models[:_MODELS_SHOWN], engine.models[_MODELS_SHOWN:]
+    names = engine.models[:_MODELS_SHOWN]
+    others = engine.models[_MODELS_SHOWN:]
     return plain(", ".join(names) + (f", {len(others)} more" if others else ""))
 
 
@@ -156,8 +157,8 @@ def _history(router: RouterStatus) -> RenderableType | None:
     return rows
 
 
-def _time_of_peak(history: History, values: Sequence[float]) -> str:
-    """The latest minute that reached it, in this machine's time zone."""
+def _time_of_peak(history: HourlyChart, values: Sequence[float]) -> str:
+    """Returns the latest minute with the highest value, in this machine's time zone."""
     if not any(values):
         return "-"
     ago = list(reversed(values)).index(max(values))
@@ -166,7 +167,7 @@ def _time_of_peak(history: History, values: Sequence[float]) -> str:
 
 
 def _bars(values: Sequence[float]) -> str:
-    """Only a zero gets the lowest bar."""
+    """Draws a bar for each value. Heights round up, so that only a zero gets the lowest bar."""
     bars = _BARS if (sys.stdout.encoding or "").lower().startswith("utf") else "_.:-=+*#"
     peak = max(values, default=0) or 1
     return "".join(bars[ceil(max(0, value) / peak * (len(bars) - 1))] for value in values)

@@ -7,7 +7,7 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from .router_status import EngineStatus
+from limpet.router.telemetry.status_schema import EngineStatus
 
 _COLOURS = {"up": "green", "down": "red", "ejected": "red"}
 _UNLIMITED_WIDTH = 10_000

@@ -1,4 +1,4 @@
-"""`limpet where`"""
+"""`limpet where` ranks a running router's engines for an image, with the router's own code."""
 
 import mmap
 import re
@@ -16,10 +16,11 @@ from limpet.router.media.hints import RoutingHints
 from limpet.router.placement.policy import Choice
 from limpet.router.placement.rendezvous import rank
 from limpet.router.placement.sticky import Sticky
+from limpet.router.telemetry.status_schema import EngineStatus
 from limpet.tools.sources import Given
 
 from .options import options_of
-from .router_status import EngineStatus, Target, fetch_status
+from .router_status import Target, fetch_status
 from .terminal import condition, plain, printable, show, table
 
 _URL = re.compile(r"data:|[a-z][a-z0-9+.-]*://", re.IGNORECASE)
@@ -83,7 +84,7 @@ def _engines_for(model: str | None, engines: list[EngineStatus]) -> Sequence[Eng
     elif (serving := index.get(model)) is not None:
         return serving
     elif len(index.models) == 1 and index.is_all_listed:
-        return engines  # they may know it as an alias
+        return engines  # The engines may accept names for their one model that they do not list.
     else:
         problem = "no engine serves it"
     raise click.UsageError(f"--model: {problem}. {printable(index.describe_models())}")

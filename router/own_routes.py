@@ -22,8 +22,9 @@ from .http.routes import FLEET_CALLS, ONE_MODEL, PAGE_PATHS
 from .messages import AdminReply, AdminRequest
 from .scheduler.scheduler import Scheduler
 from .telemetry.metrics import Metrics
-from .telemetry.status import Status
+from .telemetry.status import StatusReporter
 from .telemetry.status_page import load_page
+from .telemetry.status_schema import encode_status
 from .upstream.call import fetch
 from .upstream.pool import ConnectionPool
 
@@ -76,7 +77,7 @@ class OwnRoutes:
     clients: ClientRegistry
     pool: ConnectionPool
     admin: Admin
-    status: Status
+    status: StatusReporter
     metrics: Metrics
     is_ready: Callable[[], bool]
     page: Mapping[str, AdminReply] = field(default_factory=load_page)
@@ -97,7 +98,7 @@ class OwnRoutes:
                     self.metrics.render(question.viewer), content_type=CONTENT_TYPE_LATEST
                 )
             case "/status.json":
-                return _json(self.status.document(question.viewer))
+                return AdminReply(encode_status(self.status.report(question.viewer)))
             case path if path in PAGE_PATHS and question.method in ("GET", "HEAD"):
                 return self.page[path]
             case path if path.startswith("/admin/") or FLEET_CALLS.get(path) == question.method:

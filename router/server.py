@@ -18,7 +18,8 @@ from .admin.changeover import Changeover
 from .admin.inventory import Inventory
 from .admin.reloading import Follower, Reloader
 from .clients.registry import ClientRegistry, Keyring
-from .config.settings import RouterSettings, towards_clients, towards_engines
+from .clients.usage import UsageLedger
+from .config.settings import RouterSettings, engine_tls_context, listener_tls_context
 from .datapath.acceptor import listen
 from .datapath.handler import DataPath
 from .fleet.fleet import Fleet
@@ -35,7 +36,8 @@ from .telemetry.cache_stats import FleetCacheStats
 from .telemetry.history import History
 from .telemetry.metrics import Metrics
 from .telemetry.model_health import LOOK_EVERY, ModelHealth
-from .telemetry.status import Status
+from .telemetry.model_load import OTHER_MODEL
+from .telemetry.status import StatusReporter
 from .telemetry.tracing_setup import tracing_from_environment
 from .upstream.pool import ConnectionPool
 from .workers.pool import Workers
@@ -89,7 +91,7 @@ class Router:
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            pool = stack.enter_context(closing(ConnectionPool(towards_engines(self._settings))))
+            pool = stack.enter_context(closing(ConnectionPool(engine_tls_context(self._settings))))
             routes = await self._assemble(stack, pool)
             sockets = [stack.enter_context(each) for each in await self._listen()]
             self._front = self._make_front(sockets, routes, pool)
@@ -132,7 +134,8 @@ class Router:
             on_fresh_reading=lambda engine, new: queue.read_gauges(engine, new.gauges),
         )
         stack.callback(scraper.close)
-        metrics = Metrics(scheduler, caches, health, self._config_fault)
+        usage = UsageLedger(OTHER_MODEL)
+        metrics = Metrics(scheduler, caches, health, usage, self._config_fault, self._worker_pids)
 
         control = stack.enter_context(closing(Control(fleet, caller, inventory, lister.relist)))
 
@@ -141,7 +144,7 @@ class Router:
                 self._front.set_clients(clients)
 
         def on_clients(keyring: Keyring, aliases: dict[str, str]) -> None:
-            metrics.usage.set_clients(keyring.names)
+            usage.set_clients(keyring.names)
             clients.set_keys(keyring)
             self.changeover.configure(aliases)  # which also tells the data path of the keys
 
@@ -162,13 +165,13 @@ class Router:
         if tracing := await stack.enter_async_context(tracing_from_environment()):
             scheduler.observers.append(tracing)
         await stack.enter_async_context(aclosing(scheduler))  # which may end a last request
-        status = Status(
+        status = StatusReporter(
             settings.policy,
             scheduler,
             clients,
             caches,
             metrics.recent_decisions,
-            metrics.usage,
+            usage,
             health,
             is_ready=lambda: self.ready,
             is_stopping=lambda: self._is_draining,
@@ -183,7 +186,7 @@ class Router:
 
     async def _listen(self) -> list[socket.socket]:
         settings = self._settings
-        scheme = "https" if towards_clients(settings) else "http"
+        scheme = "https" if listener_tls_context(settings) else "http"
         sockets = await listen(settings.host, settings.port)
         bound = [each.getsockname()[:2] for each in sockets]
         self.url = str(URL.build(scheme=scheme, host=settings.host, port=bound[0][1]))
@@ -200,9 +203,10 @@ class Router:
             return DataPath(
                 *listening, scheduler=scheduler, ask=routes.answer, clients=clients, pool=pool
             )
-        workers = Workers(*listening, scheduler=scheduler, ask=routes.answer, clients=clients)
-        routes.metrics.workers = workers.processes
-        return workers
+        return Workers(*listening, scheduler=scheduler, ask=routes.answer, clients=clients)
+
+    def _worker_pids(self) -> dict[str, int] | None:
+        return self._front.processes() if isinstance(self._front, Workers) else None
 
     def _config_fault(self) -> str | None:
         return self._reloader.fault if self._reloader else None

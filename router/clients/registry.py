@@ -1,20 +1,31 @@
-"""Finds whose key a request carries."""
+"""Finds out whose key a request carries. Keys are only ever held and compared as digests."""
 
+import hashlib
 import logging
+import re
+from base64 import b64decode
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from multidict import MultiMapping
 from pydantic import SecretStr
 
 from ..config.settings import RouterSettings
+from ..http.errors import Refusal
 from ..http.headers import RANKS, Priority
 from .client import ANONYMOUS, Client
-from .keys import NamedKeys, basic_credentials, digest, offered_digests, possible_keys, wrong_key
+from .keys import NamedKeys
 from .scope import Scope
 
+log = logging.getLogger(__name__)
 
-# Part: All of the router's own keys at one moment, and what each entitles its holder to.
+_ITEM = re.compile(r'[^\s,;&?"]+')  # of a list, a cookie or a query
+_WORD = re.compile(r"[\w.~+-]+")
+
+
 class Holder(NamedTuple):
     """A client's settings. It is a plain tuple, so that thousands are quick to send to a worker."""
 
@@ -35,13 +46,15 @@ class Keyring:
         entries = named or {}
         self.asks_for_key = bool(settings.api_key) or named is not None
         self.names = [entry.name for entry in entries.values()]
-        self.holders = {_digest(key): Holder(ANONYMOUS.name) for key in settings.api_key}
+        self.holders = {_secret_digest(key): Holder(ANONYMOUS.name) for key in settings.api_key}
         for key, entry in entries.items():
-            self.holders[_digest(key)] = Holder(*(getattr(entry, each) for each in Holder._fields))
+            self.holders[_secret_digest(key)] = Holder(
+                *(getattr(entry, each) for each in Holder._fields)
+            )
 
         operators = [key for key in (settings.admin_key, settings.metrics_key) if key]
-        self.admin = _digest(settings.admin_key) if settings.admin_key else None
-        self.operators = set(map(_digest, operators))
+        self.admin = _secret_digest(settings.admin_key) if settings.admin_key else None
+        self.operators = set(map(_secret_digest, operators))
         self.lengths = set(map(len, [*settings.api_key, *entries, *operators]))
 
         groups = {each.cache_group or f"client {each.name}" for each in entries.values()}
@@ -52,13 +65,6 @@ class Keyring:
         """Whether a client of that priority is not the only one who has it or a higher one."""
         counts = self._priorities.items()
         return sum(count for each, count in counts if RANKS[each] <= RANKS[priority]) > 1
-
-
-def _digest(key: SecretStr) -> bytes:
-    return digest(key.get_secret_value())
-
-
-log = logging.getLogger(__name__)
 
 
 class ClientRegistry:
@@ -138,16 +144,16 @@ class ClientRegistry:
 
     def is_admin(self, headers: MultiMapping[str]) -> bool:
         """A Basic password counts too, since vLLM's client for weight updates takes only a URL."""
-        _, password = basic_credentials(headers.get("authorization", ""))
-        return self._keyring.admin in (*offered_digests(headers), digest(password))
+        _, password = _basic_credentials(headers.get("authorization", ""))
+        return self._keyring.admin in (*offered_digests(headers), _key_digest(password))
 
     def holds_own_key(self, value: str) -> bool:
         """Whether any key of the router's is in a header's value, or in a query's parameter."""
         if not 0 < self._shortest_key <= len(value):
             return False
-        keys = {each for each in possible_keys(value) if len(each) in self._key_lengths}
+        keys = {each for each in _possible_keys(value) if len(each) in self._key_lengths}
         holders = self._keyring.holders
-        return any(key in holders or key in self._operators_ever for key in map(digest, keys))
+        return any(key in holders or key in self._operators_ever for key in map(_key_digest, keys))
 
     def _client(self, holder: Holder) -> Client:
         models = holder.models
@@ -166,3 +172,45 @@ class ClientRegistry:
             scope=scope if self.has_named else None,
             has_rivals=self._keyring.has_rivals(holder.priority),
         )
+
+
+def offered_digests(headers: MultiMapping[str]) -> list[bytes]:
+    """Of the first bearer token, and then of `x-api-key`."""
+    bearers = (value.partition(" ") for value in headers.getall("authorization", ()))
+    tokens = [key.strip() for scheme, _, key in bearers if scheme.lower() == "bearer"]
+    return [_key_digest(key) for key in (*tokens[:1], headers.get("x-api-key")) if key]
+
+
+def _basic_credentials(value: str) -> tuple[str, str]:
+    """The user and the password in a header of the Basic scheme. For any other, both are empty."""
+    if value[:5].lower() == "basic":
+        with suppress(ValueError):
+            # The decoder skips spaces and surplus padding, and some clients leave the padding out.
+            user, _, password = b64decode(value[5:] + "==").decode("latin-1").partition(":")
+            return user, password
+    return "", ""
+
+
+def _possible_keys(value: str) -> Iterator[str]:
+    """Each part of a header's value that could be a key, whatever the scheme or the syntax."""
+    user, password = _basic_credentials(value)
+    for text in {value, unquote(value), user, password, f"{user}:{password}"} - {"", ":"}:
+        # A key may hold any punctuation, so the text is cut coarsely as well as finely.
+        for item in {*text.split(), *_ITEM.findall(text)}:
+            yield item
+            yield item.partition("=")[2]
+        yield from _WORD.findall(text)
+
+
+def _key_digest(key: str) -> bytes:
+    """The time that it takes to compare or look up a digest says nothing about a key."""
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+
+
+def wrong_key() -> Refusal:
+    message = "The key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+    return Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
+
+
+def _secret_digest(key: SecretStr) -> bytes:
+    return _key_digest(key.get_secret_value())

@@ -1,25 +1,23 @@
-"""Who used what: requests, wait and tokens for each client and model."""
+"""Adds up the requests, waiting time and tokens of each client, for each model."""
 
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..fleet.catalog import Catalog
-from ..fleet.fleet import Fleet
-from ..scheduler.record import Request
-from ..telemetry.model_load import OTHER_MODEL
-from ..telemetry.sliding_counter import SlidingCounter
+from ..dialects.usage import Usage
+from ..sliding_counter import SlidingCounter
 from .client import ANONYMOUS
 from .scoped_body import Uncached
 
-KEPT_AFTER_REMOVAL = 300  # seconds, so that the last requests are still scraped
-_MOST_ZEROED = 500
+# A removed client or model keeps its totals this many seconds, so that Prometheus can scrape them.
+_KEPT_AFTER_REMOVAL = 300
+_MOST_UNUSED_PAIRS = 500
 
-Account = tuple[str, str]  # a client's name and a model's
+ClientAndModel = tuple[str, str]
 
 
 @dataclass(slots=True)
-class Totals:
+class UsageTotals:
     """One client's finished requests for one model, since the router started."""
 
     requests: int = 0
@@ -29,60 +27,58 @@ class Totals:
     output_tokens: int = 0
     replies_without_usage: int = 0
 
+    def add_tokens(self, usage: Usage) -> None:
+        self.prompt_tokens += usage.prompt
+        self.cached_tokens += usage.cached
+        self.output_tokens += usage.output
+
 
 class UsageLedger:
-    """Owns the `Totals`. No request can add a name: they come from the config and the engines."""
+    """Keeps the totals. Any model that no engine lists counts as `other_model`, to bound them."""
 
-    def __init__(self, fleet: Fleet, catalog: Catalog) -> None:
+    def __init__(self, other_model: str) -> None:
         self.uncached = {cause: SlidingCounter() for cause in Uncached}  # requests, by client
-        self._catalog = catalog
+        self._other_model = other_model
         self._clients = {ANONYMOUS.name}
-        self._models = set(catalog.listed)
-        self._totals: dict[Account, Totals] = {}
-        self._last_used: dict[Account, float] = {}
-        fleet.observers.append(self._on_fleet_change)
+        self._models: set[str] = set()
+        self._totals: dict[ClientAndModel, UsageTotals] = {}
+        self._last_used: dict[ClientAndModel, float] = {}
 
     def set_clients(self, names: Iterable[str]) -> None:
         self._clients = {ANONYMOUS.name, *names}
         self._forget_removed()
 
-    def record(self, request: Request) -> None:
-        model = request.hints.model if request.hints else None
-        account = request.client.name, model if model and model in self._models else OTHER_MODEL
-        if (totals := self._totals.get(account)) is None:
-            totals = self._totals[account] = Totals()
-        self._last_used[account] = time.monotonic()
-        totals.requests += 1
-        totals.wait_seconds += request.queued_for
-        if request.uncached:
-            self.uncached[request.uncached].add(request.client.name)
-        if not request.runs_model:
-            return  # any usage in the reply is that of another request
-        if usage := request.usage:
-            totals.prompt_tokens += usage.prompt
-            totals.cached_tokens += usage.cached
-            totals.output_tokens += usage.output
-        elif request.first_byte_after is not None and request.engine_status == 200:
-            totals.replies_without_usage += 1
+    def set_models(self, names: Iterable[str]) -> None:
+        self._models = set(names)
+        self._forget_removed()
 
-    def used(self) -> dict[Account, Totals]:
+    def add_request(self, client: str, model: str | None, wait_seconds: float) -> UsageTotals:
+        """Counts a finished request, and returns the totals to which its tokens belong."""
+        if not model or model not in self._models:
+            model = self._other_model
+        pair = (client, model)
+        if pair not in self._totals:
+            self._totals[pair] = UsageTotals()
+        self._last_used[pair] = time.monotonic()
+        totals = self._totals[pair]
+        totals.requests += 1
+        totals.wait_seconds += wait_seconds
+        return totals
+
+    def used(self) -> dict[ClientAndModel, UsageTotals]:
         self._forget_removed()
         return dict(sorted(self._totals.items()))
 
-    def unused(self) -> list[Account]:
-        """Those with no request yet, unless there are too many to be worth a series each."""
-        if len(self._clients) * len(self._models) > _MOST_ZEROED:
+    def unused(self) -> list[ClientAndModel]:
+        """Returns the pairs with no request yet, or none if too many would each need a series."""
+        if len(self._clients) * len(self._models) > _MOST_UNUSED_PAIRS:
             return []
-        accounts = {(client, model) for client in self._clients for model in self._models}
-        return sorted(accounts - self._totals.keys())
-
-    def _on_fleet_change(self) -> None:
-        self._models = set(self._catalog.listed)
-        self._forget_removed()
+        pairs = {(client, model) for client in self._clients for model in self._models}
+        return sorted(pairs - self._totals.keys())
 
     def _forget_removed(self) -> None:
-        clients, models = self._clients, {*self._models, OTHER_MODEL}
-        long_ago = time.monotonic() - KEPT_AFTER_REMOVAL
-        for (client, model), when in list(self._last_used.items()):
-            if when <= long_ago and not (client in clients and model in models):
+        models = {*self._models, self._other_model}
+        cutoff = time.monotonic() - _KEPT_AFTER_REMOVAL
+        for (client, model), last_used in list(self._last_used.items()):
+            if last_used <= cutoff and not (client in self._clients and model in models):
                 del self._totals[client, model], self._last_used[client, model]

@@ -3,55 +3,10 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    SecretStr,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from yarl import URL
 
-# Part: Tells a key from the name of a variable that no tool replaced, which anyone could guess.
-#
-# A random key may hold any punctuation. So a common sign, such as a leading `$`, counts only with a
-# name that is written as variables' names are.
-ADVICE = (
-    "a key must not be a variable's name: give the key itself or, in the config file, ${NAME} "
-    "with no default"
-)
-
-_ANY_NAME = r"[A-Za-z_][\w.-]*"
-_CAPITALS = r"[A-Z][A-Z0-9_]{2,99}"
-# TEAM_KEY, team_key or teamKey
-_USUAL_NAME = r"(?:[A-Z_][A-Z0-9_]*|[a-z]+(?:_[a-z0-9]+)+|[\w.-]*(?i:key|token))"
-
-# A flag or a variable is split into keys at spaces, so the first word of a form is enough.
-_WHOLE_KEYS = (
-    rf"\$+{_USUAL_NAME}",  # a shell
-    rf"\$+\{{(?:{_ANY_NAME}(?:\}}|[:?=+|].*))?",  # ${name}, ${name:-default}, ${env:name}
-    rf"\$+\((?:{_ANY_NAME}(?:\)|\s.*)?|<.*)?",  # Kubernetes, make, $(cat file)
-    rf"\$?\{{\{{-?(?:\s.*|\.?{_ANY_NAME}(?:[\s|].*)?|.*\}}\}})?",  # Jinja, Helm, GitHub Actions
-    r"<%=?(?:\s.*|.*%>)?",  # ERB
-    rf"%{_USUAL_NAME}%|%\({_ANY_NAME}\)s",  # Windows, Python
-    rf"[{{<]\$?{_USUAL_NAME}[}}>]|@{_USUAL_NAME}@|__{_USUAL_NAME}__",  # templates for sed and kin
-    r"(?:os\.environ|os\.getenv|process\.env)[/.:(\[].*",  # LiteLLM, and code
-    rf"(?i:env)(?:://|[:./]){_USUAL_NAME}",
-    r"(?:[$%#]?\{|[$%]_*)(?i:env)[:.({\[].*|(?i:env)[(\[].*[)\]]",  # $env:name, {env.name}
-    r"!(?:ENV|env|env_var|secret)(?:\s.*)?",  # a YAML tag, out of its file
-)
-_PARTS_OF_KEYS = (rf"\$\{{{_CAPITALS}[}}:-]", rf"\$\({_CAPITALS}\)", r"\$[A-Z]{2,40}_[A-Z_]{3}")
-
-_WHOLE = re.compile("|".join(_WHOLE_KEYS))
-_PART = re.compile("|".join(_PARTS_OF_KEYS))
-
-
-def is_placeholder(key: str) -> bool:
-    key = key.strip("\"'`")  # an env file keeps the quotes that a shell would take off
-    return bool(_WHOLE.fullmatch(key) or _PART.search(key))
-
+from .key import PLACEHOLDER_ADVICE, Key, is_placeholder
 
 _DEFAULT_PORTS = {
     prefix + scheme: port
@@ -60,16 +15,6 @@ _DEFAULT_PORTS = {
 }
 _BEFORE_AN_OPTION = re.compile(r",(?=[a-z_-]+=)")
 
-
-def check_key(key: SecretStr) -> SecretStr:
-    if is_placeholder(key.get_secret_value()):
-        raise ValueError(ADVICE)
-    if not re.fullmatch(r"[!-~]+", key.get_secret_value()):
-        raise ValueError("a key must be printable ASCII with no spaces, and not empty")
-    return key
-
-
-Key = Annotated[SecretStr, AfterValidator(check_key)]
 RankCount = Annotated[int, Field(ge=1, le=1024)]
 
 
@@ -131,6 +76,6 @@ def _base_url(text: str) -> URL:
     if is_odd or not re.fullmatch(r"[\w.:%-]+", url.raw_host or ""):
         raise ValueError("expected a URL such as http://gpu1:8000")
     if is_placeholder(url.password or ""):
-        raise ValueError(f"the URL's password: {ADVICE}")
+        raise ValueError(f"the URL's password: {PLACEHOLDER_ADVICE}")
     url = url.with_port(url.port or _DEFAULT_PORTS[url.scheme])
     return url.with_path(url.path.rstrip("/").removesuffix("/v1"))

@@ -13,8 +13,8 @@ import yaml
 from pydantic import ValidationError
 from yaml.constructor import SafeConstructor
 
-from .address import ADVICE
 from .errors import SettingsError
+from .key import PLACEHOLDER_ADVICE
 
 # Part: Replaces `${NAME}` in a value of the config file with that environment variable.
 _REFERENCE = re.compile(r"\$(?P<escape>\$)?\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)\}")
@@ -176,7 +176,7 @@ class _Converter:
         self._file.lines.setdefault(place, node.start_mark.line + 1)
         # A tag is not part of the value, so `!ENV TEAM_KEY` would make the name a key.
         if not in_json and _holds_keys(place) and not _YAMLS_OWN_TAG.fullmatch(node.tag):
-            raise self._file.fault(place, f"a tag is not read, and {ADVICE}")
+            raise self._file.fault(place, f"a tag is not read, and {PLACEHOLDER_ADVICE}")
         if isinstance(node, yaml.SequenceNode):
             items = enumerate(node.value)
             return [self.convert(item, (*place, index), in_json=in_json) for index, item in items]

@@ -22,8 +22,9 @@ from ..http.browsers import check_origin
 from ..http.headers import Priority
 from ..http.routes import check_extra_path
 from ..placement.sticky import PolicyName
-from .address import EngineAddress, Key, RankCount
+from .address import EngineAddress, RankCount
 from .errors import SettingsError
+from .key import Key
 
 # Part: Further names for models, which can move to another model without any client changing.
 _Name = Annotated[str, Field(min_length=1, max_length=512)]
@@ -243,7 +244,7 @@ class RouterSettings(BaseModel):
 
 
 # Part: The TLS settings of the router's two sides.
-def towards_engines(settings: RouterSettings) -> ssl.SSLContext:
+def engine_tls_context(settings: RouterSettings) -> ssl.SSLContext:
     context = ssl.create_default_context()
     if settings.engine_ca_file:
         try:
@@ -253,7 +254,7 @@ def towards_engines(settings: RouterSettings) -> ssl.SSLContext:
     return context
 
 
-def towards_clients(settings: RouterSettings) -> ssl.SSLContext | None:
+def listener_tls_context(settings: RouterSettings) -> ssl.SSLContext | None:
     if settings.ssl_certfile is None:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

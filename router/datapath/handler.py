@@ -12,8 +12,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from ..clients.client import Viewer
-from ..clients.keys import wrong_key
-from ..clients.registry import ClientRegistry
+from ..clients.registry import ClientRegistry, wrong_key
 from ..clients.scope import model_not_allowed
 from ..clients.scoped_body import ADAPTER_HEADER
 from ..config.settings import MIB, RouterSettings

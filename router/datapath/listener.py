@@ -12,7 +12,7 @@ from typing import Any, Self
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from ..config.settings import RouterSettings, towards_clients
+from ..config.settings import RouterSettings, listener_tls_context
 from ..http.errors import Refusal
 from .acceptor import Acceptor
 from .connection import LONGEST_HEAD, READ_AHEAD, ClientConnection, connection_of
@@ -43,7 +43,7 @@ class Listener(ABC):
         count_engines: Callable[[], int],
     ) -> None:
         self.is_draining = self.is_out_of_grace = False
-        self._settings, self._tls = settings, towards_clients(settings)
+        self._settings, self._tls = settings, listener_tls_context(settings)
         self._acceptor = Acceptor(sockets, self._serve, count_engines)
         self._connections: set[ClientConnection] = set()
         self._requests: dict[asyncio.Task[Any], ClientConnection] = {}

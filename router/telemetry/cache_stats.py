@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..dialects.metrics import Exposition, Scrape
 from ..fleet.engine import Engine
 from ..fleet.fleet import Fleet
-from .sliding_counter import SlidingCounter
+from ..sliding_counter import SlidingCounter
 
 # Part: The shares that an engine's counters give.
 CACHES = ("mm", "prefix")

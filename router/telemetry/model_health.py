@@ -16,9 +16,9 @@ from ..health.outliers import GIVE_UP_AFTER
 from ..messages import CLIENT_LEFT
 from ..scheduler.record import Observer, Request, RetryCause
 from ..scheduler.scheduler import Scheduler
-from .history import History, Outcome, Outcomes
+from ..sliding_counter import WINDOW
+from .history import History, OutcomeKind, RecentOutcomes
 from .model_load import OTHER_MODEL
-from .sliding_counter import WINDOW
 from .verdict import Finding, Verdict, counted, span
 
 _RECENT = 30  # seconds, so that a verdict recovers long before the whole window has passed
@@ -39,7 +39,7 @@ _USUAL_ROUTE = "/v1/chat/completions"
 class _Ending(NamedTuple):
     """How a request ended, and for whom."""
 
-    outcome: Outcome
+    outcome: OutcomeKind
     status: int
     sender: str | None  # None if no client could have brought it on itself
 
@@ -76,7 +76,7 @@ class ModelHealth(Observer):
     """Keeps a record for each model that engines list, and one for all other names."""
 
     def __init__(self, scheduler: Scheduler, history: History) -> None:
-        self.outcomes = Outcomes()
+        self.outcomes = RecentOutcomes()
         self.history = history
         self._scheduler = scheduler
         self._catalog = scheduler.catalog
@@ -139,7 +139,7 @@ class ModelHealth(Observer):
                 model.answered_at = now
         requests = (each for group in waiting.values() for each in group)
         arrivals = (each.arrived for each in requests if each.first_byte_after is None)
-        self.history.look(now, longest_wait=now - min(arrivals, default=now))
+        self.history.sample(now, longest_wait=now - min(arrivals, default=now))
 
     def findings(self) -> dict[str, list[Finding]]:
         now = time.monotonic()
@@ -204,7 +204,7 @@ class ModelHealth(Observer):
         is_failing = 2 * count > total and count >= _FEWEST_TO_FAIL
         return Finding(Verdict.FAILING if is_failing else Verdict.DEGRADED, f"{cause}.")
 
-    def _outcome(self, request: Request, model: _Model) -> Outcome:
+    def _outcome(self, request: Request, model: _Model) -> OutcomeKind:
         if (status := request.status) < 400:
             return "served"
         if status == CLIENT_LEFT:
@@ -284,7 +284,7 @@ def _sender(request: Request) -> str:
     return request.former_client or (client.name if client.scope else request.peer or "")
 
 
-def _only(endings: Counter[_Ending], outcome: Outcome) -> Counter[_Ending]:
+def _only(endings: Counter[_Ending], outcome: OutcomeKind) -> Counter[_Ending]:
     return Counter({each: count for each, count in endings.items() if each.outcome == outcome})
 
 

@@ -1,11 +1,10 @@
-"""The state of the router at a glance, as the status page and `limpet status` show it."""
+"""Gathers `/status.json`, which the status page and `limpet status` show."""
 
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from math import inf
-from typing import Any
 
 from ..admin.changeover import Changeover
 from ..admin.inventory import Inventory
@@ -19,14 +18,15 @@ from ..fleet.membership import Membership
 from ..http.headers import RANKS, Priority
 from ..placement.policy import Reason
 from ..scheduler.scheduler import Scheduler
-from .cache_stats import CACHES, FleetCacheStats, cached_share, hit_rate
-from .history import Tally
+from ..sliding_counter import WINDOW, SlidingCounter
+from . import status_schema as schema
+from .cache_stats import FleetCacheStats, cached_share, hit_rate
+from .history import unix_time
 from .model_health import ModelHealth
 from .model_load import OTHER_MODEL, model_loads
-from .sliding_counter import WINDOW, SlidingCounter
 from .verdict import Finding, describe_outage, is_missed, judge, judge_model, seconds_out
 
-_MEANINGS = {
+_REASONS: dict[str, str] = {
     Reason.HOME: "went to its image's home engine",
     Reason.SESSION: "placed by its session id or cache key",
     Reason.CONVERSATION: "placed by its opening text",
@@ -60,8 +60,8 @@ _SAVINGS = {
 
 
 @dataclass(frozen=True)
-class Status:
-    """Builds `/status.json` from the parts that own the figures."""
+class StatusReporter:
+    """Reads each figure from the part of the router that owns it, and keeps none itself."""
 
     policy: str
     scheduler: Scheduler
@@ -79,18 +79,22 @@ class Status:
     inventory: Inventory
     started: float = field(default_factory=lambda: time.monotonic())
 
-    def document(self, viewer: Viewer) -> dict[str, Any]:
-        outcomes, findings = self.health.outcomes, self.health.findings()
-        recent, tallies = self.caches.fleet_recent.totals(), outcomes.by_engine()
-        engines = [*self.scheduler.fleet.engines, *self.scheduler.fleet.leaving]
-        if (config_fault := self.config_fault()) and not viewer.sees_all:
-            config_fault = "the log has the cause"  # which may name another client
-        if (change := self.changeover.progress) and change.cause and not viewer.sees_all:
-            change = replace(change, cause="the log has the cause")
-        scope = viewer.client and viewer.client.scope
-        paused_since, now = self.scheduler.queue.paused_since, time.monotonic()
+    def report(self, viewer: Viewer) -> schema.RouterStatus:
+        """Returns the status now, without the figures of clients that `viewer` may not see."""
+        fleet = self.scheduler.fleet
+        paused_since = self.scheduler.queue.paused_since
+        findings = self.health.findings()
+        recent = self.caches.fleet_recent.totals()
+        counts = self.health.outcomes.by_engine()
+        config_fault = self.config_fault()
+        change = self.changeover.progress
+        if not viewer.sees_all:  # The cause of a fault in the config may name another client.
+            if config_fault:
+                config_fault = "the log has the cause"
+            if change and change.cause:
+                change = replace(change, cause="the log has the cause")
         verdict, causes = judge(
-            self.scheduler.fleet.engines,
+            fleet.engines,
             findings,
             self.health.in_use(),
             started=self.started,
@@ -103,67 +107,66 @@ class Status:
             change=change,
             discovery_faults=[*self.membership.faults.values(), *self.inventory.faults()],
         )
-        return {
-            "ready": self.is_ready(),
-            "verdict": verdict,
-            "causes": causes,
-            "policy": self.policy,
-            "paused": self.scheduler.queue.is_paused,
-            "paused_since": None if paused_since is None else int(time.time() - now + paused_since),
-            "paused_models": sorted(self.scheduler.fleet.paused_models),
-            "aliases": self.clients.aliases,
-            "change": change and asdict(change),
-            "window_seconds": WINDOW,
-            "requests": outcomes.of_fleet().document(),
-            "queued_requests": self.scheduler.waiting,
-            "waiting": self._waiting(viewer, now),
-            "history": self.health.history.document(),
-            "buffered_bytes": self.scheduler.budget.in_use,
-            "prompt_tokens": _prompt_tokens(recent),
-            "caches": self._caches(recent),
-            "hit_rate": _hit_rates(recent),
-            "decisions": dict(self.decisions.totals().most_common()),
-            "reasons": _MEANINGS,
-            "engines": [self._row(engine, tallies[engine.name]) for engine in engines],
-            "models": self._models(findings),
-            "usage": [
-                {"client": client, "model": model} | asdict(totals)
+        scope = viewer.client.scope if viewer.client else None
+        return schema.RouterStatus(
+            ready=self.is_ready(),
+            verdict=verdict,
+            causes=causes,
+            policy=self.policy,
+            paused=self.scheduler.queue.is_paused,
+            paused_since=None if paused_since is None else unix_time(paused_since),
+            paused_models=sorted(fleet.paused_models),
+            aliases=self.clients.aliases,
+            change=schema.RolloutStatus(**asdict(change)) if change else None,
+            window_seconds=WINDOW,
+            requests=self.health.outcomes.of_fleet(),
+            queued_requests=self.scheduler.waiting,
+            waiting=self._waiting(viewer),
+            history=self.health.history.chart(),
+            buffered_bytes=self.scheduler.budget.in_use,
+            prompt_tokens=_prompt_tokens(recent),
+            caches=self._caches(recent),
+            hit_rate=_hit_rates(recent),
+            decisions=dict(self.decisions.totals().most_common()),
+            reasons=_REASONS,
+            engines=[self._engine(e, counts[e.name]) for e in (*fleet.engines, *fleet.leaving)],
+            models=self._models(findings),
+            usage=[
+                schema.ClientUsage(client, model, **asdict(totals))
                 for (client, model), totals in self.usage.used().items()
                 if viewer.sees(client)
             ],
-            "uncached": [
-                {"client": client, "requests": count, "cause": cause, "remedy": _REMEDIES[cause]}
+            uncached=[
+                schema.UncachedRequests(client, count, cause, _REMEDIES[cause])
                 for cause, counter in self.usage.uncached.items()
                 for client, count in sorted(counter.totals().items())
                 if viewer.sees(client)
             ],
-            "cache_salt": scope.salt if scope else None,
-        }
+            cache_salt=scope.salt if scope else None,
+        )
 
-    def _waiting(self, viewer: Viewer, now: float) -> list[dict[str, Any]]:
-        issued: defaultdict[tuple[Priority, str], list[float]] = defaultdict(list)
+    def _waiting(self, viewer: Viewer) -> list[schema.WaitingRequests]:
+        now = time.monotonic()
+        waits: defaultdict[tuple[Priority, str], list[float]] = defaultdict(list)
         for ticket in self.scheduler.queue.tickets:
-            issued[ticket.priority, ticket.client].append(ticket.issued)
-        return [
-            {
-                "client": client,
-                "priority": priority,
-                "requests": len(issued[priority, client]),
-                "oldest_wait_seconds": round(now - min(issued[priority, client]), 1),
-            }
-            for priority, client in sorted(issued, key=lambda row: (RANKS[row[0]], row[1]))
+            waits[ticket.priority, ticket.client].append(now - ticket.issued)
+        rows = [
+            schema.WaitingRequests(client, priority, len(seconds), round(max(seconds), 1))
+            for (priority, client), seconds in waits.items()
             if viewer.sees(client)
         ]
+        return sorted(rows, key=lambda row: (RANKS[Priority(row.priority)], row.client))
 
-    def _models(self, findings: dict[str, list[Finding]]) -> list[dict[str, Any]]:
+    def _models(self, findings: dict[str, list[Finding]]) -> list[schema.ModelStatus]:
+        """Has a row for each listed model, and one for all other names if they are in use."""
         engines = self.scheduler.catalog.listed
         return [
-            {
-                "name": model,
-                "verdict": judge_model(engines.get(model, ()), findings[model]),
-                "causes": [cause for _, cause in findings[model]],
-            }
-            | asdict(load)
+            schema.ModelStatus(
+                name=model,
+                verdict=judge_model(engines.get(model, ()), findings[model]),
+                causes=[cause for _, cause in findings[model]],
+                **asdict(load),
+            )
             for model, load in model_loads(self.scheduler, self.caches).items()
             if model != OTHER_MODEL
             or load.engines_up
@@ -171,54 +174,46 @@ class Status:
             or findings[model]
         ]
 
-    def _caches(self, recent: Counter[str]) -> dict[str, Any]:
-        """Those that some engine has counters for."""
+    def _caches(self, recent: Counter[str]) -> dict[str, schema.CacheStatus]:
+        """Leaves out each kind of cache for which no engine has counters."""
         present = {cache for stats in self.caches.stats.values() for cache in stats.caches}
         return {
-            cache: {"hit_rate": hit_rate(recent, cache), "meaning": meaning}
+            cache: schema.CacheStatus(hit_rate(recent, cache), meaning)
             for cache, meaning in _SAVINGS.items()
             if cache in present
         }
 
-    def _row(self, engine: Engine, tally: Tally) -> dict[str, Any]:
+    def _engine(self, engine: Engine, requests: schema.RequestCounts) -> schema.EngineStatus:
         stats = self.caches.stats.get(engine)
         recent = stats.recent.totals() if stats else Counter()
         is_out = engine.state not in (State.UP, State.LEAVING)
-        return describe(engine) | {
-            "missed": is_missed(engine),
-            "outage": describe_outage(engine) if is_out else None,
-            "outage_seconds": int(seconds_out(engine)) if is_out else None,
-            "requests": tally.document(),
-            "capacity": None if engine.capacity == inf else engine.capacity,
-            "limit": None
-            if (limit := self.scheduler.queue.limit_of(engine)) == inf
-            else int(limit),
-            "kind": stats.latest.kind if stats else None,
-            "prompt_tokens": _prompt_tokens(recent) if stats and stats.counts_tokens else None,
-            "mm_cache": stats.latest.mm_cache if stats else None,
-            "hit_rate": _hit_rates(recent),
-        }
+        limit = self.scheduler.queue.limit_of(engine)
+        return schema.EngineStatus(
+            name=engine.name,
+            state=engine.state,
+            trouble=engine.trouble or None,
+            drained=engine.is_withdrawn,
+            weight=engine.weight,
+            in_flight=engine.in_flight,
+            models=list(engine.listing.models) if engine.listing else [],
+            missed=is_missed(engine),
+            outage=describe_outage(engine) if is_out else None,
+            outage_seconds=int(seconds_out(engine)) if is_out else None,
+            requests=requests,
+            capacity=None if engine.capacity == inf else engine.capacity,
+            limit=None if limit == inf else int(limit),
+            kind=stats.latest.kind if stats else None,
+            prompt_tokens=_prompt_tokens(recent) if stats and stats.counts_tokens else None,
+            mm_cache=stats.latest.mm_cache if stats else None,
+            hit_rate=_hit_rates(recent),
+        )
 
 
-def describe(engine: Engine) -> dict[str, Any]:
-    return {
-        "name": engine.name,
-        "state": engine.state,
-        "trouble": engine.trouble or None,
-        "drained": engine.is_withdrawn,
-        "weight": engine.weight,
-        "in_flight": engine.in_flight,
-        "models": list(engine.listing.models) if engine.listing else [],
-    }
+def _prompt_tokens(counts: Counter[str]) -> schema.PromptTokens:
+    return schema.PromptTokens(
+        counts["prompt_tokens"], counts["cached_tokens"], cached_share(counts)
+    )
 
 
-def _prompt_tokens(counts: Counter[str]) -> dict[str, float | None]:
-    return {
-        "total": counts["prompt_tokens"],
-        "cached": counts["cached_tokens"],
-        "cached_share": cached_share(counts),
-    }
-
-
-def _hit_rates(counts: Counter[str]) -> dict[str, float | None]:
-    return {cache: hit_rate(counts, cache) for cache in CACHES}
+def _hit_rates(counts: Counter[str]) -> schema.HitRates:
+    return schema.HitRates(mm=hit_rate(counts, "mm"), prefix=hit_rate(counts, "prefix"))

@@ -13,7 +13,7 @@ from typing import Any
 import uvloop
 
 from ..clients.registry import ClientRegistry
-from ..config.settings import MIB, RouterSettings, towards_engines
+from ..config.settings import MIB, RouterSettings, engine_tls_context
 from ..datapath.handler import DataPath
 from ..fleet.supervisor import supervise
 from ..upstream.pool import ConnectionPool
@@ -58,7 +58,7 @@ class _Worker(WorkerCalls):
             scheduler=self._scheduler,
             ask=lambda question: self._channel.ask(SchedulerEnd.answer, question),
             clients=clients,
-            pool=ConnectionPool(towards_engines(settings)),
+            pool=ConnectionPool(engine_tls_context(settings)),
         )
         await self._path.__aenter__()
         self._beating = supervise("pulse", partial(self._keep_beating, beat))

@@ -1,6 +1,8 @@
 """Who used what, in the metrics, the status and the access log."""
 
 import asyncio
+import time
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -177,7 +179,8 @@ async def test_what_is_removed_is_scraped_for_a_while_and_then_goes(rig, tmp_pat
 
     await until(both_are_removed)
     assert await rig.metric("limpet_client_requests_total") == 3
-    monkeypatch.setattr(usage_ledger, "KEPT_AFTER_REMOVAL", 0)
+    five_minutes_on = SimpleNamespace(monotonic=lambda: time.monotonic() + 300)
+    monkeypatch.setattr(usage_ledger, "time", five_minutes_on)
     assert await rig.metric("limpet_client_requests_total") == 1
     assert 'client="ocr"' not in await scrape(rig)
     assert 'model="old"' not in await scrape(rig)

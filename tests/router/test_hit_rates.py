@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from limpet.router.telemetry.sliding_counter import WINDOW, SlidingCounter
+from limpet.router.sliding_counter import WINDOW, SlidingCounter
 from tests.bodies import chat, image
 from tests.router.rig import ADMIN_KEY
 from tests.waiting import until

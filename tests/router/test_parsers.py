@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from multidict import CIMultiDict
 
 from limpet.router.clients.client import ANONYMOUS
-from limpet.router.clients.keys import offered_digests
+from limpet.router.clients.registry import offered_digests
 from limpet.router.clients.scope import Scope
 from limpet.router.clients.scoped_body import scope_body
 from limpet.router.fleet.catalog import ModelIndex

@@ -63,7 +63,6 @@ async def collector(monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{port}")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf")
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
-    monkeypatch.setattr("limpet.router.telemetry.tracing_setup._FLUSH_WITHIN", PATIENCE)
     yield collector
     listener.close()
 

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from limpet.router import sliding_counter
 from limpet.router.fleet.engine import State
-from limpet.router.telemetry import model_health, sliding_counter
+from limpet.router.telemetry import model_health
 from tests.bodies import chat
 from tests.router.rig import ADMIN_KEY
 from tests.waiting import until

@@ -10,10 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import aiohttp
-import msgspec
 
 from limpet.router.http.headers import PRIORITY, Priority
 from limpet.router.http.routes import INFERENCE_PATHS
+from limpet.router.telemetry.status_schema import decode_status
 
 from .errors import BatchError
 from .job import Job
@@ -47,32 +47,6 @@ class Tally:
     @property
     def ended(self) -> int:
         return self.succeeded + self.errors.total()
-
-
-class _Engine(msgspec.Struct):
-    """Its `limit` is 0 while it takes no requests, and None if it has none."""
-
-    name: str
-    weight: float
-    models: list[str]
-    limit: int | None
-
-
-class _Waiting(msgspec.Struct):
-    """Requests in the router's queue."""
-
-    priority: str
-    requests: int
-
-
-class _Status(msgspec.Struct):
-    """The part of `/status.json` that steers a run."""
-
-    verdict: str
-    engines: list[_Engine]
-    waiting: list[_Waiting]
-    cache_salt: str | None
-    aliases: dict[str, str]
 
 
 async def run_job(
@@ -225,8 +199,12 @@ class _Run:
         opened = len(self._open)
         try:
             async with self._http.get(f"{self._router}/status.json", timeout=_PATIENCE) as reply:
-                status = msgspec.json.decode(await reply.read(), type=_Status)
-        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
+                reply.raise_for_status()
+                status = decode_status(await reply.read())
+        except (aiohttp.ClientError, TimeoutError):
+            return False
+        except ValueError as error:  # The router has been replaced since the job began.
+            self.tally.obstacle = f"the server {error}"
             return False
         if status.verdict not in ("serving", "degraded"):
             self.tally.obstacle = f"the router is {status.verdict}"

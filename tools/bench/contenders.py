@@ -182,7 +182,7 @@ async def _engines_up(contender: str, session: aiohttp.ClientSession) -> int:
     path = "/status.json" if is_limpet else "/workers"
     async with session.get(path, raise_for_status=True) as reply:
         status = await reply.json()
-    if is_limpet:
+    if is_limpet:  # It may be another release, whose status does not fit this one's schema.
         return sum(engine["state"] == "up" for engine in status["engines"])
     return sum(worker["is_healthy"] for worker in status["workers"])
 

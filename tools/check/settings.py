@@ -2,7 +2,8 @@
 
 from pydantic import BaseModel, ConfigDict, Field, FilePath
 
-from limpet.router.config.address import Key, RankCount
+from limpet.router.config.address import RankCount
+from limpet.router.config.key import Key
 from limpet.router.config.settings import Addresses
 
 

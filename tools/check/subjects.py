@@ -15,7 +15,7 @@ from yarl import URL
 
 from limpet.router.config.address import EngineAddress
 from limpet.router.config.errors import SettingsError
-from limpet.router.config.settings import RouterSettings, towards_engines
+from limpet.router.config.settings import RouterSettings, engine_tls_context
 from limpet.router.fleet.discovery import DiscoveryError, Service, look_up
 from limpet.router.fleet.engine import Engine, Found, locate
 from limpet.router.http.headers import SESSION_ID
@@ -92,7 +92,7 @@ async def by_address(session: aiohttp.ClientSession, settings: CheckSettings) ->
         engine_api_key=settings.engine_api_key,
         engine_ca_file=settings.engine_ca_file,
     )
-    tls, subjects = towards_engines(router), []
+    tls, subjects = engine_tls_context(router), []
     for address in settings.engine:
         for found in await _servers_at(address):
             server = locate(address, "flag", router, found)

@@ -6,7 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from limpet.router.config.address import EngineAddress, Key
+from limpet.router.config.address import EngineAddress
+from limpet.router.config.key import Key
 from limpet.router.placement.sticky import PolicyName
 
 Case = Literal["repeats", "unique", "long", "in-a-row", "shuffled", "by-question"]

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from limpet.engine.settings import EngineSettings
-from limpet.router.config.address import ADVICE, is_placeholder
 from limpet.router.config.errors import SettingsError
+from limpet.router.config.key import PLACEHOLDER_ADVICE, is_placeholder
 from limpet.router.config.settings import RouterSettings
 from limpet.tools.sources import Given, flag
 
@@ -57,7 +57,7 @@ def vllm_engines(
         if source := given.source(name):
             raise SettingsError(f"{source} is for the built-in engine; with vLLM, see {nearest}")
     if not key and is_placeholder(inherited.get(KEY_VARIABLE, "")):
-        raise SettingsError(f"{KEY_VARIABLE}: {ADVICE}")
+        raise SettingsError(f"{KEY_VARIABLE}: {PLACEHOLDER_ADVICE}")
     flags = read_vllm_flags([*_set_elsewhere(given, passed_on), *passed_on], own_flags)
     workers = flags.gpus_per_engine
     if not given.source("model"):
