@@ -1,16 +1,10 @@
 """`limpet admin`"""
 
-import asyncio
-import json
-import ssl
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any, NamedTuple
-from urllib.parse import quote
+from typing import Annotated, Any
 
-import aiohttp
 import click
 import uvloop
 from pydantic import AfterValidator, BaseModel, Field
@@ -18,38 +12,21 @@ from yarl import URL
 
 from limpet.router.config.key import Key
 from limpet.router.http.routes import LOAD_ADAPTER, UNLOAD_ADAPTER
+from limpet.tools.admin import Call, Refused, call_each, engine_path, engine_rows, model_path
 from limpet.tools.sources import Given
 
 from .options import options_of
 from .router_status import base_url, explain_failure
 from .terminal import printable
 
-_CONNECTS_WITHIN = 10
-_LOOK_EVERY = 0.2
-
 
 class Routers(BaseModel):
-    """Those to tell. What the admin API changes is one router's alone, so each must hear."""
+    """The routers to call. Routers share no state, so a change must be sent to each of them."""
 
     router: list[Annotated[str, AfterValidator(base_url)]] = Field(
         default=["http://127.0.0.1:8000"], description="A router's URL. Repeat for each."
     )
     admin_key: Key | None = Field(default=None, description="Their admin key.")
-
-
-class _Call(NamedTuple):
-    """A call of the admin API, and what to say when it succeeds."""
-
-    path: str
-    success: str | Callable[[Any], str]
-    model: str | None = None
-    method: str = "POST"
-    body: dict[str, Any] | None = None
-    awaited: str | None = None  # an engine that must then become idle
-
-
-class _Failed(Exception):
-    """Its text follows the router's name in the report."""
 
 
 _model_option: Callable[[Any], Any] = click.option(
@@ -67,7 +44,7 @@ def admin() -> None:
 @options_of(Routers)
 def pause(model: str | None, **flags: Any) -> None:
     """Hold new requests, and return once none is on an engine."""
-    _tell_all(flags, _Call("admin/pause", "paused, and idle", model))
+    _tell_all(flags, Call("admin/pause", model), "paused, and idle")
 
 
 @admin.command()
@@ -75,7 +52,7 @@ def pause(model: str | None, **flags: Any) -> None:
 @options_of(Routers)
 def resume(model: str | None, **flags: Any) -> None:
     """Let held requests go."""
-    _tell_all(flags, _Call("admin/resume", "resumed", model))
+    _tell_all(flags, Call("admin/resume", model), "resumed")
 
 
 @admin.command()
@@ -83,8 +60,8 @@ def resume(model: str | None, **flags: Any) -> None:
 @options_of(Routers)
 def drain(engine: str, **flags: Any) -> None:
     """Give ENGINE no new requests, and return once it has finished its others."""
-    path = _of_engine(engine, "drain")
-    _tell_all(flags, _Call(path, f"{engine} is drained, and idle", awaited=engine))
+    path = engine_path(engine, "drain")
+    _tell_all(flags, Call(path, awaited=engine), f"{engine} is drained, and idle")
 
 
 @admin.command()
@@ -93,7 +70,7 @@ def drain(engine: str, **flags: Any) -> None:
 def undrain(engine: str, **flags: Any) -> None:
     """Give ENGINE requests again, unless it is stale."""
     success = partial(_describe_engine, engine, "is undrained")
-    _tell_all(flags, _Call(_of_engine(engine, "resume"), success))
+    _tell_all(flags, Call(engine_path(engine, "resume")), success)
 
 
 @admin.command()
@@ -102,21 +79,21 @@ def undrain(engine: str, **flags: Any) -> None:
 def vouch(engine: str, **flags: Any) -> None:
     """Declare that ENGINE holds its model's newest weights, so that it may serve."""
     success = partial(_describe_engine, engine, "counts as holding the newest weights")
-    _tell_all(flags, _Call(_of_engine(engine, "vouch"), success))
+    _tell_all(flags, Call(engine_path(engine, "vouch")), success)
 
 
 @admin.command("confirm-edit")
 @options_of(Routers)
 def confirm_edit(**flags: Any) -> None:
     """Let an edit of `limpet up`'s file go on, although it loses the trained weights."""
-    _tell_all(flags, _Call("admin/confirm-edit", "the edit is confirmed"))
+    _tell_all(flags, Call("admin/confirm-edit"), "the edit is confirmed")
 
 
 @admin.command("reset-caches")
 @options_of(Routers)
 def reset_caches(**flags: Any) -> None:
     """Empty every engine's caches."""
-    _tell_all(flags, _Call("admin/reset-caches", "the caches are empty"))
+    _tell_all(flags, Call("admin/reset-caches"), "the caches are empty")
 
 
 @admin.group()
@@ -133,7 +110,7 @@ _base_option: Callable[[Any], Any] = click.option(
 @options_of(Routers)
 def list_adapters(**flags: Any) -> None:
     """Show each adapter, and the engines that have it."""
-    _tell_all(flags, _Call("admin/adapters", _describe_adapters, method="GET"))
+    _tell_all(flags, Call("admin/adapters", method="GET"), _describe_adapters)
 
 
 @adapters.command()
@@ -144,7 +121,7 @@ def list_adapters(**flags: Any) -> None:
 def load(name: str, path: str, model: str | None, **flags: Any) -> None:
     """Load the adapter at PATH on the engines' machines, in place of any other called NAME."""
     body = {"lora_name": name, "lora_path": path, "load_inplace": True}
-    _tell_all(flags, _Call(_of_model(model, LOAD_ADAPTER), f"{name} is loaded", body=body))
+    _tell_all(flags, Call(model_path(model, LOAD_ADAPTER), body=body), f"{name} is loaded")
 
 
 @adapters.command()
@@ -153,30 +130,14 @@ def load(name: str, path: str, model: str | None, **flags: Any) -> None:
 @options_of(Routers)
 def unload(name: str, model: str | None, **flags: Any) -> None:
     """Unload the adapter called NAME."""
-    call = _Call(
-        _of_model(model, UNLOAD_ADAPTER), f"no engine has {name}", body={"lora_name": name}
-    )
-    _tell_all(flags, call)
-
-
-def _of_engine(engine: str, verb: str) -> str:
-    return f"admin/engines/{quote(engine, safe='')}/{verb}"
-
-
-def _rows_of(engine: str, document: Any) -> list[Any]:
-    """Those of that engine, or of that server's ranks, in a list of engines."""
-    rows = document["engines"]
-    return [row for row in rows if engine in (row["name"], row["name"].rpartition("@")[0])]
+    call = Call(model_path(model, UNLOAD_ADAPTER), body={"lora_name": name})
+    _tell_all(flags, call, f"no engine has {name}")
 
 
 def _describe_engine(engine: str, outcome: str, document: Any) -> str:
     """Says so if the engine still gets no requests because it is stale."""
-    causes = [row["trouble"] for row in _rows_of(engine, document) if row["state"] == "stale"]
+    causes = [row["trouble"] for row in engine_rows(engine, document) if row["state"] == "stale"]
     return f"{engine} {outcome}" + (f", but is stale: {causes[0]}" if causes else "")
-
-
-def _of_model(model: str | None, route: str) -> str:
-    return f"admin/models/{quote(model, safe='')}{route}" if model else route.lstrip("/")
 
 
 def _describe_adapters(document: Any) -> str:
@@ -187,74 +148,23 @@ def _describe_adapters(document: Any) -> str:
     return "; ".join(rows) or "no adapters"
 
 
-def _tell_all(flags: dict[str, Any], call: _Call) -> None:
+def _tell_all(flags: dict[str, Any], call: Call, success: str | Callable[[Any], str]) -> None:
+    """Prints a line for each router. `success` is that line, or makes it from the reply."""
     routers = Given(flags).parse(Routers)
     if not routers.admin_key:
         raise click.UsageError("give --admin-key, or set LIMPET_ADMIN_KEY")
+
+    def report(router: str, outcome: Any) -> None:
+        if isinstance(outcome, Refused):
+            line = f"FAILED: {outcome}"
+        elif isinstance(outcome, Exception):
+            line = f"FAILED: it {explain_failure(outcome)}"
+        else:
+            line = success if isinstance(success, str) else success(outcome)
+        click.echo(printable(f"{URL(router).with_user(None)}: {line}"))
+
     urls = list(dict.fromkeys(routers.router))
-    if failures := uvloop.run(_call_each(urls, routers.admin_key.get_secret_value(), call)):
+    failures = uvloop.run(call_each(urls, routers.admin_key.get_secret_value(), call, report))
+    if failures:
         click.echo(f"It failed on {failures} of {len(urls)} routers.", err=True)
         sys.exit(1)
-
-
-async def _call_each(urls: list[str], key: str, call: _Call) -> int:
-    """All at once, since one router may never be idle while another still sends."""
-
-    async def has_failed(url: str) -> bool:
-        try:
-            document = await _make(call, session, url)
-        except _Failed as failure:
-            _say(url, f"FAILED: {failure}")
-            return True
-        _say(url, call.success if isinstance(call.success, str) else call.success(document))
-        return False
-
-    async with aiohttp.ClientSession(
-        headers={"x-api-key": key},
-        timeout=aiohttp.ClientTimeout(connect=_CONNECTS_WITHIN),  # a pause takes as long as it must
-        connector=aiohttp.TCPConnector(ssl=ssl.create_default_context(), limit=0),
-    ) as session:
-        return sum(await asyncio.gather(*map(has_failed, urls)))
-
-
-def _say(router: str, outcome: str) -> None:
-    click.echo(printable(f"{URL(router).with_user(None)}: {outcome}"))
-
-
-async def _make(call: _Call, session: aiohttp.ClientSession, router: str) -> Any:
-    url = URL(f"{router.rstrip('/')}/{call.path}", encoded=True)
-    query = {} if call.model is None else {"model": call.model}
-    document = await _ask(session, call.method, url.with_query(query), call.body)
-    while call.awaited and any(row["in_flight"] for row in _rows_of(call.awaited, document)):
-        await asyncio.sleep(_LOOK_EVERY)
-        document = await _ask(session, "GET", URL(router) / "admin/engines")
-    return document
-
-
-async def _ask(session: aiohttp.ClientSession, method: str, url: URL, sent: Any = None) -> Any:
-    try:  # The key is for this address alone, so no redirect is followed.
-        async with session.request(method, url, json=sent, allow_redirects=False) as reply:
-            status, body = reply.status, await reply.read()
-    except (aiohttp.ClientError, TimeoutError, UnicodeError) as error:
-        raise _Failed(f"it {explain_failure(error)}") from None
-    with suppress(ValueError, TypeError, KeyError, AttributeError):
-        document = json.loads(body)
-        if status == 200 and document.keys() & {"engines", "paused", "adapters"}:
-            return document
-        if causes := "; ".join(_causes(document, may_be_gone=url.path.endswith(UNLOAD_ADAPTER))):
-            raise _Failed(causes)
-        return document
-    raise _Failed(f"it does not answer as a Limpet router: HTTP {status}")
-
-
-def _causes(document: Any, *, may_be_gone: bool) -> Iterator[str]:
-    """Routers share engines, so one may find that another has just unloaded the adapter."""
-    if "engines" not in document:
-        yield document["error"]["message"]
-        return
-    for engine in document["engines"]:
-        if may_be_gone and engine["status"] == 404 and "error" in engine["body"]:
-            continue
-        results = engine["routes"].values() if "routes" in engine else [engine]
-        errors = dict.fromkeys(each["error"] for each in results if each["error"])
-        yield from (f"{engine['name']}: {error}" for error in errors)

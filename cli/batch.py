@@ -1,7 +1,6 @@
 """`limpet batch`"""
 
 import sys
-from array import array
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -24,7 +23,9 @@ from .options import options_of
 from .router_status import Target, fetch_status
 from .terminal import printable
 
-_SOME_FAILED, _STOPPED, _INTERRUPTED = 1, 3, 130
+_SOME_FAILED = 1
+_STOPPED = 3
+_INTERRUPTED = 130
 _AGAIN = "Run the same command to go on."
 
 
@@ -105,14 +106,11 @@ def _run(
         results.resume(job)
         if false_successes := results.counts()[State.FALSE_SUCCESS]:
             click.echo(describe_false_successes(false_successes), err=True)
-        wanted = {State.NOTHING, State.OUTDATED, State.FALSE_SUCCESS}
-        wanted |= {State.FAILED} if retry_failed else set()
-        numbers = array(
-            "I", (each for each in job.order.planned() if results.states[each] in wanted)
-        )
+        numbers = results.lines_to_send(retry_failed=retry_failed)
         tally = None
         if numbers:
-            fetch_status(target)  # so that a wrong address or key is not waited out
+            # The job waits for a router that is away, so check the address and the key first.
+            fetch_status(target)
             key = target.api_key[0].get_secret_value() if target.api_key else None
             with Meter("Running", len(numbers)) as meter:
                 tally = uvloop.run(run_job(job, numbers, results, target.router, key, meter.show))

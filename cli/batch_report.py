@@ -1,4 +1,4 @@
-"""What `limpet batch` says: its progress, its plan, and how it went."""
+"""Prints the progress, the plan and the outcome of `limpet batch`."""
 
 import time
 from collections import Counter
@@ -15,7 +15,8 @@ from limpet.tools.batch.run import Tally
 
 from .terminal import printable
 
-_BETWEEN_DRAWINGS, _BETWEEN_LINES = 0.1, 10  # seconds
+_REDRAW_INTERVAL = 0.1  # seconds between updates of the bar
+_LINE_INTERVAL = 10  # seconds between lines, where there is no terminal
 _ERRORS_SHOWN = 3
 
 
@@ -23,15 +24,17 @@ class Meter:
     """A progress bar on standard error, or a plain line now and then if that is no terminal."""
 
     def __init__(self, title: str, total: int) -> None:
-        self._title, self._total = title, max(1, total)
+        self._title = title
+        self._total = max(1, total)
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         columns = TextColumn(title), BarColumn(), TextColumn("{task.description}", markup=False)
         self._bar = Progress(
             *columns, console=self._console, transient=True, disable=not self._console.is_terminal
         )
         self._task = self._bar.add_task("", total=self._total)
-        self._began = self._shown = time.monotonic()
-        self._interval = _BETWEEN_DRAWINGS if self._console.is_terminal else _BETWEEN_LINES
+        self._began = time.monotonic()
+        self._shown = self._began
+        self._interval = _REDRAW_INTERVAL if self._console.is_terminal else _LINE_INTERVAL
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -47,7 +50,8 @@ class Meter:
             self._draw(done, [f"{done / self._total:.0%}"])
 
     def show(self, tally: Tally) -> None:
-        if (now := time.monotonic()) - self._shown >= self._interval:
+        now = time.monotonic()
+        if now - self._shown >= self._interval:
             facts = [f"{tally.ended:,} of {tally.to_do:,}"]
             facts += [f"{tally.errors.total():,} failed"] if tally.errors else []
             facts += [f"{tally.suspects:,} to send again one at a time"] if tally.suspects else []

@@ -48,13 +48,14 @@ def check(model: str | None, as_json: bool, **flags: Any) -> None:
         click.echo(json.dumps(report.document(measured, findings), indent=2))
     else:
         summary = plain(report.summary(measured, findings), "bold")
-        skips = [Group(*map(_skip, skipped))] if (skipped := list_skips(measured)) else []
+        skipped = list_skips(measured)
+        skips = [Group(*map(_skip, skipped))] if skipped else []
         show(*map(_saving, report.savings(measured)), *map(_finding, findings), *skips, summary)
     sys.exit(exit_status(findings))
 
 
 def _is_for_a_router(flags: dict[str, Any], settings: CheckSettings) -> bool:
-    """A router's own variables may be set too, so `--router` beats `LIMPET_ENGINE`."""
+    """`--router` overrides `LIMPET_ENGINE`, which may be set for the router's own use."""
     if settings.engine and not flags["router"]:
         return False
     if flags["engine"]:

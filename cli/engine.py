@@ -17,7 +17,7 @@ from .spellings import VllmSpellings
 
 
 class _Keys(BaseModel):
-    """Holds an engine's keys to the router's rules, which the engine may not import."""
+    """Checks an engine's keys by the router's rules, since the engine imports no router code."""
 
     api_key: list[Key] = []
 

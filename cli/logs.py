@@ -1,4 +1,4 @@
-"""`--log-level`, and output that never makes a router wait."""
+"""Applies `--log-level`, and queues output so that a full pipe never blocks the router."""
 
 import atexit
 import io
@@ -13,7 +13,7 @@ from limpet.router.config.settings import LogLevel
 from limpet.router.telemetry.log_writer import LogName, LogWriter, unbuffered
 from limpet.tools.sources import Given
 
-_MOST_HELD = 4 * 2**20
+_MAX_QUEUED_BYTES = 4 * 2**20
 
 
 class LogSettings(BaseModel):
@@ -31,9 +31,10 @@ def set_log_level(given: Given) -> None:
 
 
 def never_block_on_stderr() -> None:
-    """Lasts until the process ends, so that it also covers a fatal error's message."""
-    if (blocking := sys.__stderr__) is None or blocking is not sys.stderr:
-        return  # it is closed, or the caller has put a stream of its own there
+    """Replaces stderr with a queued stream for good, so that a fatal error cannot block either."""
+    blocking = sys.__stderr__
+    if blocking is None or blocking is not sys.stderr:
+        return  # stderr is closed, or the caller has already replaced it
     sys.stderr = queued("stderr", sys.stderr)
     for handler in logging.getLogger().handlers:
         if isinstance(handler, logging.StreamHandler) and handler.stream is blocking:
@@ -41,13 +42,13 @@ def never_block_on_stderr() -> None:
 
 
 def queued(name: LogName, stream: TextIO) -> TextIO:
-    """A stream whose text reaches `stream` from a thread, or else is dropped and counted."""
-    writer = LogWriter(name, partial(unbuffered, stream), most_held=_MOST_HELD)
+    """Returns a stream that a thread copies to `stream`. If its queue is full, text is dropped."""
+    writer = LogWriter(name, partial(unbuffered, stream), most_held=_MAX_QUEUED_BYTES)
     writer.start()
     atexit.register(writer.close)
 
     class Queue(io.RawIOBase):
-        """The writer, as the file that a text stream needs beneath it."""
+        """Adapts the LogWriter to the raw file that TextIOWrapper needs."""
 
         name = stream.name
 

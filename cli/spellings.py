@@ -22,7 +22,10 @@ class VllmSpellings(click.Command):
 
 
 class MixedCommand(VllmSpellings):
-    """Leaves unknown flags to the command, in the `CommandLine` that is its context's object."""
+    """A command that also accepts flags that it does not declare, so that they can go to vLLM.
+
+    Every flag is recorded in a `CommandLine`, which the command gets as its context's object.
+    """
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
@@ -33,7 +36,7 @@ class MixedCommand(VllmSpellings):
         line = CommandLine(list(read_flags(args, switches, single, repeatable)))
         ctx.obj = line
         if sum(flag.name == "--model" for flag in line.flags) > 1:
-            # Neither is quoted, since a stray word may be a key.
+            # The message quotes neither word, since a stray word may be a key.
             raise click.UsageError("the model is named twice, or a flag has a value too many")
         known: list[str] = []
         for flag in line.flags:
@@ -46,11 +49,13 @@ class MixedCommand(VllmSpellings):
 
 def _repeat_flags(args: list[str], repeatable: Collection[str]) -> Iterator[str]:
     """`--name a b` becomes `--name a --name b`."""
-    flag, has_value = "", False
+    flag = ""
+    has_value = False
     for arg in args:
         if arg.startswith("-") and (has_value or flag not in repeatable):
             name, equals, _ = arg.partition("=")
-            flag, has_value = name.replace("_", "-"), bool(equals)
+            flag = name.replace("_", "-")
+            has_value = bool(equals)
         elif has_value and flag in repeatable:
             yield flag
         else:
@@ -64,16 +69,20 @@ def _gather_dotted(args: list[str]) -> list[str]:
     objects: dict[str, dict[str, Any]] = {}
     remaining = iter(args)
     for arg in remaining:
-        if not (dotted := _DOTTED.fullmatch(arg)):
+        dotted = _DOTTED.fullmatch(arg)
+        if not dotted:
             plain.append(arg)
             continue
         flag, path, text = dotted.groups()
-        if text is None and (text := next(remaining, None)) is None:
+        if text is None:
+            text = next(remaining, None)
+        if text is None:
             raise click.UsageError(f"{arg} needs a value")
         *parents, key = path.split(".")
         target = objects.setdefault(flag.replace("_", "-"), {})
         for parent in parents:
-            if not isinstance(target := target.setdefault(parent, {}), dict):
+            target = target.setdefault(parent, {})
+            if not isinstance(target, dict):
                 raise click.UsageError(f"{flag}: {parent} is given both a value and parts")
         target[key] = _json_or_text(text)
     return [f"{flag}={json.dumps(value)}" for flag, value in objects.items()] + plain

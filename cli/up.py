@@ -50,7 +50,7 @@ def up(line: CommandLine, /, **flags: Any) -> None:
 
 
 def _origins(values: Iterable[str]) -> Iterator[str]:
-    """Also reads vLLM's form of `--allowed-origins`, which is one JSON list."""
+    """Yields each origin. A value may be one origin, or a JSON list as vLLM takes it."""
     for value in values:
         try:
             yield from json.loads(value) if value.lstrip().startswith("[") else [value]
@@ -59,7 +59,7 @@ def _origins(values: Iterable[str]) -> Iterator[str]:
 
 
 def _confirm_command(router: Router) -> str:
-    """With no admin key the admin API is off, so a signal stands in for its call."""
+    """Returns the command that confirms an edit. With no admin key, only a signal can do that."""
     if not router.changeover.clients.has_admin_key:
         return f"kill -USR1 {os.getpid()}"
     url = URL(router.url)

@@ -107,13 +107,13 @@ async def test_a_wrong_reply_is_a_violation(tmp_path, reply, complaint):
     assert complaint in tally.violations[0]
 
 
-@pytest.mark.parametrize(("patience", "outcome"), [(0.02, verdicts.GAVE_UP), (0.05, VIOLATION)])
+@pytest.mark.parametrize(("timeout", "outcome"), [(0.02, verdicts.GAVE_UP), (0.05, VIOLATION)])
 async def test_silence_is_a_violation_once_a_patient_client_has_waited(
-    tmp_path, monkeypatch, patience, outcome
+    tmp_path, monkeypatch, timeout, outcome
 ):
     monkeypatch.setattr(verdicts, "PATIENT", 0.05)
     async with client_of(tmp_path, b"", b"") as (client, _):
-        assert await client.ask(replace(QUESTION, patience=patience)) == outcome
+        assert await client.ask(replace(QUESTION, timeout=timeout)) == outcome
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ async def test_a_router_that_leaks_and_miscounts_is_found_out():
         await mix.serve_calmly()
         await mix.probe(router := cluster.routers[0])
         await router.call("POST", "/admin/engines", {"url": cluster.engines[0].url, "name": "left"})
-        await mix.come_to_rest(patience=0)
+        await mix.come_to_rest(timeout=0)
     found = "\n".join(mix.tally.violations)
     for complaint in (
         "with no fault, request 201 reached engines 0 times",

@@ -105,7 +105,6 @@ def start(rig, monkeypatch):
     clock = Clock()
     monkeypatch.setattr(client, "time", clock)
     monkeypatch.setattr(trials, "time", clock)
-    monkeypatch.setattr(trials, "_SIDES", (14, 21, 28))  # quicker to make
 
     async def start(**facts):
         engine = ScriptedVllm(f"e{len(rig.engines)}", clock)

@@ -48,8 +48,8 @@ def is_running(pid):
     return state.strip()[:1] not in (b"", b"Z")
 
 
-def eventually(condition, patience=PATIENCE):
-    deadline = time.monotonic() + patience
+def eventually(condition, timeout=PATIENCE):
+    deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
@@ -87,12 +87,12 @@ class Server:
         self.process.send_signal(how)
         return self.process.wait(60)
 
-    def wait_for(self, condition, patience=600):
+    def wait_for(self, condition, timeout=600):
         def holds():
             assert self.process.poll() is None, self.output
             return condition()
 
-        return eventually(holds, patience)
+        return eventually(holds, timeout)
 
     def wait_until_ready(self):
         self.wait_for(lambda: get(f"{self.url}/ready")[0] == 200)

@@ -94,4 +94,4 @@ def test_a_child_gets_the_settings_of_its_parent(run):
             "max_model_len": "4K",
         }
     )
-    assert run(**given.variables_for(EngineSettings, without=())) == given.parse(EngineSettings)
+    assert run(**given.as_variables(EngineSettings.model_fields)) == given.parse(EngineSettings)

@@ -131,13 +131,13 @@ async def test_a_full_batch_runs_though_its_bodies_exceed_the_budget(start):
         chat.cancel()
 
 
-@pytest.mark.usefixtures("small_budget")
 @pytest.mark.parametrize("kind", ["plain", "chunked", "gzip"])
 async def test_bodies_larger_than_the_budget_count_and_take_turns(
     engine, entered, monkeypatch, kind
 ):
-    monkeypatch.setattr(bodies, "_TRUSTED_BYTES", 1)  # so that all are half read at once
-    body = padded(3 * MIB)
+    # At most 8 MiB is set aside for a body in advance, so three of these are half read at once.
+    monkeypatch.setattr(admission, "BUDGET_BYTES", 24 * MIB)
+    body = padded(25 * MIB)
 
     async def chunks():
         yield body

@@ -20,11 +20,10 @@ CAPACITY = 4
 
 
 @pytest.fixture
-async def address(monkeypatch):
+async def address():
     async def hello(_):
         return web.Response()
 
-    monkeypatch.setattr(listener, "_SWEEP_SECONDS", 0.01)
     app = web.Application()
     app.router.add_get("/{any}", hello)
     listening = socket.create_server(("127.0.0.1", 0))

@@ -41,7 +41,7 @@ async def test_memory_is_flat_over_distinct_images(tiny_folders):
     model = str(tiny_folders(FAMILY))
     small_caches = ("--mm-cache-gb", 0.001, "--prefix-cache-gb", 0.002)
     with Server("engine", "--model", model, "--device", "cpu", *small_caches) as engine:
-        engine.wait_for(lambda: get(f"{engine.url}/health")[0] == 200, patience=60)
+        engine.wait_for(lambda: get(f"{engine.url}/health")[0] == 200, timeout=60)
         async with aiohttp.ClientSession(engine.url) as session:
             await send_images(session, model, range(WARM_UP))
             before = resident_bytes(engine.process.pid)

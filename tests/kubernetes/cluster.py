@@ -30,7 +30,7 @@ class Namespace:
     def deploy(self, values, *flags):
         install = "upgrade", "--install", "limpet", str(CHART), "--values", "-"
         self.helm(*install, "--wait", "--timeout", "15m", *flags, given=json.dumps(values))
-        eventually(self.is_settled, patience=400)
+        eventually(self.is_settled, timeout=400)
 
     def pods(self, component):
         label = f"app.kubernetes.io/component={component}"

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from limpet.tools.replay import job, workload
+from limpet.tools.replay import workload
 from tests.bodies import user
 from tests.replay.replaying import logged, replay_in
 
@@ -45,9 +45,8 @@ def test_a_group_stays_on_one_engine_though_each_question_comes_before_its_image
 
 def test_repeats_beyond_the_simulated_stretch_still_count(replay, monkeypatch):
     """The stretch has no repeat. Half of the job has none either, and the plan puts that last."""
-    monkeypatch.setattr(workload, "MOST_REQUESTS", 80)
-    monkeypatch.setattr(job, "_RUN", 40)
-    gain = replay([*(asked(-n, 0) for n in range(1, 121)), *by_question(30)]).figures["gain"]
+    monkeypatch.setattr(workload, "MOST_REQUESTS", 2000)
+    gain = replay([*(asked(-n, 0) for n in range(1, 3001)), *by_question(750)]).figures["gain"]
     assert gain["sticky"]["cached_share"] < 0.01
     assert gain["batch"]["cached_share"] == pytest.approx(0.75 / 2, abs=0.05)
 

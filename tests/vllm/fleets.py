@@ -79,7 +79,7 @@ def vllm_serve(*flags):
         return get(f"{url}/health")[0] == 200
 
     try:
-        eventually(is_healthy, patience=800)
+        eventually(is_healthy, timeout=800)
         yield url
     finally:
         process.terminate()

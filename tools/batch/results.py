@@ -8,8 +8,9 @@ then merged by a rename. So the output never has two lines for one `custom_id`.
 import fcntl
 import os
 import stat
+from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
@@ -96,6 +97,14 @@ class Results:
             self._retried = self._retried_path.open("a+b", buffering=0)
             self._merge()
         self._size = os.fstat(self._file.fileno()).st_size
+
+    def lines_to_send(self, *, retry_failed: bool) -> Sequence[int]:
+        """Returns the numbers of the requests that still need a result, in the planned order."""
+        wanted = {State.NOTHING, State.OUTDATED, State.FALSE_SUCCESS}
+        if retry_failed:
+            wanted.add(State.FAILED)
+        planned = self._job.order.planned()
+        return array("I", (number for number in planned if self.states[number] in wanted))
 
     def counts(self) -> Counter[int]:
         return Counter(self.states)

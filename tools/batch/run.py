@@ -27,7 +27,7 @@ from .window import Window
 _WHILE_GROWING, _OTHERWISE = 0.1, 0.5  # seconds between looks at the router's status
 _OTHER_FILES = 64
 _TELLING_FAILURES = 8
-_PATIENCE = aiohttp.ClientTimeout(total=10)
+_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
 @dataclass
@@ -82,7 +82,7 @@ async def _check_routes(http: aiohttp.ClientSession, router: str, job: Job) -> N
     """A route that Limpet does not know is a slip, unless this router has it as an extra path."""
     for route in job.routes.keys() - INFERENCE_PATHS:
         with suppress(aiohttp.ClientError, TimeoutError):
-            async with http.post(router + route, json={}, timeout=_PATIENCE) as reply:
+            async with http.post(router + route, json={}, timeout=_TIMEOUT) as reply:
                 if reply.status == 404 and b"unknown_path" in await reply.read():
                     where = f"{job.source.name}, line {job.routes[route]}"
                     raise BatchError(f"{where}: the router does not forward {route}")
@@ -198,7 +198,7 @@ class _Run:
         self.tally.obstacle = self._sender.obstacle if self._sender.retrying else ""
         opened = len(self._open)
         try:
-            async with self._http.get(f"{self._router}/status.json", timeout=_PATIENCE) as reply:
+            async with self._http.get(f"{self._router}/status.json", timeout=_TIMEOUT) as reply:
                 reply.raise_for_status()
                 status = decode_status(await reply.read())
         except (aiohttp.ClientError, TimeoutError):

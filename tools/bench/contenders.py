@@ -234,9 +234,9 @@ def _end_of(log: str) -> str:
     return f"{log[-_LOG_TAIL:].strip()}\nIts whole log is in {kept.name}"
 
 
-async def _comes_up(url: str, process: asyncio.subprocess.Process, patience: float) -> bool:
+async def _comes_up(url: str, process: asyncio.subprocess.Process, timeout: float) -> bool:
     with suppress(TimeoutError):
-        async with asyncio.timeout(patience), aiohttp.ClientSession() as session:
+        async with asyncio.timeout(timeout), aiohttp.ClientSession() as session:
             while process.returncode is None:
                 with suppress(aiohttp.ClientError):
                     async with session.get(url) as reply:

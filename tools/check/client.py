@@ -15,8 +15,8 @@ from limpet.router.http.headers import ENGINE, REASON
 
 from .measurements import Sample
 
-_PATIENCE_FOR_AN_ANSWER = 300  # a tiled picture takes minutes on a CPU
-_PATIENCE_FOR_A_PAGE = 10
+_ANSWER_TIMEOUT = 300  # a tiled picture takes minutes on a CPU
+_PAGE_TIMEOUT = 10
 _LONGEST_REPLY = 16 * 2**20
 _LONGEST_QUOTE = 300
 _TRIES_TO_REACH_AN_ENGINE = 3
@@ -113,7 +113,7 @@ class Client:
         return reply
 
     async def _send(self, path: str, body: bytes | None) -> _Reply:
-        patience = _PATIENCE_FOR_AN_ANSWER if body else _PATIENCE_FOR_A_PAGE
+        timeout = _ANSWER_TIMEOUT if body else _PAGE_TIMEOUT
         started = time.perf_counter()
         try:
             async with self.session.request(
@@ -124,7 +124,7 @@ class Client:
                 allow_redirects=False,  # the key is for this address alone
                 ssl=self.tls,
                 server_hostname=self.tls_name,
-                timeout=aiohttp.ClientTimeout(total=patience, sock_connect=_PATIENCE_FOR_A_PAGE),
+                timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=_PAGE_TIMEOUT),
             ) as reply:
                 content = bytearray()
                 while len(content) < _LONGEST_REPLY and (piece := await reply.content.readany()):
@@ -134,7 +134,7 @@ class Client:
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, UnicodeError):
             raise RequestFailed("it cannot be reached") from None
         except TimeoutError:
-            raise RequestFailed(f"it did not answer within {patience} s") from None
+            raise RequestFailed(f"it did not answer within {timeout} s") from None
         except aiohttp.ClientError:
             raise RequestFailed("it gave no whole HTTP reply") from None
         return _Reply(reply.status, reply.headers, bytes(content), time.perf_counter() - started)

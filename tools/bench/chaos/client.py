@@ -53,8 +53,8 @@ class Client:
         """Returns the kind of outcome."""
         number, tally = question.script.number, self._tally
         self._arrivals.expect(number)
-        deadline = time.monotonic() + question.patience
-        reply = await self._send(question, question.patience)
+        deadline = time.monotonic() + question.timeout
+        reply = await self._send(question, question.timeout)
         while self._may_be_a_race(reply):
             await asyncio.sleep(_RESEND_AFTER)  # time for it to reach an engine, if it was taken up
             if self._arrivals.of(number):
@@ -79,13 +79,13 @@ class Client:
             return False
         return self._target.is_stopping or bool(self._connection and self._connection.requests > 1)
 
-    async def _send(self, question: Question, patience: float) -> Reply:
-        if patience <= 0:
+    async def _send(self, question: Question, timeout: float) -> Reply:
+        if timeout <= 0:
             return Reply(Ending.TIMED_OUT)
         if not (self._connection and self._connection.is_open):
             self._connection, self._target = None, self._choose()
             try:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout):
                     _, self._connection = await asyncio.get_running_loop().create_connection(
                         lambda: Connection(self._on_stray), "127.0.0.1", self._target.port
                     )
@@ -95,7 +95,7 @@ class Client:
                 return Reply(Ending.CLOSED)
             self._target.connections.add(self._connection)
         self._target.sent += 1
-        return await self._connection.exchange(question, patience)
+        return await self._connection.exchange(question, timeout)
 
     def _on_stray(self) -> None:
         self._tally.violate(f"{self._target.name} sent a reply that no request was waiting for")

@@ -63,7 +63,7 @@ class Connection(asyncio.Protocol):
     def close(self) -> None:
         self._transport.abort()
 
-    async def exchange(self, question: Question, patience: float) -> Reply:
+    async def exchange(self, question: Question, timeout: float) -> Reply:
         self.requests += 1
         self._reply, self._habit = reply, habit = Reply(), question.habit
         self._ended = ended = self._loop.create_future()
@@ -81,7 +81,7 @@ class Connection(asyncio.Protocol):
         if habit is Habit.LEAVES_MID_UPLOAD or habit is Habit.LEAVES_ONCE_SENT:
             timer = self._loop.call_later(0.005, self._end, Ending.HUNG_UP)
         else:
-            timer = self._loop.call_later(patience, self._end, Ending.TIMED_OUT)
+            timer = self._loop.call_later(timeout, self._end, Ending.TIMED_OUT)
         try:
             await ended
         finally:

@@ -77,12 +77,12 @@ class Mix:
         last = self.questions.count + _CALM_REQUESTS
         await asyncio.gather(*(ask_in_turn(each % _ROUTERS) for each in range(_CALM_CLIENTS)))
 
-    async def come_to_rest(self, patience: float = _REST_WITHIN) -> None:
+    async def come_to_rest(self, timeout: float = _REST_WITHIN) -> None:
         routers, watched = self.cluster.routers, self.watched
         engines = [engine.name for engine in self.cluster.engines]
         for router in routers:
             try:
-                amiss = await unrest(router, engines, patience)
+                amiss = await unrest(router, engines, timeout)
             except (aiohttp.ClientError, OSError) as error:
                 self.tally.violate(f"{router.name} cannot be read at rest: {error}")
                 return

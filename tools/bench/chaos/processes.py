@@ -20,7 +20,7 @@ from .connection import KEY
 from .engine import Condition
 
 ADMIN_KEY = "admin"
-_PATIENCE = aiohttp.ClientTimeout(total=10)
+_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
 def children_of(pid: int) -> list[int]:
@@ -162,7 +162,7 @@ class RouterProcess(Child):
         """Raises ClientError unless it succeeds, or TimeoutError."""
         headers = {"Authorization": f"Bearer {ADMIN_KEY if path.startswith('/admin') else KEY}"}
         async with self._session.request(
-            method, self.url + path, json=document, headers=headers, timeout=_PATIENCE
+            method, self.url + path, json=document, headers=headers, timeout=_TIMEOUT
         ) as reply:
             reply.raise_for_status()
             return await reply.text()

@@ -47,7 +47,7 @@ class Question:
     script: Script
     body: bytes
     priority: bytes = b"normal"
-    patience: float = PATIENT
+    timeout: float = PATIENT
     habit: Habit = Habit.NONE
 
 
@@ -63,7 +63,7 @@ class Questions:
             for size, _, count in _IMAGES
         ]
 
-    def scripted(self, *, is_streamed: bool, patience: float = PATIENT, **script: int) -> Question:
+    def scripted(self, *, is_streamed: bool, timeout: float = PATIENT, **script: int) -> Question:
         random, number = self._random, self.count
         self.count += 1
         image = b""
@@ -72,7 +72,7 @@ class Questions:
         asked = Script(number, is_streamed, **script)
         stream = b"true" if is_streamed else b"false"
         body = _BODY % (asked.opening(), stream, image, _TEXT % number)
-        return Question(asked, body, random.choice(_PRIORITIES), patience)
+        return Question(asked, body, random.choice(_PRIORITIES), timeout)
 
     def patient(self) -> Question:
         """Streamed or whole."""
@@ -86,5 +86,5 @@ class Questions:
         if draw < _HANG_UPS:
             question.habit = self._random.choice(_LEAVING)
         elif draw < 0.5:
-            question.patience = IMPATIENT
+            question.timeout = IMPATIENT
         return question

@@ -25,9 +25,9 @@ _ZERO_AT_REST = (
 _COUNTED = "limpet_client_requests_total"  # unlike the count by engine, it keeps those that left
 
 
-async def unrest(router: RouterProcess, engines: Collection[str], patience: float) -> list[str]:
-    """What is still amiss after `patience` seconds. Idle connections take a few to expire."""
-    deadline = time.monotonic() + patience
+async def unrest(router: RouterProcess, engines: Collection[str], timeout: float) -> list[str]:
+    """What is still amiss after `timeout` seconds. Idle connections take a few to expire."""
+    deadline = time.monotonic() + timeout
     while (amiss := await _amiss(router, engines)) and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.25)
     return amiss

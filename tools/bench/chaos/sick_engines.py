@@ -26,14 +26,14 @@ class Case:
     sickness: str
     counted_from: float = 0
     per_second: float = 40
-    patience: float = 55
+    timeout: float = 55
     is_streamed: bool = True
     writes: int = 3
     pause: float = 0.1
 
 
 CASES = (
-    Case(Condition.HANGS, counted_from=15, patience=2),
+    Case(Condition.HANGS, counted_from=15, timeout=2),
     Case(FROZEN, is_streamed=False, pause=0.3),  # since a stream that has begun cannot move
     Case(Condition.CUTS, counted_from=6),
     Case(Condition.NOT_FOUND, counted_from=6),
@@ -68,7 +68,7 @@ async def measure(case: Case, seed: int, tally: Tally, speed: float = 1) -> Find
     async def ask() -> None:
         question = questions.scripted(
             is_streamed=case.is_streamed,
-            patience=case.patience / speed,
+            timeout=case.timeout / speed,
             tokens=3 * case.writes,
             writes=case.writes,
             pause_ms=round(1000 * case.pause / speed),

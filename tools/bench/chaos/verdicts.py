@@ -29,7 +29,7 @@ def judge(question: Question, reply: Reply, is_doomed: bool = False) -> str:
     if reply.ending is Ending.HUNG_UP:
         return HUNG_UP
     if reply.ending is Ending.TIMED_OUT:
-        if question.patience < PATIENT:
+        if question.timeout < PATIENT:
             return GAVE_UP
         raise Violation(f"it was not answered in time; {len(body)} bytes had come")
     if is_doomed:
