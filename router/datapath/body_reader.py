@@ -1,7 +1,6 @@
-"""Reads a request's body within the budget."""
+"""Reads a request's body within the byte budget, and moves it to disk when memory is wanted."""
 
 import asyncio
-import ctypes
 import logging
 import mmap
 import tempfile
@@ -21,13 +20,15 @@ from .connection import READ_AHEAD, connection_of
 _STEP = 256 * 1024
 # A Content-Length is only a claim. A short body is reserved whole at its first byte, and a longer
 # one at most this many times as far as it has arrived.
-_SHORT_BODY, _TRUST = MIB, 4
+_SHORT_BODY = MIB
+_TRUST = 4
+# A buffer that grows is copied again and again, so a body up to this size gets a whole one. For a
+# longer body, zeroing that would stall the loop, while malloc can grow it without a copy.
+_LARGEST_PREALLOCATION = 16 * MIB
 
-# `bytearray(n)` zeroes every byte in one call. That stalls the loop for about 1 ms a MB on a very
-# large body, and adds about 6% to an ordinary image's CPU time.
-_uncleared_bytearray = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
-    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
-)
+_WRITERS = ThreadPoolExecutor(2, "spool")
+
+log = logging.getLogger(__name__)
 
 
 class BodyReader:
@@ -56,7 +57,8 @@ class BodyReader:
             raise Refusal(400, "broken_body", "The body's chunked encoding is broken.") from None
 
     async def _read_chunked(self, request: web.BaseRequest, reservation: Room) -> Buffer:
-        body, content = bytearray(), request.content
+        body = bytearray()
+        content = request.content
         while not content.at_eof():
             with _uploading(request):  # the wait for the budget, below, is no stall
                 while len(body) <= reservation.size and (chunk := await content.readany()):
@@ -73,7 +75,7 @@ def check_size(size: int, limit: int) -> None:
 
 
 async def read_unbudgeted(request: web.BaseRequest, limit: int) -> bytes:
-    """For the router's own routes, which must work while the budget is spent."""
+    """Reads a small body for the router's own routes, which must work with the budget spent."""
     with _uploading(request):
         try:
             await request.content.readexactly(limit + 1)
@@ -91,10 +93,13 @@ class _KnownBody:
     _stopped: asyncio.Future[None]
 
     def __init__(self, request: web.BaseRequest, length: int, reservation: Room) -> None:
-        self._connection, self._content = connection_of(request), request.content
-        self._length = reservation.expected = length
+        self._connection = connection_of(request)
+        self._content = request.content
+        self._length = length
+        reservation.expected = length
         self._reservation = reservation
-        self._body, self._filled = bytearray(), 0
+        self._body = bytearray()
+        self._filled = 0
 
     async def read(self) -> Buffer:
         try:
@@ -106,16 +111,19 @@ class _KnownBody:
     async def _fill(self) -> None:
         length = self._length
         if not self._content.total_bytes:
-            await self._fill_reservation()  # an empty one, so this waits for the first byte
-        while self._filled < length:  # the rest of the buffer holds old memory
+            # nothing is reserved yet, so this waits for the first byte
+            await self._fill_reservation()
+        while self._filled < length:
             trusted = _TRUST * max(self._content.total_bytes, READ_AHEAD)
             await self._reservation.grow_to(
                 length if length <= _SHORT_BODY else min(length, trusted)
             )
-            # Pages that nothing has touched yet take no memory.
-            self._body = self._body or _uncleared_bytearray(None, length)
             if self._reservation.size == length:  # from here on, aiohttp need hold nothing back
                 self._content.set_read_chunk_size(MIB)
+                if length <= _LARGEST_PREALLOCATION:  # only now, since zeroed pages take memory
+                    whole = bytearray(length)
+                    memoryview(whole)[: len(self._body)] = self._body
+                    self._body = whole
             await self._fill_reservation()
 
     async def _fill_reservation(self) -> None:
@@ -128,12 +136,16 @@ class _KnownBody:
     def _take(self) -> None:
         if self._stopped.done():
             return
-        content, room = self._content, self._reservation.size
+        content = self._content
+        room = self._reservation.size
         if error := content.exception():
             self._stopped.set_exception(error)
             return
         while self._filled < room and (piece := content.read_nowait(room - self._filled)):
-            memoryview(self._body)[self._filled : self._filled + len(piece)] = piece
+            if self._filled < len(self._body):
+                memoryview(self._body)[self._filled : self._filled + len(piece)] = piece
+            else:
+                self._body += piece
             self._filled += len(piece)
         if room < self._length:
             self._connection.read_at_most(room - self._filled)
@@ -153,14 +165,8 @@ def _stalled() -> Refusal:
     return Refusal(408, "upload_stalled", "The upload stalled.")
 
 
-# Part: Keeps request bodies in temporary files, so that the budget has room to read further ones.
-_WRITERS = ThreadPoolExecutor(2, "spool")
-
-log = logging.getLogger(__name__)
-
-
 class Spool:
-    """Its files have no name, so each goes with the last reference to its bytes."""
+    """Keeps bodies in unnamed temporary files, which vanish with the last reference to them."""
 
     def __init__(self) -> None:
         self._has_warned = False
