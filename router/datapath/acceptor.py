@@ -13,15 +13,15 @@ log = logging.getLogger(__name__)
 _BACKLOG = 8192
 _BATCH = 1024
 _OWN_FILES = 32  # the event loop, logs, config files and name lookups
-_FILES_PER_ENGINE = 2  # a probe and a scrape
+_FILES_PER_ENGINE = 2  # a health check and a scrape
 _FILES_PER_CLIENT = 3  # its socket, one to an engine, and a spooled body
-_LAST_PLACES = 4
+_NEARLY_FULL_MARGIN = 4
 _RETRY_AFTER = 0.1
 
 
 async def listen(host: str, port: int) -> list[socket.socket]:
-    """The loop's server only does the binding."""
-    if host == "::" and socket.has_dualstack_ipv6():  # the loop's would take only IPv6
+    """Returns listening sockets for every address of `host`. An `Acceptor` accepts from them."""
+    if host == "::" and socket.has_dualstack_ipv6():  # asyncio's server would take only IPv6
         listening = socket.create_server(
             (host, port), family=socket.AF_INET6, backlog=_BACKLOG, dualstack_ipv6=True
         )
@@ -40,7 +40,7 @@ class Acceptor:
     """Owns the listening sockets, and from `resume` on, runs `serve` in a task for each client.
 
     uvloop's own server has no limit, and accepts one connection at each turn of the loop. A busy
-    loop turns only a few times a second, so new clients and probes would starve behind old ones.
+    loop turns only a few times a second, so new clients and health checks would starve.
     """
 
     def __init__(
@@ -54,21 +54,20 @@ class Acceptor:
         self._count_engines = count_engines
         self._loop = asyncio.get_running_loop()
         self._sockets = sockets.copy()
-        self._places = 0
+        self._capacity = 0
         self._is_paused = True
         self._has_warned = False
 
     @property
-    def is_crowded(self) -> bool:
-        """Whether over half of the places are taken."""
-        return 2 * len(self.clients) > self._places
+    def is_over_half_full(self) -> bool:
+        return 2 * len(self.clients) > self._capacity
 
     @property
     def is_nearly_full(self) -> bool:
-        return len(self.clients) > self._places - _LAST_PLACES
+        return len(self.clients) > self._capacity - _NEARLY_FULL_MARGIN
 
     def close_if_none_wait(self) -> bool:
-        """Closing resets the clients in the backlog, so this lets them in first."""
+        """Accepts waiting clients, whom closing would reset. Returns whether it then closed."""
         if is_empty := all(self._accept(listening) for listening in self._sockets):
             self.close()
         return is_empty
@@ -80,10 +79,10 @@ class Acceptor:
 
     def _accept(self, listening: socket.socket) -> bool:
         """Returns whether it emptied the backlog."""
-        self._places = _places_beside(self._count_engines())
+        self._capacity = _client_capacity(self._count_engines())
         for _ in range(_BATCH):
-            if len(self.clients) >= self._places:
-                self._hold_back(f"the open-file limit allows {self._places} at once")
+            if len(self.clients) >= self._capacity:
+                self._hold_back(f"the open-file limit allows {self._capacity} at once")
                 break
             try:
                 client, _ = listening.accept()
@@ -96,10 +95,10 @@ class Acceptor:
                 self._loop.call_later(_RETRY_AFTER, self.resume)
                 break
             self.clients.add(task := self._loop.create_task(self._serve(client)))
-            task.add_done_callback(self._on_left)
+            task.add_done_callback(self._on_client_done)
         return False
 
-    def _on_left(self, task: asyncio.Task[None]) -> None:
+    def _on_client_done(self, task: asyncio.Task[None]) -> None:
         self.clients.discard(task)
         self.resume()
 
@@ -121,8 +120,8 @@ class Acceptor:
                 self._loop.add_reader(listening, self._accept, listening)
 
 
-def _places_beside(engines: int) -> int:
-    """How many clients can be served at once with no file lacking."""
+def _client_capacity(engines: int) -> int:
+    """How many clients the open-file limit allows at once, after the router's own files."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if files == resource.RLIM_INFINITY:
         return sys.maxsize

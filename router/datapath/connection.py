@@ -15,12 +15,12 @@ from ..http.errors import Refusal
 
 READ_AHEAD = 16 * 1024
 LONGEST_HEAD = 65 * 1024  # so that a cookie of 64 KiB fits beside the usual headers
-_LEAST_PROGRESS = 64 * 1024
-_LONGEST_TURN = 2 * 2**20
-_LOOKS = 4  # at a download's progress, in each span of the client's timeout
+_LEAST_PROGRESS = 64 * 1024  # an upload that sends fewer bytes within the timeout has stalled
+_LONGEST_TURN = 2 * 2**20  # bytes read from one client before others get a turn
+_DOWNLOAD_CHECKS = 4  # how often a download's progress is checked within the client's timeout
 # A timeout may have passed because this process stood still, with the client's bytes waiting in
 # the socket. So a client is blamed only after this many more seconds, in which they are read.
-_SECOND_LOOK = 0.25
+_RECHECK_AFTER = 0.25
 _BYTES_ACKED = slice(120, 128)  # `tcpi_bytes_acked` in Linux's `struct tcp_info`
 
 # Shared by all connections: what is read into it is copied out before the next read.
@@ -29,22 +29,23 @@ _MEDIUM = _WIDE[: 64 * 1024]
 _NARROW = _WIDE[:READ_AHEAD]
 
 
-def _raw(refusal: Refusal) -> bytes:
-    """aiohttp has no request to answer until the headers are complete."""
-    status, body = HTTPStatus(refusal.status), json.dumps(refusal.document())
+def _as_raw_reply(refusal: Refusal) -> bytes:
+    """Encodes a whole HTTP reply, since aiohttp cannot answer until the headers are complete."""
+    status = HTTPStatus(refusal.status)
+    body = json.dumps(refusal.document())
     head = f"HTTP/1.1 {status} {status.phrase}\r\nConnection: close\r\nContent-Length: {len(body)}"
     return f"{head}\r\nContent-Type: application/json\r\n\r\n{body}".encode()
 
 
-_HEAD_TIMED_OUT = _raw(Refusal(408, "upload_stalled", "The headers stalled."))
-_HEAD_TOO_LONG = _raw(Refusal(431, "headers_too_large", "The headers are over 64 KiB."))
+_HEAD_TIMED_OUT = _as_raw_reply(Refusal(408, "upload_stalled", "The headers stalled."))
+_HEAD_TOO_LONG = _as_raw_reply(Refusal(431, "headers_too_large", "The headers are over 64 KiB."))
 
 
 class ClientConnection(asyncio.BufferedProtocol):
-    """Sits between a socket and aiohttp's protocol.
+    """Sits between a socket and aiohttp's protocol, to limit reads and to time out slow clients.
 
     The event loop would read 256 KiB at a time, which is 400 MiB for 1,600 clients that have no
-    room in the budget yet. Here reads stay narrow until a body has been let in.
+    room in the budget yet. Here reads stay small until the budget has room for the body.
     """
 
     def __init__(self, http: asyncio.Protocol, timeout: float) -> None:
@@ -52,7 +53,8 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._http = http
         self._timeout = timeout
         self._buffer = _NARROW
-        self._received = self._turn_began = 0
+        self._received = 0
+        self._turn_began = 0
         self._on_data: Callable[[], None] | None = None
         self._is_in_request = False
         self._head_began: float | None = None
@@ -69,12 +71,15 @@ class ClientConnection(asyncio.BufferedProtocol):
 
     def begin_request(self) -> None:
         """A request's headers are complete, so the bytes that follow are its body."""
-        self._is_in_request, self._head_began, self._head_room = True, None, None
+        self._is_in_request = True
+        self._head_began = None
+        self._head_room = None
 
     def end_request(self, *, is_read: bool) -> None:
-        """Unless its body is all read, what follows is the rest of that."""
+        """Expects headers next if the body `is_read`, or else the rest of the body."""
         self._is_in_request = False
-        self._head_room, self._head_end = LONGEST_HEAD if is_read else None, b""
+        self._head_room = LONGEST_HEAD if is_read else None
+        self._head_end = b""
 
     @contextmanager
     def uploading(
@@ -92,15 +97,17 @@ class ClientConnection(asyncio.BufferedProtocol):
             elif is_last:
                 on_stall()
             else:
-                self._upload_timer = later(_SECOND_LOOK, check, expected, True)
+                self._upload_timer = later(_RECHECK_AFTER, check, expected, True)
 
         check(0)
         self._turn_began = self._received
-        self._buffer, self._on_data = _WIDE if on_data else _MEDIUM, on_data
+        self._buffer = _WIDE if on_data else _MEDIUM
+        self._on_data = on_data
         try:
             yield
         finally:
-            self._buffer, self._on_data = _NARROW, None
+            self._buffer = _NARROW
+            self._on_data = None
             _cancel(self._upload_timer)
 
     def read_at_most(self, size: int) -> None:
@@ -109,9 +116,7 @@ class ClientConnection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._transport.set_write_buffer_limits(
-            high=1
-        )  # any unsent byte starts the client's timeout
+        self._transport.set_write_buffer_limits(high=1)  # any unsent byte starts the timeout
         self._http.connection_made(transport)
         self._time_head()
 
@@ -146,32 +151,34 @@ class ClientConnection(asyncio.BufferedProtocol):
         self._http.connection_lost(exc)
 
     def _fits_head(self, data: bytes, room: int) -> bool:
-        """aiohttp bounds each header, but not their sum. Past the limit, all is discarded."""
+        """Whether the headers still fit the limit. aiohttp bounds each, but not their sum."""
         if b"\r\n\r\n" in self._head_end + data[:room]:
             self._head_room = None
             return True
-        self._head_room, self._head_end = max(0, room - len(data)), data[-3:] * (room > len(data))
+        self._head_room = max(0, room - len(data))
+        self._head_end = data[-3:] if room > len(data) else b""
         if room and not self._head_room:
-            self._transport.write(_HEAD_TOO_LONG)  # to close now could reset it on its way
+            self._transport.write(_HEAD_TOO_LONG)  # closing now could lose this reply
         return self._head_room > 0
 
     def _time_head(self) -> None:
-        """One timer serves many requests, since setting one for each would cost more."""
+        """Starts the headers' timeout. It reuses a running timer, since a new one is costly."""
         loop = asyncio.get_running_loop()
         self._head_began = loop.time()
         self._head_timer = self._head_timer or loop.call_later(self._timeout, self._check_head)
 
     def _check_head(self, is_last: bool = False) -> None:
-        loop, self._head_timer = asyncio.get_running_loop(), None
+        loop = asyncio.get_running_loop()
+        self._head_timer = None
         if self._head_began is None:
             return
         if (left := self._head_began + self._timeout - loop.time()) > 0:
             self._head_timer = loop.call_later(left, self._check_head)
             return
         if not is_last:
-            self._head_timer = loop.call_later(_SECOND_LOOK, self._check_head, True)
+            self._head_timer = loop.call_later(_RECHECK_AFTER, self._check_head, True)
             return
-        # A client that has asked nothing would take it for its next answer.
+        # A client that has sent nothing gets no 408, which it would take for its next answer.
         if self._received and self._head_room != 0:
             self._transport.write(_HEAD_TIMED_OUT)
         self._transport.close()
@@ -183,14 +190,14 @@ class ClientConnection(asyncio.BufferedProtocol):
             now = _progress(self._transport)
             self._watch_download(now, stalls + 1 if now == progress else 0)
 
-        if stalls < _LOOKS:
+        if stalls < _DOWNLOAD_CHECKS:
             loop = asyncio.get_running_loop()
-            self._download_timer = loop.call_later(self._timeout / _LOOKS, look)
+            self._download_timer = loop.call_later(self._timeout / _DOWNLOAD_CHECKS, look)
         else:
             self._transport.abort()
 
     def _let_others_run(self) -> None:
-        """Otherwise uvloop reads a fast client 32 times in a row, while other requests wait."""
+        """Pauses for one turn, or uvloop would read a fast client 32 times while others wait."""
         self._turn_began = self._received
         if self._transport.is_reading():
             self._transport.pause_reading()

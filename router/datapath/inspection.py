@@ -22,7 +22,9 @@ from .body_reader import check_size
 T = TypeVar("T")
 Headers = CIMultiDictProxy[str]
 
-_LIGHT_STRUCTURE, _LIGHT_BODY = 64 * 1024, 2 * MIB
+# A body within both of these sizes is parsed on the event loop, and a larger one in a thread.
+_LIGHT_STRUCTURE = 64 * 1024
+_LIGHT_BODY = 2 * MIB
 
 # Few threads, since each competes with the event loop for the GIL.
 _THREADS = ThreadPoolExecutor(2, "inspector")
@@ -39,7 +41,7 @@ class Inspector:
     async def rename(
         self, given: Headers, body: Buffer, reservation: Room, aliases: Mapping[str, str]
     ) -> tuple[str, bytes] | None:
-        """If the body names an alias: that, and a plain copy that names the real model."""
+        """If the body names an alias, returns it and an uncompressed copy with the real name."""
 
         def resolve(
             skeleton: Skeleton, content_type: str, _: str | None
@@ -52,16 +54,19 @@ class Inspector:
                 message = f"The body names an alias, but {error}."
                 raise Refusal(400, "unreadable_body", message) from None
 
-        size, renamed = reservation.size, None
+        size = reservation.size
+        renamed = None
         if plain := await self._inflate(given, body, reservation):
             renamed = await self._parse(resolve, given, plain, reservation)
         # The copy is made before it is counted, or every body would have to reserve twice its size.
-        await reservation.grow_to(size := len(renamed[1]) if renamed else size)
+        if renamed:
+            size = len(renamed[1])
+        await reservation.grow_to(size)
         reservation.shrink_to(size)
         return renamed
 
     async def read_hints(self, given: Headers, body: Buffer, reservation: Room) -> RoutingHints:
-        """For a body that goes on as it was sent."""
+        """Reads the hints of a body that will be forwarded unchanged."""
         size = reservation.size
         if (plain := await self._inflate(given, body, reservation)) is None:
             hints = RoutingHints(is_unread=True)
@@ -71,14 +76,9 @@ class Inspector:
         return hints
 
     async def scope(
-        self,
-        given: Headers,
-        body: Buffer,
-        reservation: Room,
-        route: str,
-        scope: Scope,
+        self, given: Headers, body: Buffer, reservation: Room, route: str, scope: Scope
     ) -> Scoped:
-        """Leaves the reservation at what the new body holds."""
+        """Rewrites a body to keep its client's caches apart, and resizes the reservation to fit."""
         if (plain := await self._inflate(given, body, reservation)) is None:
             raise Refusal(400, "unreadable_body", "The body is not what its Content-Encoding says.")
 
@@ -112,7 +112,7 @@ class Inspector:
         return await _in_thread(read, skeleton, content_type, session_id)
 
     async def _inflate(self, given: Headers, body: Buffer, reservation: Room) -> Buffer | None:
-        """None if it is broken. Past `--max-body-mb` it is refused, as a plain body would be."""
+        """Decompresses a body, or returns None if it is broken. `--max-body-mb` applies."""
         if codings := given.getall("content-encoding", None):
             try:
                 for decoder in decoders_for(",".join(codings)):
@@ -122,7 +122,8 @@ class Inspector:
         return body
 
     async def _decode(self, packed: Buffer, decoder: Decoder, reservation: Room) -> Buffer:
-        plain, held = bytearray(), reservation.size
+        plain = bytearray()
+        held = reservation.size
         await reservation.grow_to(held + DECODER_MEMORY)
         for piece in decoder(packed):
             plain += piece

@@ -1,4 +1,4 @@
-"""HTTP on the clients' connections, and its graceful end."""
+"""Serves HTTP on the clients' connections, and closes them gracefully at shutdown."""
 
 import asyncio
 import logging
@@ -17,14 +17,14 @@ from ..http.errors import Refusal
 from .acceptor import Acceptor
 from .connection import LONGEST_HEAD, READ_AHEAD, ClientConnection, connection_of
 
-_IDLE_FOR = 620  # longer than the load balancers in front, so that they close first
-_QUIET_FOR = 1.0  # after which a kept-alive client is unlikely to be sending its next request
-_LOOK_EVERY = 0.02
-_LAST_WORDS = 2  # seconds past the grace period, for the refusals of the requests that are left
+_IDLE_FOR = 620  # seconds; longer than load balancers keep a connection, so that they close first
+_QUIET_FOR = 1.0  # seconds of silence after which a drain closes kept-alive connections
+_POLL_INTERVAL = 0.02
+_REFUSAL_TIMEOUT = 2  # seconds after the grace period, for clients to read their refusals
 
 
 def _is_not_a_bad_request(record: logging.LogRecord) -> bool:
-    """aiohttp logs a request that is broken or stalled, and may quote a key or a prompt from it."""
+    """Filters out aiohttp's log of a broken request, which may quote a key or a prompt."""
     faults = HttpProcessingError, web.RequestPayloadError, Refusal
     return not (record.exc_info and isinstance(record.exc_info[1], faults))
 
@@ -42,8 +42,10 @@ class Listener(ABC):
         sockets: list[socket.socket],
         count_engines: Callable[[], int],
     ) -> None:
-        self.is_draining = self.is_out_of_grace = False
-        self._settings, self._tls = settings, listener_tls_context(settings)
+        self.is_draining = False
+        self.is_out_of_grace = False
+        self._settings = settings
+        self._tls = listener_tls_context(settings)
         self._acceptor = Acceptor(sockets, self._serve, count_engines)
         self._connections: set[ClientConnection] = set()
         self._requests: dict[asyncio.Task[Any], ClientConnection] = {}
@@ -90,7 +92,7 @@ class Listener(ABC):
         return len(self._acceptor.clients)
 
     async def finish_requests(self) -> None:
-        """Waits for those that are open now, and from now on keeps no connection alive."""
+        """Waits for the requests that are open now. From now on, no connection is kept alive."""
         self.is_draining = True
         await _finish(self._requests)
 
@@ -98,7 +100,7 @@ class Listener(ABC):
         """Takes no more connections, and closes those that it has once they are quiet."""
         self.is_draining = True
         while not self._acceptor.close_if_none_wait():  # noqa: ASYNC110
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(_POLL_INTERVAL)
         await self._until_quiet()
         self._disconnect()  # at once, before another request can begin
 
@@ -111,19 +113,21 @@ class Listener(ABC):
             task.cancel()
         # A client that is still uploading reads its refusal only once it has sent the rest.
         with suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_WORDS):
+            async with asyncio.timeout(_REFUSAL_TIMEOUT):
                 for connection in clients:
                     await connection.closed.wait()
         return len(clients)
 
     async def _until_quiet(self) -> None:
-        """A client that was promised keep-alive gets time to send one more request."""
+        """Waits for a quiet second, since a kept-alive client may be about to send a request."""
         now = asyncio.get_running_loop().time
-        last_busy, seen = now(), self._http.requests_count
+        last_busy = now()
+        seen = self._http.requests_count
         while (self._acceptor.clients or self._requests) and now() < last_busy + _QUIET_FOR:
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(_POLL_INTERVAL)
             if self._is_busy() or seen != self._http.requests_count:
-                last_busy, seen = now(), self._http.requests_count
+                last_busy = now()
+                seen = self._http.requests_count
 
     def _is_busy(self) -> bool:
         return (
@@ -143,20 +147,21 @@ class Listener(ABC):
         class Request(web.BaseRequest):
             """Decides on keep-alive as its reply's headers are written, so the client is told.
 
-            A connection that is closed unannounced breaks the request that is on its way. Keeping
-            none in a crowd means that idle ones never have to be closed to make room.
+            Closing a connection unannounced would break a request on its way. So past half of the
+            capacity none is kept alive, and idle ones never have to be closed to make room.
             """
 
             @property
             def keep_alive(self) -> bool:
-                must_close = listener.is_draining or listener._acceptor.is_crowded
+                must_close = listener.is_draining or listener._acceptor.is_over_half_full
                 return not must_close and super().keep_alive
 
         return Request
 
     async def _serve(self, client: socket.socket) -> None:
         timeout = self._settings.client_timeout
-        self._connections.add(connection := ClientConnection(self._http(), timeout))
+        connection = ClientConnection(self._http(), timeout)
+        self._connections.add(connection)
         try:
             with suppress(OSError):  # the TLS handshake failed
                 await asyncio.get_running_loop().connect_accepted_socket(
@@ -170,7 +175,7 @@ class Listener(ABC):
             self._connections.discard(connection)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        task = asyncio.current_task()  # aiohttp's for this request, which also writes the reply
+        task = asyncio.current_task()  # aiohttp runs each request in a task of its own
         if task is None or request.transport is None:
             return web.Response()  # never sent: the client has left
         connection = connection_of(request)

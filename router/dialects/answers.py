@@ -1,4 +1,4 @@
-"""The status that an engine means when it fails inside a 200.
+"""Works out what an engine's reply really means, since its HTTP status may not say.
 
 A stream's 200 is sent before the engine has the request, so a failure comes as its first event. An
 engine that is stopping or paused ends requests as aborted, which means "busy": try another.
@@ -11,19 +11,21 @@ from typing import Any
 
 from ..http.errors import Refusal
 
-OK, FAILED, BUSY = 200, 500, 503
+OK = 200
+FAILED = 500
+BUSY = 503
 
-_AT_ONCE = 2  # seconds
+_QUICK_REFUSAL_SECONDS = 2
 
 _FIELD = re.compile(rb"^(data|error):(.*)", re.MULTILINE)
 _MAY_BE_ABORTED = re.compile(rb'"(?:abort"|cancelled"|failed"|output_tokens": ?0\b)')
-# Only chat keeps an engine's 503. Other APIs put its text in a 400, or in a failed response.
+# Only the chat API passes on an engine's 503. Others put its text in a 400 or a failed response.
 _SAYS_BUSY = re.compile(
     r"(?:The request queue is full|Request waiting timeout reached|Generation (?:aborted|is paused)"
     r"|The engine (?:is currently busy|has reached its prefill token backlog)|Aborted\b"
     r"|The request is aborted by a higher priority request)"
 )
-_EARNED_503 = re.compile(rb"Request running timeout reached|Using priority is disabled")
+_CAUSED_BY_REQUEST = re.compile(rb"Request running timeout reached|Using priority is disabled")
 _TOO_LONG = re.compile(
     rb"maximum (?:context|model) length|the model's context length|max_model_len"
 )
@@ -41,7 +43,7 @@ _PREAMBLE = ("response.created", "response.queued", "response.in_progress", "mes
 
 
 def status_of_events(events: bytes) -> int | None:
-    """By the first of these whole events that has output or an end. None if none has yet."""
+    """The status meant by the first event with output, an error or an end. None if none has any."""
     return next(filter(None, map(_status_of_event, _parse(events))), None)
 
 
@@ -51,7 +53,7 @@ def failure_in(events: bytes) -> int | None:
 
 
 def status_of_answer(body: bytes) -> int:
-    """Of a 200 that is not streamed."""
+    """The status meant by a 200 that is not streamed. An abort with no output counts as BUSY."""
     if not _MAY_BE_ABORTED.search(body):
         return OK
     match answer := _load(body):
@@ -69,36 +71,36 @@ def status_of_answer(body: bytes) -> int:
 
 
 def status_of_refusal(status: int, body: bytes) -> int:
-    """Of a reply that is not a 200."""
-    # vLLM's 500 for each new request while it finishes its others, with `/health` still 200.
+    """The status meant by a reply that is not a 200. Some 400s and 500s really mean BUSY."""
+    # While vLLM shuts down, it gives new requests this 500, though `/health` is still 200.
     if status == FAILED and b"cannot schedule new futures after shutdown" in body:
         return BUSY
     return BUSY if status == 400 and _failure(_load(body)) == BUSY else status
 
 
 def is_caused_by_request(reply: bytes, seconds: float) -> bool:
-    """Whether a 503 that took this long is the request's own, so that waiting would not help.
+    """Whether the request itself caused a 503 that took `seconds`, so waiting would not help.
 
-    An engine that has no room says so at once, or else says why.
+    A full engine refuses quickly, or says that it is full. Any other 503 is due to the request.
     """
-    if _EARNED_503.search(reply):
+    if _CAUSED_BY_REQUEST.search(reply):
         return True
-    text = reply.decode(errors="replace")
-    return seconds >= _AT_ONCE and not (_SAYS_BUSY.search(text) or _MAY_BE_ABORTED.search(reply))
+    says_busy = _SAYS_BUSY.search(reply.decode(errors="replace")) or _MAY_BE_ABORTED.search(reply)
+    return seconds >= _QUICK_REFUSAL_SECONDS and not says_busy
 
 
 def is_cache_miss(reply: bytes) -> bool:
-    """vLLM's error for a `uuid` that has no payload and is not in its cache."""
+    """Whether the reply is vLLM's error for a `uuid` that has no payload and is not cached."""
     return b"Cache miss for " in reply and b"data is not provided" in reply
 
 
 def is_too_long(status: int, reply: bytes) -> bool:
-    """Whether it is the error for a request that does not fit the engine's context."""
+    """Whether the reply says that the request does not fit the engine's context."""
     return status == 400 and bool(_TOO_LONG.search(reply))
 
 
 def as_refusal(status: int, reply: bytes) -> Refusal:
-    """A reply that is no stream, for a client whose stream has already begun."""
+    """Turns a reply that is not a stream into an error, for a client whose stream has begun."""
     match _load(reply):
         case {"error": {"message": str(message)}} | {"message": str(message)} if status >= 400:
             return Refusal(status, "engine_error", message)
@@ -107,7 +109,7 @@ def as_refusal(status: int, reply: bytes) -> Refusal:
 
 
 def _parse(events: bytes) -> Iterator[Any]:
-    """Leaves out comments, which an engine may go on sending while its model hangs."""
+    """Yields each event's JSON. It skips comments, which a hung engine may go on sending."""
     for name, value in _FIELD.findall(events.replace(b"\r", b"\n")):
         yield {"error": _load(value)} if name == b"error" else _load(value)
 
@@ -143,7 +145,9 @@ def _status_of_event(event: Any) -> int | None:
         case {"type": "message_delta", "delta": dict(delta), "usage": {"output_tokens": 0}}:
             return BUSY if _is_empty_turn(delta) else OK
         case {"choices": [dict() as choice, *_]} if not _has_output(choice):
-            return BUSY if _is_aborted(choice) else OK if choice.get("finish_reason") else None
+            if _is_aborted(choice):
+                return BUSY
+            return OK if choice.get("finish_reason") else None
         case {"meta_info": _} if _is_aborted(event):
             return BUSY
     return OK
@@ -161,13 +165,13 @@ def _status_of_error(error: Any) -> int:
 
 
 def _is_empty_turn(message: dict[str, Any]) -> bool:
-    """With no output tokens, since even an empty answer takes the one that ends it."""
+    """Whether a turn with no output tokens was aborted. A real empty answer takes one token."""
     has_text = any(_texts([{"content": message.get("content") or []}]))
     return message.get("stop_reason") in (None, "end_turn") and not has_text
 
 
 def _is_aborted(choice: Any) -> bool:
-    """Whether it was aborted with nothing generated."""
+    """Whether this choice was aborted before anything was generated."""
     match choice:
         case {"finish_reason": "abort"}:
             return not _has_output(choice)
@@ -184,7 +188,7 @@ def _has_output(choice: dict[str, Any]) -> bool:
 
 
 def _texts(output: Any) -> Iterator[Any]:
-    """What each item of a response holds. vLLM may list an empty message when it has nothing."""
+    """Yields the text of each output item. vLLM may list a message that has no text."""
     for item in output if isinstance(output, list) else ():
         match item:
             case {"content": list(parts)}:

@@ -15,9 +15,8 @@ from typing import Literal
 
 from ..placement.policy import Gauges
 
-# Part: How each kind of engine spells the metrics that the router reads.
 EngineKind = Literal["vllm", "limpet", "sglang", "llama.cpp", "nim"]
-# What each writes as `owned_by` in its list of models, which it serves even with metrics off.
+# Each kind's `owned_by` in its list of models, which identifies it even with metrics off.
 OWNERS: dict[str, EngineKind] = {
     "vllm": "vllm",
     "limpet": "limpet",
@@ -26,11 +25,13 @@ OWNERS: dict[str, EngineKind] = {
 }
 # A hit in a processor cache skips only work on the CPU. One in an encoder cache skips the GPU's.
 MediaCache = Literal["processor", "encoder"]
+_STARTED = re.compile(rb"\nprocess_start_time_seconds +(\S+)")
+_LARGEST_VALUE = 2**63
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """One kind of engine's metrics: what Limpet calls each, and its name after `prefix`.
+    """Maps Limpet's name for each quantity to one kind of engine's metric, less its `prefix`.
 
     `cached_tokens` and `prompt_tokens` are listed only where they count each request once, and
     count it with the cache turned off too. A quantity that an engine lacks is left out.
@@ -40,11 +41,11 @@ class Dialect:
     prefix: str
     counters: Mapping[str, tuple[str, ...]]  # each is the sum of the metrics listed
     gauges: Mapping[str, str]  # a name may be followed by a label that picks one series
-    # Counters that rise while it works, the first with each token. Others wait for a request's end.
+    # Counters that show that the engine is working. The first must rise with every token.
     progress: tuple[str, ...] = ()
     rank_label: str | None = None
     config: str | None = None  # a metric whose labels are the cache's settings
-    mm_cache: MediaCache | None = None  # what its `mm_hits` are hits in
+    mm_cache: MediaCache | None = None  # the cache whose hits `mm_hits` counts
     omits_zeros: bool = False  # a counter appears only once it has counted something
 
 
@@ -111,14 +112,14 @@ DIALECTS = (
             "kv_tokens": "max_total_num_tokens",
         },
         progress=("realtime_tokens_total",),
-        rank_label="dp_rank",  # on its gauges only
+        rank_label="dp_rank",  # only SGLang's gauges have this label
         omits_zeros=True,
     ),
     Dialect(
         kind="llama.cpp",
         prefix="llamacpp:",
         counters={
-            # Its `prompt_tokens_total` holds only the tokens that it computed.
+            # llama.cpp's `prompt_tokens_total` leaves out cached tokens, so add them back.
             "cached_tokens": ("prompt_tokens_cached_total",),
             "prompt_tokens": ("prompt_tokens_cached_total", "prompt_tokens_total"),
             "prefix_hits": ("prompt_tokens_cached_total",),
@@ -128,7 +129,7 @@ DIALECTS = (
         progress=("n_decode_total",),
     ),
     Dialect(
-        kind="nim",  # version 1. Later ones pass on the metrics of the engine inside.
+        kind="nim",  # NIM 1. Later versions pass on the metrics of the engine inside.
         prefix="",
         counters={},
         gauges={
@@ -140,16 +141,12 @@ DIALECTS = (
 )
 
 
-_STARTED = re.compile(rb"\nprocess_start_time_seconds +(\S+)")
-_LARGEST_VALUE = 2**63
-
-
 @dataclass(frozen=True)
 class Scrape:
-    """What an engine said of itself at one scrape. None stands for what it did not say."""
+    """One engine's metrics at one moment. A field is None if the engine does not report it."""
 
-    # Counters since its process started, by their names in `Dialect.counters`. It has both
-    # `cached_tokens` and `prompt_tokens`, or neither.
+    # Totals since the engine started, by their names in `Dialect.counters`. Either both
+    # `cached_tokens` and `prompt_tokens` are present, or neither is.
     counts: Counter[str]
     started: bytes | None
     kind: EngineKind | None = None
@@ -161,7 +158,7 @@ class Scrape:
     seats: int | None = None  # the most requests that it runs at once
     prefix_caching: bool | None = None
     block_size: int | None = None
-    deferred: int | None = None
+    deferred: int | None = None  # waiting requests that lack something other than a seat
     tokens: int | None = None  # the sum of its dialect's `progress`
     is_asleep: bool | None = None
 
@@ -181,7 +178,7 @@ class Scrape:
         )
 
     def since(self, earlier: "Scrape") -> Counter[str]:
-        """A restart shows in the start time or, where there is none, in a counter that fell."""
+        """How much each counter has grown. After a restart, that is the counter's whole value."""
         has_restarted = self.started != earlier.started or not self.counts >= earlier.counts
         return self.counts if has_restarted else self.counts - earlier.counts
 
@@ -195,7 +192,7 @@ class _Samples:
 
 
 class Exposition:
-    """One scrape of one server. Any bytes will do: what it cannot read, it leaves out."""
+    """Parses one server's `/metrics` text. It never raises, and skips lines it cannot read."""
 
     def __init__(self, text: bytes) -> None:
         text = b"\n" + text
@@ -205,7 +202,8 @@ class Exposition:
         self._samples: dict[int | None, _Samples] = {}
         for dialect, pattern in _PATTERNS:
             if lines := pattern.findall(text):
-                self._dialect, self._samples = dialect, _by_rank(dialect, lines)
+                self._dialect = dialect
+                self._samples = _by_rank(dialect, lines)
                 break
 
     @property
@@ -214,7 +212,7 @@ class Exposition:
         return frozenset(rank for rank in self._samples if rank is not None)
 
     def reading(self, rank: int | None = None) -> Scrape:
-        """That of one data-parallel rank, or else of the server as a whole."""
+        """The metrics of one data-parallel rank, or with no rank, those of the whole server."""
         dialect = self._dialect
         if dialect is None or (rank is not None and rank not in self._samples):
             return Scrape(Counter(), self._started)
@@ -232,15 +230,15 @@ class Exposition:
             started=self._started,
             kind=dialect.kind,
             mm_cache=dialect.mm_cache,
-            running=_whole(over_ranks("running", sum)),
-            waiting=_whole(over_ranks("waiting", sum)),
+            running=_int_or_none(over_ranks("running", sum)),
+            waiting=_int_or_none(over_ranks("waiting", sum)),
             kv_usage=over_ranks("kv_usage", fmean),
-            kv_tokens=_whole(over_ranks("kv_tokens", sum)),
-            seats=_whole(over_ranks("seats", sum)),
+            kv_tokens=_int_or_none(over_ranks("kv_tokens", sum)),
+            seats=_int_or_none(over_ranks("seats", sum)),
             prefix_caching=None if caching is None else caching == b"True",
-            block_size=_whole(_label(ranks[0].config, "block_size")),
-            deferred=_whole(over_ranks("deferred", sum)),
-            tokens=_whole(over_ranks("tokens", sum)),
+            block_size=_int_or_none(_label(ranks[0].config, "block_size")),
+            deferred=_int_or_none(over_ranks("deferred", sum)),
+            tokens=_int_or_none(over_ranks("tokens", sum)),
             is_asleep=None if awake is None else awake == 0,
         )
 
@@ -264,11 +262,13 @@ def _by_rank(
     for name, labels, text in lines:
         if picked.get(name, b"") not in labels:
             continue
-        samples = ranks[_whole(_label(labels, dialect.rank_label)) if dialect.rank_label else None]
+        samples = ranks[
+            _int_or_none(_label(labels, dialect.rank_label)) if dialect.rank_label else None
+        ]
         if name.decode() == dialect.config:
             samples.config = labels
         with suppress(ValueError):
-            if 0 <= (value := float(text)) < _LARGEST_VALUE:  # which NaN is not
+            if 0 <= (value := float(text)) < _LARGEST_VALUE:  # this also rejects NaN
                 samples.values[name.decode()].append(value)
     return dict(ranks)
 
@@ -282,7 +282,7 @@ def _counts(dialect: Dialect, ranks: Sequence[_Samples], is_caching_off: bool) -
     if is_caching_off:
         counts.setdefault("cached_tokens", 0)
     if not {"cached_tokens", "prompt_tokens"} <= counts.keys():
-        # One without the other would bend the share of the whole fleet.
+        # Keeping one without the other would distort the whole fleet's hit rate.
         del counts["cached_tokens"], counts["prompt_tokens"]
     return counts
 
@@ -309,5 +309,5 @@ def _label(labels: bytes, name: str, value: str = r"\d{1,15}") -> bytes | None:
     return found[1] if found else None
 
 
-def _whole(number: float | bytes | None) -> int | None:
+def _int_or_none(number: float | bytes | None) -> int | None:
     return None if number is None else int(number)

@@ -7,8 +7,8 @@ import json
 import re
 from typing import Any, NamedTuple
 
-# SGLang's and llama.cpp's own counts are looked for only this far from a reply's end.
-_END = 256 * 1024
+# SGLang's and llama.cpp's native counts are looked for only in this many of a reply's last bytes.
+_TAIL_BYTES = 256 * 1024
 _LONGEST_OBJECT = 2048
 _LARGEST_COUNT = 10**9
 
@@ -27,16 +27,16 @@ class Usage(NamedTuple):
 
 
 class UsageReader:
-    """Finds the counts wherever they are in a reply of any size, and keeps only its end.
+    """Finds the token counts in a reply of any size, while keeping only the reply's last bytes.
 
-    It takes the largest of each. A stream may repeat its counts as they grow, or give the prompt's
-    first and the answer's last. And a client cannot lower them with a `usage` of its own that the
-    engine echoes, in a tool's schema for instance.
+    If a count appears several times, the largest wins. A stream may repeat its counts as they grow,
+    and a client must not lower them with a `usage` of its own that the engine echoes.
     """
 
     def __init__(self, *, is_stream: bool) -> None:
         self.size = 0
-        self._kept = 2 * _LONGEST_OBJECT if is_stream else _END  # there may be many streams at once
+        # Many streams may be open at once, so each keeps only a few kilobytes.
+        self._kept = 2 * _LONGEST_OBJECT if is_stream else _TAIL_BYTES
         self._end = bytearray()
         self._is_batch = False
         self._usage: Usage | None = None
@@ -48,7 +48,7 @@ class UsageReader:
             self._scan(len(end) - self._kept)
 
     def finish(self) -> Usage | None:
-        """None if the reply counts no tokens, as an OpenAI stream does not unless asked to."""
+        """The reply's counts, or None if it has none, as in most OpenAI streams."""
         end = bytes(self._end)
         self._scan(len(end))
         if self._usage or self._is_batch:  # in a batch, each answer has counts of its own
@@ -57,7 +57,8 @@ class UsageReader:
 
     def _scan(self, stop: int) -> None:
         """Reads the counts that begin before `stop`, and drops those bytes."""
-        self._is_batch |= not self.size and self._end.startswith(b"[")
+        if not self.size:
+            self._is_batch = self._end.startswith(b"[")
         for found in _USAGE.finditer(self._end):
             if found.start() < stop and (usage := _usage_from(_object_at(self._end, found.end()))):
                 self._usage = Usage(*map(max, usage, self._usage or usage))
@@ -72,7 +73,7 @@ def read_usage(reply: bytes) -> Usage | None:
 
 
 def _usage_from(fields: dict[str, Any]) -> Usage | None:
-    if isinstance(tokens := fields.get("tokens"), dict):  # Cohere's
+    if isinstance(tokens := fields.get("tokens"), dict):  # Cohere nests its counts here
         fields = fields | tokens
     details = fields.get("prompt_tokens_details") or fields.get("input_tokens_details")
     cached = _count((details if isinstance(details, dict) else fields).get("cached_tokens"))
@@ -87,7 +88,7 @@ def _usage_from(fields: dict[str, Any]) -> Usage | None:
 
 
 def _sglang_usage(text: bytes) -> Usage | None:
-    """From its own `/generate`, where long lists of logprobs may lie between the counts."""
+    """Reads a reply to SGLang's `/generate`, where long lists may lie between the counts."""
     if (start := text.rfind(b'"meta_info":')) < 0:
         return None
 
@@ -101,22 +102,23 @@ def _sglang_usage(text: bytes) -> Usage | None:
 
 
 def _llama_cpp_usage(text: bytes) -> Usage | None:
-    """Its `prompt_n` is only what it computed, so without `cache_n` the prompt is unknown."""
+    """Reads llama.cpp's `timings`. It needs `cache_n`, since `prompt_n` omits cached tokens."""
     at = text.rfind(b'"timings":')
     if at < 0 or "cache_n" not in (timings := _object_at(text, at + len(b'"timings":'))):
         return None
-    cached, computed = _count(timings["cache_n"]), _count(timings.get("prompt_n"))
+    cached = _count(timings["cache_n"])
+    computed = _count(timings.get("prompt_n"))
     return _checked(cached + computed, cached, _count(timings.get("predicted_n")))
 
 
 def _object_at(text: bytes | bytearray, at: int) -> dict[str, Any]:
-    """Empty if something else is there."""
-    if not (opening := _OBJECT.match(text, at)):
+    """Parses the JSON object that starts at `at`. Returns an empty dict if none does."""
+    if not (brace := _OBJECT.match(text, at)):
         return {}
     try:
-        # Latin-1 takes a slice that ends inside a character, and the keys that matter are ASCII.
+        # Latin-1 can decode a slice that ends inside a character, and the keys are ASCII.
         fields: dict[str, Any] = _decode(
-            text[opening.end() - 1 : at + _LONGEST_OBJECT].decode("latin-1")
+            text[brace.end() - 1 : at + _LONGEST_OBJECT].decode("latin-1")
         )[0]
     except (ValueError, RecursionError):
         return {}

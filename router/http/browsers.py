@@ -1,8 +1,8 @@
-"""Keeps web pages away from a router that asks for no key.
+"""Decides which web pages may call the router: CORS, and a guard for a router with no key.
 
-Such a router trusts whoever can reach it, and a page that its operator opens can. The page may
-post across sites, which CORS does not prevent, or point its own name at the router's address
-(DNS rebinding), after which the browser lets it read the replies too.
+A router with no key trusts whoever can reach it, which includes any page that its operator opens.
+Such a page may post across sites, which CORS does not prevent, or point its own host name at the
+router's address (DNS rebinding), after which the browser lets it read the replies too.
 
 The built-in engine has the same rules, in `engine/api/browsers.py`.
 """
@@ -15,11 +15,12 @@ from aiohttp import web
 
 from .errors import Refusal
 
-# Without these, a browser's request passes for a program's. An engine with no key would refuse it
-# otherwise, since the router's allowed origins are not the engine's.
+# These headers identify a browser. They are removed before a browser's request is forwarded, since
+# an engine with no key does not know the router's allowed origins and would refuse it.
 BROWSER_MARKS = frozenset({"origin", "sec-fetch-site", "user-agent", "priority"})
 
 _READS = ("GET", "HEAD")
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::[0-9]*)?", re.ASCII)
 
 
@@ -36,12 +37,12 @@ def refuse_foreign_pages(request: web.BaseRequest, allowed_origins: Collection[s
 
 
 def is_from_a_browser(request: web.BaseRequest) -> bool:
-    """Goes by what a page cannot remove from its requests, and other programs do not send."""
+    """Looks for headers that a page cannot remove, and that other programs do not send."""
     given = request.headers
     if "origin" in given or "sec-fetch-site" in given:
         return True
-    # Only a read over plain HTTP comes without those. Every browser's User-Agent names Gecko.
-    # Firefox lets a page replace it, but then still sends the other two, if only empty.
+    # Only a GET or HEAD over plain HTTP lacks both headers. Every browser's User-Agent has "Gecko".
+    # Firefox lets a page replace it, but still sends Priority and Accept-Language.
     return request.method in _READS and (
         "Gecko" in given.get("user-agent", "")
         or ("priority" in given and "accept-language" in given)
@@ -52,8 +53,7 @@ def _is_from_another_origin(request: web.BaseRequest) -> bool:
     given = request.headers
     if request.method in _READS and given.get("sec-fetch-dest") == "document":
         return False  # Someone has followed a link, and its page cannot see the reply.
-    # Where the browser gives its own verdict, that holds behind a proxy too, which may have
-    # changed the scheme and the Host.
+    # Prefer Sec-Fetch-Site, which stays right even if a proxy has changed the scheme or Host.
     if (site := given.get("sec-fetch-site")) not in (None, "none"):
         return site != "same-origin"
     own = f"{request.scheme}://{request.host}".lower()
@@ -61,13 +61,13 @@ def _is_from_another_origin(request: web.BaseRequest) -> bool:
 
 
 def _host_in(authority: str) -> str:
-    """Empty if it is malformed."""
+    """The host in `host:port`, or an empty string if that is malformed."""
     match = _AUTHORITY.fullmatch(authority.lower())
     return (match[1] or match[2]) if match else ""
 
 
 def _hosts_of(origins: Collection[str]) -> set[str]:
-    """Rebinding takes control of a name, so an allowed name is safe with any scheme and port."""
+    """The origins' host names. Only the name matters, since rebinding needs control of it."""
     parts = (origin.partition("://") for origin in origins)
     return {_host_in(rest) for scheme, _, rest in parts if scheme in ("http", "https")} - {""}
 
@@ -88,10 +88,6 @@ def _refusal(rule: str) -> Refusal:
     return Refusal(403, "origin_not_allowed", message)
 
 
-# Part: Which web pages may call the router. By default none, whatever the engines would allow.
-_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+")
-
-
 def check_origin(text: str) -> str:
     if not _ORIGIN.fullmatch(origin := text.lower().removesuffix("/")):
         raise ValueError("expected an origin such as https://app.example.com, or *")
@@ -103,8 +99,9 @@ def is_preflight(request: web.BaseRequest) -> bool:
 
 
 def permissions(request: web.BaseRequest, allowed: Collection[str]) -> dict[str, str]:
-    """The headers for any reply to this request."""
-    origin, granted = request.headers.get("origin"), {"Vary": "Origin"}
+    """The CORS headers for a reply to this request. Only an allowed origin gets access."""
+    origin = request.headers.get("origin")
+    granted = {"Vary": "Origin"}
     if origin and (origin in allowed or "*" in allowed):
         granted["Access-Control-Allow-Origin"] = origin if origin in allowed else "*"
         granted["Access-Control-Expose-Headers"] = "*"

@@ -1,6 +1,6 @@
-"""Undoes a `Content-Encoding` a step at a time, so that the caller can bound time and memory.
+"""Decompresses a request's body in small steps, so that the caller can bound time and memory.
 
-Each step reads and gives a bounded number of bytes. It may give none.
+A decoder yields once for each step, even if that step produced no bytes.
 """
 
 import sys
@@ -14,12 +14,13 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_READ, _GIVEN = 32 * 1024, 256 * 1024
-DECODER_MEMORY = 2 * _GIVEN  # beside its window, which is no larger than what it has given
+_INPUT_STEP = 32 * 1024
+_OUTPUT_STEP = 256 * 1024
+DECODER_MEMORY = 2 * _OUTPUT_STEP  # in addition to its window, which never exceeds its output
 
 _ZLIB_HEADER_CHECK = 31  # RFC 1950: a zlib stream's first two bytes are a multiple of this
 _GZIP_HEADER = 16  # added to zlib's window bits
-_MOST_STREAMS = 4096  # in one body. Each costs a step, though it may be only a few bytes long.
+_MOST_STREAMS = 4096  # Each stream in a body costs a step however short it is, so cap them.
 
 BROKEN_CODING = (zlib.error, EOFError, brotli.error, zstd.ZstdError)
 
@@ -27,7 +28,7 @@ Decoder = Callable[[bytes | bytearray], Iterator[bytes]]
 
 
 def decoders_for(content_encoding: str) -> list[Decoder]:
-    """In the order to apply them. Empty if the body is plain, or a coding is unknown."""
+    """The decoders to apply, in order. Empty if the body is plain or a coding is unknown."""
     names = [name.strip() for name in reversed(content_encoding.lower().split(","))]
     names = [name for name in names if name not in ("", "identity")]
     is_known = len(names) <= len(_DECODERS) and _DECODERS.keys() >= set(names)
@@ -51,28 +52,32 @@ def _zstd(packed: bytes | bytearray) -> Iterator[bytes]:
 def _streams(
     packed: bytes | bytearray, begin: "Callable[[], zlib._Decompress | zstd.ZstdDecompressor]"
 ) -> Iterator[bytes]:
-    """Both formats allow several streams in a row, which parallel compressors write."""
+    """Decodes concatenated streams, which parallel gzip and zstd compressors write."""
     position = 0
     for _ in range(_MOST_STREAMS):
-        stream, plain = begin(), b""
+        stream = begin()
+        plain = b""
         while not stream.eof:
-            if len(plain) == _GIVEN:  # there may be more. zlib hands back what it has not read.
+            # More output may be pending. zlib must be given its unread input again.
+            if len(plain) == _OUTPUT_STEP:
                 piece = getattr(stream, "unconsumed_tail", b"")
-            elif piece := bytes(packed[position : position + _READ]):
+            elif piece := bytes(packed[position : position + _INPUT_STEP]):
                 position += len(piece)
             else:
                 raise EOFError("it is cut short")
-            yield (plain := stream.decompress(piece, _GIVEN))
-        if (position := position - len(stream.unused_data)) == len(packed):
+            plain = stream.decompress(piece, _OUTPUT_STEP)
+            yield plain
+        position -= len(stream.unused_data)
+        if position == len(packed):
             return
     raise EOFError("it has too many streams")
 
 
 def _brotli(packed: bytes | bytearray) -> Iterator[bytes]:
     decompressor = brotli.Decompressor()
-    for start in range(0, len(packed), _READ):
-        piece = bytes(packed[start : start + _READ])
-        while plain := decompressor.process(piece, output_buffer_limit=_GIVEN):
+    for start in range(0, len(packed), _INPUT_STEP):
+        piece = bytes(packed[start : start + _INPUT_STEP])
+        while plain := decompressor.process(piece, output_buffer_limit=_OUTPUT_STEP):
             yield plain
             piece = b""
         yield b""

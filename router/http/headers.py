@@ -1,4 +1,4 @@
-"""The names of the headers that the router reads or sets."""
+"""The headers that the router reads or sets, and the values of its priority header."""
 
 from enum import StrEnum
 
@@ -13,7 +13,7 @@ SESSION_ID = istr("x-session-id")
 SGLANG_PRIORITY = istr("x-override-priority")
 VLLM_PRIORITY = istr("X-Vllm-Priority")
 
-NO_BUFFERING = {"X-Accel-Buffering": "no"}  # or nginx would pass a stream on in lumps
+NO_BUFFERING = {"X-Accel-Buffering": "no"}  # tells nginx not to buffer a stream
 
 KEY_HEADERS = ("authorization", "x-api-key")
 
@@ -26,14 +26,13 @@ PROBE_ID = "limpet-probe"  # the request id of the router's own short request
 
 
 def for_lookup(headers: CIMultiDict[str]) -> CIMultiDict[str]:
-    """For a GET that the router makes on a client's behalf, and whose reply it parses itself."""
+    """A client's headers without those about bodies, for a GET whose reply the router parses."""
     about_bodies = ("content-", "accept-encoding")
     return CIMultiDict(
         each for each in headers.items() if not each[0].lower().startswith(about_bodies)
     )
 
 
-# Part: How urgent a request is.
 class Priority(StrEnum):
     """The values of `x-limpet-priority`, the most urgent first."""
 
@@ -42,4 +41,4 @@ class Priority(StrEnum):
     LOW = "low"
 
 
-RANKS = {priority: rank for rank, priority in enumerate(Priority)}  # the least goes first
+RANKS = {priority: rank for rank, priority in enumerate(Priority)}  # a lower number is served first

@@ -1,7 +1,7 @@
-"""Which paths reach an engine.
+"""Lists the paths that may reach an engine.
 
-A path must match before any decoding, and an engine gets the spelling that is listed here. So no
-spelling of another route gets through.
+A path is matched before any percent-decoding, and the engine gets the spelling listed here. So a
+client cannot reach a forbidden route by spelling it differently.
 """
 
 import re
@@ -48,8 +48,9 @@ READ_ONLY_PATHS = frozenset(
     {"/version", "/tokenizer_info", "/props", "/models", "/model_info", "/get_model_info"}
 )
 
-# With the admin key, these go to every engine of a model. Each has its method.
-LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+LOAD_ADAPTER = "/v1/load_lora_adapter"
+UNLOAD_ADAPTER = "/v1/unload_lora_adapter"
+# These paths need the admin key, and go to every engine of a model. Each maps to its method.
 FLEET_CALLS = dict.fromkeys(
     (
         *(LOAD_ADAPTER, UNLOAD_ADAPTER, "/sleep", "/wake_up", "/release_kv_cache_memory"),
@@ -85,7 +86,7 @@ _CHANGES_A_SERVER = re.compile(
 
 
 def without_stray_slashes(path: str) -> str:
-    """Such as a client leaves when it joins a base URL to a path. A model's name may hold any."""
+    """Drops doubled and trailing slashes, except in a model's name, which may contain them."""
     if path.startswith(ONE_MODEL) and path.removeprefix(ONE_MODEL).strip("/"):
         return path
     return "/" + "/".join(filter(None, path.split("/")))

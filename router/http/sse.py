@@ -1,11 +1,11 @@
-"""Keeps a stream of server-sent events whole, so that an error can follow wherever it is cut."""
+"""Splits server-sent events at their boundaries, so that an error event can follow any cut."""
 
 import json
 import re
 
 from .errors import Refusal
 
-# Proxies cut a connection that is silent for a minute. Clients skip a comment.
+# Proxies cut a connection that is silent for a minute, so send this comment, which clients skip.
 COMMENT = b": waiting\n\n"
 COMMENT_INTERVAL = 15  # seconds
 
@@ -19,7 +19,7 @@ _FINAL = re.compile(
 
 
 class EventSplitter:
-    """Cuts a stream between events, and reads each byte a bounded number of times."""
+    """Holds back an unfinished event until the rest arrives, and never rescans what it holds."""
 
     def __init__(self) -> None:
         self._unfinished = bytearray()
@@ -28,14 +28,15 @@ class EventSplitter:
 
     @property
     def has_ended(self) -> bool:
-        """Whether the latest events hold the one that an answer ends with."""
+        """Whether the latest events include an answer's final one, such as `[DONE]`."""
         return bool(_FINAL.search(self._latest))
 
     def feed(self, chunk: bytes) -> bytes:
         """Returns the events that `chunk` completes, and holds back the rest."""
         held = self._unfinished
-        if not held and chunk.endswith(_ENDINGS):  # as nearly every token does
-            self._latest, self.is_inside_event = chunk, False
+        if not held and chunk.endswith(_ENDINGS):  # the usual case: a chunk of whole events
+            self._latest = chunk
+            self.is_inside_event = False
             return chunk
         unsearched = max(0, len(held) - _LONGEST_ENDING + 1)
         held += chunk
@@ -58,7 +59,7 @@ class EventSplitter:
         return rest if is_framed or self.has_ended else None
 
     def error_event(self, refusal: Refusal) -> bytes:
-        """The OpenAI SDK raises on the `error` key, and Anthropic's on the event's name."""
+        """Encodes an error. OpenAI's SDK raises on its `error` key, and Anthropic's on its name."""
         event = f"event: error\ndata: {json.dumps(refusal.document())}\n\n".encode()
         return b"\n\n" + event if self.is_inside_event else event
 

@@ -1,4 +1,4 @@
-"""Puts another model's name in a body, and leaves every other byte alone."""
+"""Replaces an alias in a body with the real model's name, and leaves every other byte alone."""
 
 import json
 import re
@@ -12,11 +12,11 @@ from .skeleton import Buffer, Skeleton
 _MODEL_KEY = "".join(rf"(?:{letter}|\\u(?i:{ord(letter):04x}))" for letter in "model")
 _JSON_FIELD = re.compile(rf'"{_MODEL_KEY}"\s*:\s*"((?:[^"\\]|\\.){{1,4096}}+)"'.encode())
 
-Place = tuple[int, int]
+ByteRange = tuple[int, int]
 
 
 def model_of(skeleton: Skeleton, content_type: str) -> str:
-    """Empty if it names none, or cannot be read."""
+    """The model that the body names, or an empty string if it names none or cannot be read."""
     with suppress(ValueError):
         if is_form(content_type):
             fields = split_form(skeleton.body, content_type).fields
@@ -27,7 +27,7 @@ def model_of(skeleton: Skeleton, content_type: str) -> str:
 
 
 def rename_model(body: Buffer, content_type: str, old: str, new: str) -> bytes:
-    """The body's model must be `old`. Raises ValueError if it cannot be found in the bytes."""
+    """Returns the body with its model, `old`, replaced. Raises ValueError if that is not found."""
     in_form = is_form(content_type)
     places = list(_places_of(old, body, in_form))
     if len(places) > 1:
@@ -41,7 +41,7 @@ def rename_model(body: Buffer, content_type: str, old: str, new: str) -> bytes:
     return _replace(body, {places[0]: (new if in_form else json.dumps(new)[1:-1]).encode()})
 
 
-def _places_of(name: str, body: Buffer, in_form: bool) -> Iterator[Place]:
+def _places_of(name: str, body: Buffer, in_form: bool) -> Iterator[ByteRange]:
     plain = name.encode(errors="surrogatepass")
     if in_form:
         fields = re.finditer(rb"\r\n\r\n(%b)\r\n--" % re.escape(plain), body)
@@ -53,7 +53,7 @@ def _places_of(name: str, body: Buffer, in_form: bool) -> Iterator[Place]:
                 yield found.span(1)
 
 
-def _replace(body: Buffer, texts: dict[Place, bytes]) -> bytes:
+def _replace(body: Buffer, texts: dict[ByteRange, bytes]) -> bytes:
     view = memoryview(body)
     pieces: list[bytes | memoryview] = []
     position = 0

@@ -1,4 +1,4 @@
-"""Cuts a prompt into a chain of blocks, as an engine's prefix cache sees it.
+"""Cuts a prompt into a chain of blocks, as a prefix cache sees it, and finds its opening.
 
 A block's key stands for all of the prompt up to its end, so two requests share a key exactly when
 they share that prefix. Blocks grow with their distance from the start, so a chain stays short.
@@ -18,17 +18,94 @@ from .parts import Media, MediaFinder
 from .sizes import BYTES_PER_TEXT_TOKEN, Kind
 from .skeleton import Skeleton, Span, Text
 
-# Part: Finds the part of a conversation that every later turn repeats.
+# An engine shares no cached prefix between requests that differ in one of these.
+_PARTITIONS = (
+    *("model", "cache_salt", "extra_key", "lora_path", "chat_template", "chat_template_kwargs"),
+    *("mm_processor_kwargs", "media_io_kwargs", "reasoning_effort"),
+)
+# The fields that become the prompt, in the order that chat templates put them.
+_CONTENT = (
+    *("tools", "system", "instructions", "messages", "input", "inputs", "prompt", "text", "texts"),
+    *("query", "documents", "token_ids", "input_ids"),
+)
+_NOT_IN_THE_PROMPT = frozenset({"type", "cache_control"})
+
+_FIRST_BLOCK = 256 * BYTES_PER_TEXT_TOKEN
+_GROWTH = 5  # a later block adds a fifth to the text before it
+_MOST_BLOCKS = 128
+# An option of up to this many characters is hashed as it is. Even fully escaped, it is too short
+# for the skeleton to replace with a placeholder.
+_LONGEST_NAME = 128
+_LONGEST_TEXT = 2**20  # characters that are hashed; the rest only adds to the size
 _TEXT_READ = 65_536  # characters; texts that share so long a prefix belong together anyway
 _FROM_THE_MODEL = ("function_call", "computer_call", "reasoning")
 
 
+class Block(NamedTuple):
+    """A piece of a prompt. Only a block of media has a `media` key, which is the file's own."""
+
+    key: int
+    kind: Kind
+    tokens: int
+    media: int | None = None
+
+
+class _Mark(IntEnum):
+    """The start of a turn."""
+
+    QUESTION = auto()
+    ANSWER = auto()
+
+
+_QUESTION, _ANSWER = _Mark
+
+
+def read_blocks(
+    document: dict[str, Any], skeleton: Skeleton, finder: MediaFinder, media: Sequence[Media]
+) -> tuple[tuple[Block, ...], range]:
+    """Returns the prompt's blocks, and the range of those that belong to its opening.
+
+    The opening's blocks end after the system prompt and before the model's first turn. The last
+    block is never among them, since the next turn will lengthen it and so change its key.
+    """
+    chain = _Chain()
+    for name in filter(document.__contains__, _PARTITIONS):
+        if (value := document[name]) is not None:
+            chain.partition(f"{name}={_shortened(value, skeleton)!r}")
+    content = list(map(document.__getitem__, filter(document.__contains__, _CONTENT)))
+    pieces = _flatten(content, finder if media else None)
+    if media:  # Media outside the text, such as `image_data`, are put first.
+        placed = {piece.key for piece in pieces if type(piece) is Media}
+        pieces[:0] = [item for item in media if item.key not in placed]
+    first: dict[_Mark, int] = {}
+    for piece in pieces:
+        if type(piece) is str:
+            chain.add_string(skeleton.text(piece))
+        elif type(piece) is _Mark:
+            first.setdefault(piece, len(chain.blocks))
+        elif type(piece) is Media:
+            chain.add_media(piece)
+        elif type(piece) is bytes:
+            chain.add_text(piece)
+    stop = min(first.get(_ANSWER, len(chain.blocks)), _MOST_BLOCKS)
+    return chain.finish(), range(first.get(_QUESTION, 0), stop)
+
+
+def chain_of_media(media: Sequence[Media], model: str | None) -> tuple[Block, ...]:
+    """The blocks of a request of which only the media are known, such as a form."""
+    chain = _Chain()
+    chain.partition(f"model={model!r}")
+    for item in media:
+        chain.add_media(item)
+    return chain.finish()
+
+
 @dataclass(slots=True)
 class Opening:
-    """All that comes before the model's first turn."""
+    """The turns before the model's first answer. Every later request of a conversation has them."""
 
     turns: list[Any]
-    text: int | None
+    text: int | None  # the key of the user's text in those turns
     is_answered: bool
 
 
@@ -37,7 +114,7 @@ def read_opening(document: dict[str, Any], skeleton: Skeleton) -> Opening:
     if not isinstance(messages, list):
         messages = [{"content": messages}]
     opening = list(takewhile(lambda turn: not is_answer(turn), messages))
-    # Not the system prompt: it may hold the time, and it tells no two conversations apart.
+    # Skip the system prompt, which may hold the time, and which many conversations share.
     turns = (turn for turn in opening if type(turn) is dict and turn.get("role", "user") == "user")
     hasher = None
     for text in (text for turn in turns for text in _texts(turn, skeleton)):
@@ -63,85 +140,8 @@ def _texts(turn: dict[str, Any], skeleton: Skeleton) -> Iterator[str]:
             yield text.decode(_TEXT_READ) if isinstance(text, Span) else text[:_TEXT_READ]
 
 
-# An engine shares no cached prefix between requests that differ in one of these.
-_PARTITIONS = (
-    *("model", "cache_salt", "extra_key", "lora_path", "chat_template", "chat_template_kwargs"),
-    *("mm_processor_kwargs", "media_io_kwargs", "reasoning_effort"),
-)
-# The fields that become the prompt, in the order that chat templates put them.
-_CONTENT = (
-    *("tools", "system", "instructions", "messages", "input", "inputs", "prompt", "text", "texts"),
-    *("query", "documents", "token_ids", "input_ids"),
-)
-_NOT_IN_THE_PROMPT = frozenset({"type", "cache_control"})
-
-_FIRST_BLOCK = 256 * BYTES_PER_TEXT_TOKEN
-_GROWTH = 5  # a later block adds a fifth to the text before it
-_MOST_BLOCKS = 128
-_LONGEST_NAME = 128  # characters; however it is escaped, no such text is long enough to be lifted
-_LONGEST_TEXT = 2**20  # characters that are hashed; the rest only adds to the size
-
-
-class Block(NamedTuple):
-    """A piece of a prompt. Only a block of media has a `media` key, which is the file's own."""
-
-    key: int
-    kind: Kind
-    tokens: int
-    media: int | None = None
-
-
-class _Mark(IntEnum):
-    """The start of a turn."""
-
-    QUESTION = auto()
-    ANSWER = auto()
-
-
-_QUESTION, _ANSWER = _Mark
-
-
-def read_blocks(
-    document: dict[str, Any], skeleton: Skeleton, finder: MediaFinder, media: Sequence[Media]
-) -> tuple[tuple[Block, ...], range]:
-    """The blocks, and which of them end after the system prompt and before the model's first turn.
-
-    The last block is never among those, since the next turn will lengthen it.
-    """
-    chain = _Chain()
-    for name in filter(document.__contains__, _PARTITIONS):
-        if (value := document[name]) is not None:
-            chain.partition(f"{name}={_shortened(value, skeleton)!r}")
-    content = list(map(document.__getitem__, filter(document.__contains__, _CONTENT)))
-    pieces = _flatten(content, finder if media else None)
-    if media:  # in a field of its own, such as `image_data`, it has no known place in the text
-        placed = {piece.key for piece in pieces if type(piece) is Media}
-        pieces[:0] = [item for item in media if item.key not in placed]
-    first: dict[_Mark, int] = {}
-    for piece in pieces:
-        if type(piece) is str:
-            chain.add_string(skeleton.text(piece))
-        elif type(piece) is _Mark:
-            first.setdefault(piece, len(chain.blocks))
-        elif type(piece) is Media:
-            chain.add_media(piece)
-        elif type(piece) is bytes:
-            chain.add_text(piece)
-    stop = min(first.get(_ANSWER, len(chain.blocks)), _MOST_BLOCKS)
-    return chain.finish(), range(first.get(_QUESTION, 0), stop)
-
-
-def chain_of_media(media: Sequence[Media], model: str | None) -> tuple[Block, ...]:
-    """For a request of which only the media are known."""
-    chain = _Chain()
-    chain.partition(f"model={model!r}")
-    for item in media:
-        chain.add_media(item)
-    return chain.finish()
-
-
 def _shortened(value: Any, skeleton: Skeleton) -> Any:
-    """With the key of each long text in its place, whether or not the skeleton lifted it."""
+    """Returns `value` with each long text replaced by its key, so that it is cheap to hash."""
     if type(value) is str:
         text = skeleton.text(value)
         is_short = isinstance(text, str) and len(text) <= _LONGEST_NAME
@@ -181,7 +181,7 @@ def _flatten(content: list[Any], finder: MediaFinder | None) -> list[str | bytes
 
 
 def _pack_token_ids(ids: list[Any]) -> bytes:
-    """Four bytes each, which is also what a token of text is taken to be."""
+    """Packs ids at four bytes each, so that they count like text at `BYTES_PER_TEXT_TOKEN`."""
     try:
         return array("I", ids).tobytes()
     except (TypeError, OverflowError):
@@ -189,12 +189,13 @@ def _pack_token_ids(ids: list[Any]) -> bytes:
 
 
 class _Chain:
-    """Builds the blocks. Where one ends depends only on what comes before it."""
+    """Builds the blocks in order. Where a block ends depends only on what comes before it."""
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
         self._hasher = xxh3_64()
-        self._text = self._text_in_blocks = 0  # bytes
+        self._text = 0  # bytes
+        self._text_in_blocks = 0  # bytes
         self._next_cut = _FIRST_BLOCK
 
     def partition(self, name: str) -> None:
@@ -203,9 +204,11 @@ class _Chain:
     def add_text(self, text: bytes) -> None:
         rest: bytes | memoryview = text
         while self._text + len(rest) >= self._next_cut:
-            rest, room = memoryview(rest), self._next_cut - self._text
+            rest = memoryview(rest)
+            room = self._next_cut - self._text
             self._hasher.update(rest[:room])
-            rest, self._text = rest[room:], self._next_cut
+            rest = rest[room:]
+            self._text = self._next_cut
             self._end_text()
             self._next_cut += max(_FIRST_BLOCK, self._next_cut // _GROWTH)
         self._hasher.update(rest)
@@ -231,8 +234,9 @@ class _Chain:
         self._end_text()
         if len(self.blocks) <= _MOST_BLOCKS:
             return tuple(self.blocks)
-        blocks, rest = self.blocks[:_MOST_BLOCKS], self.blocks[_MOST_BLOCKS:]
-        for kind in Kind:  # what is left counts for its size alone
+        blocks = self.blocks[:_MOST_BLOCKS]
+        rest = self.blocks[_MOST_BLOCKS:]
+        for kind in Kind:  # Merge the excess blocks by kind, so that their size still counts.
             if same := [block for block in rest if block.kind is kind]:
                 key = self._hasher.intdigest() ^ kind
                 blocks.append(Block(key, kind, sum(block.tokens for block in same)))

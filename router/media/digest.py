@@ -15,7 +15,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from .skeleton import Span, Text, chunks_of
 
-# Small enough to stay in the CPU's cache from the first scan to the hash; whole base64 groups.
+# A slice stays in the CPU's cache between its scan and its hash, and holds whole base64 groups.
 _SLICE = 3 * 2**16
 _MAX_DATA_URL_HEADER = 256
 _LONGEST_ESCAPE = len("\\u0000")
@@ -45,7 +45,7 @@ def digest_media(text: Text) -> int:
 
 
 def salted(key: int, salt: int | None) -> int:
-    """Requests under different salts can share no cache, so each salt has homes of its own."""
+    """Mixes a cache salt into a key. Different salts share no cache, so their homes may differ."""
     return key if salt is None else xxh3_64_intdigest(key.to_bytes(8), seed=salt)
 
 
@@ -54,7 +54,7 @@ def digest_salt(cache_salt: Text) -> int:
 
 
 def is_inline(text: Text) -> bool:
-    """Whether it is the media itself, and not the address of something that may change."""
+    """Whether the text is a data URL, as opposed to the address of a file that may change."""
     head = text.decode(_MAX_DATA_URL_HEADER) if isinstance(text, Span) else text
     return head[:5].lower() == "data:"
 
@@ -108,15 +108,19 @@ def _unescape(piece: bytes | bytearray) -> bytes:
 
 def _digest_in_place(span: Span) -> int:
     """Hashes base64 in bounded steps. Raises ValueError for a string that must be decoded first."""
-    body, end = span.body, span.end
+    body = span.body
+    end = span.end
     head = body[span.start : span.start + _MAX_DATA_URL_HEADER]
     offset = _find_payload(head)
     if offset is None or (offset == 0 and b":" in head) or _ESCAPED_PUNCTUATION.search(head):
         raise ValueError("a remote URL, or a header that cannot be read while it is escaped")
 
-    if body[end - 1] == ord("="):  # or the last slice of most files would need cleaning
+    # Drop the padding here, or the last slice would need a slow copy.
+    if body[end - 1] == ord("="):
         end -= body[end - 2 : end].count(b"=")
-    hasher, view, start = xxh3_64(), memoryview(body), span.start + offset
+    hasher = xxh3_64()
+    view = memoryview(body)
+    start = span.start + offset
     while start < end:
         stop = _end_of_slice(span, start, end)
         if body.find(b"\\", start, stop) >= 0:
@@ -130,7 +134,7 @@ def _digest_in_place(span: Span) -> int:
 
 
 def _end_of_slice(span: Span, start: int, end: int) -> int:
-    """Stops short of an escape rather than cut it in two."""
+    """Where the slice from `start` ends. It ends early to avoid cutting a JSON escape in two."""
     stop = start + _SLICE
     if stop >= end:
         return end

@@ -1,4 +1,4 @@
-"""Reduces a request to the few facts that routing needs."""
+"""Reduces a request to the few facts that routing and quotas need: its keys and its size."""
 
 import re
 from contextlib import suppress
@@ -14,30 +14,37 @@ from .skeleton import Buffer, Skeleton, Span
 
 _LONGEST_NAME = 1024
 _OFF = ("false", "f", "no", "n", "off", "0")
+_ANSWER_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+_OTHER_LIMITS = ("max_new_tokens", "n_predict")  # SGLang's and llama.cpp's own
+_LARGEST_COUNT = 10**7
+_ENCODED_FILE = re.compile(rb"data:|[\w+/\\-]{256}", re.IGNORECASE)
+# Half of a body may be JSON punctuation, so this gives a low estimate of its tokens. The estimate
+# matters only when the prompt is in a field that the router does not know.
+_BYTES_PER_TOKEN = 2 * BYTES_PER_TEXT_TOKEN
 
 
-@dataclass(slots=True, unsafe_hash=True)  # a frozen one takes five times as long to make
+@dataclass(slots=True, unsafe_hash=True)  # a frozen dataclass is five times as slow to build
 class RoutingHints:
     """What a request says about where it belongs. It holds keys, never content."""
 
-    media: tuple[int, ...] = ()
+    media: tuple[int, ...] = ()  # the key of each distinct file, in order
     model: str | None = None
     uuid: int | None = None  # the first of `bare_uuids`
-    session: int | None = None
-    cache_key: int | None = None
-    is_follow_up: bool = False
-    opening_text: int | None = None
-    opening_media: frozenset[int] = frozenset()  # only in a follow-up
+    session: int | None = None  # the key of its session id
+    cache_key: int | None = None  # the key of its `prompt_cache_key`
+    is_follow_up: bool = False  # the prompt includes an earlier answer
+    opening_text: int | None = None  # the key of the user's text before the first answer
+    opening_media: frozenset[int] = frozenset()  # in a follow-up, the media before the first answer
     previous_response: str | None = None
     is_background: bool = False
     uuids: tuple[int, ...] = ()  # the media that an engine's cache knows by a name
-    bare_uuids: tuple[int, ...] = ()  # those without a payload, which only a cache can supply
+    bare_uuids: tuple[int, ...] = ()  # the uuids with no payload, which only a cache can supply
     request_id: str | None = None
     blocks: tuple[Block, ...] = ()  # the prompt, in order
-    opening_blocks: range = range(0)  # those after the system prompt and before any answer
+    opening_blocks: range = range(0)  # the blocks after the system prompt, before any answer
     is_streamed: bool = False
-    has_priority: bool = False  # of its own, for the engine's scheduler
-    is_unread: bool = False  # so it may name any model
+    has_priority: bool = False  # the body has a `priority` for the engine's scheduler
+    is_unread: bool = False  # the body could not be parsed, so it may name any model
 
     @property
     def tokens(self) -> int:
@@ -48,9 +55,9 @@ class RoutingHints:
 def read_hints(
     body: Buffer | Skeleton, content_type: str = "", session_id: str | None = ""
 ) -> RoutingHints:
-    """Never fails: a body that cannot be read gives no hints, and says so.
+    """Reads a body's hints. It never raises: an unreadable body gives hints with `is_unread` set.
 
-    `session_id` is the header's, or None to ignore sessions, the body's too.
+    `session_id` is the session header's value. Pass None to ignore sessions, even one in the body.
     """
     skeleton = body if isinstance(body, Skeleton) else Skeleton(body)
     with suppress(ValueError, RecursionError):
@@ -63,7 +70,7 @@ def read_hints(
 def hints_of_form(
     form: Form, session_id: str | None, cache_salt: str | None = None
 ) -> RoutingHints:
-    """Raises ValueError if it names several models, since servers differ in which they take."""
+    """Raises ValueError if the form names several models, since servers differ over that."""
     names = {bytes(each.content[:_LONGEST_NAME]) for each in form.fields if each.name == b"model"}
     if len(names) > 1:
         raise ValueError("it names several models")
@@ -88,7 +95,7 @@ def hints_of_document(
     salt = None
     if type(cache_salt := document.get("cache_salt")) is str and cache_salt:
         salt = digest_salt(skeleton.text(cache_salt))
-    if session_id is not None:  # in vLLM's order
+    if session_id is not None:  # As in vLLM: the body's field, the header, then `vllm_xargs`.
         session_id = _name(document.get("session_id"), skeleton) or session_id
         if not session_id and isinstance(extras := document.get("vllm_xargs"), dict):
             session_id = _name(extras.get("session_id"), skeleton)
@@ -122,34 +129,8 @@ def hints_of_document(
     return hints
 
 
-def session_key(session_id: str | None, salt: int | None) -> int | None:
-    return salted(digest_text("session", session_id), salt) if session_id else None
-
-
-def _is_on(flag: Any) -> bool:
-    """As pydantic reads it, and so vLLM and SGLang."""
-    return flag.lower() not in _OFF if type(flag) is str else bool(flag)
-
-
-def _name(value: Any, skeleton: Skeleton) -> str | None:
-    if type(value) is not str:
-        return None
-    text = skeleton.text(value)
-    return (text.decode(_LONGEST_NAME) if isinstance(text, Span) else text[:_LONGEST_NAME]) or None
-
-
-# Part: The tokens that a request asks for, for when no engine has counted them.
-_ANSWER_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-_OTHER_LIMITS = ("max_new_tokens", "n_predict")  # SGLang's and llama.cpp's own
-_LARGEST_COUNT = 10**7
-_ENCODED_FILE = re.compile(rb"data:|[\w+/\\-]{256}", re.IGNORECASE)
-# Half of a body may be JSON's own punctuation, so this guess is low. It only has to cover a prompt
-# in a field that the router does not know.
-_BYTES_PER_TOKEN = 2 * BYTES_PER_TEXT_TOKEN
-
-
 class Demand(NamedTuple):
-    """A guess at the prompt, and the answers that it allows."""
+    """An estimate of a request's tokens, which a quota charges if no engine counts them."""
 
     prompt: int
     answers: int = 1
@@ -169,8 +150,24 @@ def read_demand(document: dict[str, Any], skeleton: Skeleton, hints: RoutingHint
     )
 
 
+def session_key(session_id: str | None, salt: int | None) -> int | None:
+    return salted(digest_text("session", session_id), salt) if session_id else None
+
+
+def _is_on(flag: Any) -> bool:
+    """Reads a boolean as pydantic does, since vLLM and SGLang parse requests with it."""
+    return flag.lower() not in _OFF if type(flag) is str else bool(flag)
+
+
+def _name(value: Any, skeleton: Skeleton) -> str | None:
+    if type(value) is not str:
+        return None
+    text = skeleton.text(value)
+    return (text.decode(_LONGEST_NAME) if isinstance(text, Span) else text[:_LONGEST_NAME]) or None
+
+
 def _prompts(document: dict[str, Any]) -> int:
-    """A batch is a list of texts, of lists of token ids, or of conversations."""
+    """How many prompts a request has. A batch lists texts, token id lists or conversations."""
     for name in ("prompt", "text", "input_ids", "messages"):
         match document.get(name):
             case [str() | list(), *others]:
@@ -179,7 +176,7 @@ def _prompts(document: dict[str, Any]) -> int:
 
 
 def _count(value: object) -> int | None:
-    """Engines take 64.0 and "64" for 64."""
+    """Reads a positive count, or returns None. Like the engines, it takes 64.0 and "64" for 64."""
     try:
         count = float(value) if isinstance(value, int | float | str) else 0
         return min(int(count), _LARGEST_COUNT) if count >= 1 else None

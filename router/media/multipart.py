@@ -1,6 +1,6 @@
-"""Splits a `multipart/form-data` body in place. Its boundary is new each time, its file is not.
+"""Splits a `multipart/form-data` body into its fields, without copying them.
 
-Servers differ over a form that is at all unusual, so such a form counts as unreadable.
+Servers disagree on how to read a form that is at all unusual, so such a form counts as unreadable.
 """
 
 import re
@@ -43,10 +43,11 @@ def split_form(body: Buffer, content_type: str) -> Form:
     if len(boundaries := _BOUNDARY.findall(content_type)) != 1:
         raise ValueError("its Content-Type must give one boundary")
     form = Form(b"--" + "".join(boundaries[0]).encode(errors="surrogateescape"), [])
-    position = 2 * body.startswith(b"\r\n")
+    position = 2 if body.startswith(b"\r\n") else 0
     if not body.startswith(form.delimiter, position):
         raise ValueError("it does not begin with its boundary")
-    while not body.startswith(b"--", position := position + len(form.delimiter)):
+    position += len(form.delimiter)
+    while not body.startswith(b"--", position):
         blank_line = body.find(b"\r\n\r\n", position, position + _MAX_FIELD_HEADERS)
         end = body.find(b"\r\n" + form.delimiter, position)
         if not (0 < blank_line < end and body.startswith(b"\r\n", position)):
@@ -55,7 +56,7 @@ def split_form(body: Buffer, content_type: str) -> Form:
             raise ValueError(f"it has over {MAX_FIELDS} fields")
         content = memoryview(body)[blank_line + 4 : end]
         form.fields.append(_read_field(bytes(body[position:blank_line]), content))
-        position = end + 2
+        position = end + 2 + len(form.delimiter)
     if body.find(form.delimiter, position) >= 0:
         raise ValueError("it goes on after its last boundary")
     return form

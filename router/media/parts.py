@@ -22,11 +22,9 @@ _SOURCES = ("url", "data", "file_data")
 _ANTHROPIC_SOURCES = ("base64", "url", "file")
 _MEDIA_TYPES = _MEDIA_FIELDS | {"input_image", "input_file", "computer_screenshot", "image"}
 _SIGNS_OF_MEDIA = _MEDIA_FIELDS | {"source", "uuid", "file_id"}
-_PLACES_OF_MEDIA = frozenset(
-    {"images", "videos", "audio", "input", "features"}
-)  # only at the top of a request
+_TOP_LEVEL_FIELDS = frozenset({"images", "videos", "audio", "input", "features"})
 _CONTAINERS = (list, dict)
-# Of lists and objects round a payload. With no bound, nested parts would each be searched anew.
+# How deeply a payload may be nested in its part. With no bound, the search could be quadratic.
 _DEEPEST_PAYLOAD = 4
 
 # Schemas, examples and tool arguments can look like parts, but no engine loads media from them.
@@ -56,9 +54,9 @@ class MediaFinder:
         self._by_part: dict[int, list[Media]] = {}
 
     def find_in_request(self, document: dict[str, Any]) -> list[Media]:
-        """Also those in fields whose names, such as `image`, mean media only in one place."""
+        """The media that `find` gives, and those in top-level fields such as `images`."""
         found = self.find(document)
-        if _PLACES_OF_MEDIA.isdisjoint(document):
+        if _TOP_LEVEL_FIELDS.isdisjoint(document):
             return found
         lists = map(document.get, ("images", "videos", "audio"))  # Cohere's, and /v1/systemone
         holders: list[Any] = [each for each in lists if isinstance(each, list)]
@@ -148,7 +146,7 @@ def has_payload(holder: Any) -> bool:
 
 
 def _is_sent(features: dict[str, Any], modality: str, place: int) -> bool:
-    """Whether that item comes with its tensors, or says where they are. If not, it is cached."""
+    """Whether a token API item has its tensors or their address. If not, it must be cached."""
     for name in ("kwargs_data", "kwargs_refs", "mm_metadata"):
         items = by_kind.get(modality) if isinstance(by_kind := features.get(name), dict) else None
         if isinstance(items, list) and any(items[place : place + 1]):

@@ -1,7 +1,7 @@
-"""Parses JSON without touching its long strings.
+"""Parses a JSON body without copying its long strings.
 
-Nearly all of a request is base64. It is left where it lies and only the structure round it is
-parsed, which saves copying megabytes in order to hash them.
+Nearly all of a request with media is base64. Each long string stays in the body, as a `Span`, and
+only the structure around it is parsed. That saves copying megabytes just to hash them.
 """
 
 import codecs
@@ -15,14 +15,27 @@ from typing import Any
 
 import msgspec
 
-# Part: Finds a JSON object's own fields without building their values, at the speed of a scan.
-# Valid to Python's parser, and so to an engine's, but not to msgspec's. JavaScript writes one when
-# a text is cut inside an emoji.
+Buffer = bytes | bytearray
+Piece = bytes | bytearray | memoryview
+LONG_STRING = 2048
+MAX_STRUCTURE_BYTES = 8 * 2**20
+MAX_VALUES = 100_000
+# Random, so that no client's text can pass for a placeholder.
+_MARK = secrets.token_hex(8)
+_AFTER_A_STRING = b",:]} \t\r\n"
+_BYTES_PER_CHARACTER = len(r"\ud83d\ude00")
+_BACKSLASH = ord("\\")
+_CHUNK = 2**20
+# The closing quote is optional, or each quote of a string that never ends would be a fresh search.
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+# Half of a surrogate pair is valid to an engine's JSON parser, but not to msgspec. JavaScript
+# writes one when a text is cut inside an emoji.
 _LONE_SURROGATE = re.compile(
     rb"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F]..)"
 )
 
-# Those that routing reads. Any other is skipped, however many there are.
+# The top-level fields that routing reads. `_routing_fields` skips all others.
 _NAMES = (
     *("model", "background", "request_id", "previous_response_id", "prompt_cache_key"),
     *("messages", "input", "features", "images", "image_data", "video_data", "audio_data"),
@@ -34,44 +47,6 @@ _FOR_ROUTING = msgspec.json.Decoder(
 )
 
 
-def all_fields(source: bytes | bytearray) -> dict[str, bytes] | None:
-    """Each field's JSON text, exactly as it is. None unless `source` is a flawless object."""
-    try:
-        return {name: bytes(value) for name, value in _ALL.decode(_without_bom(source)).items()}
-    except ValueError:
-        return None
-
-
-def routing_fields(source: bytes | bytearray) -> dict[str, bytes]:
-    """Those that routing reads, in text that may differ a little. Raises ValueError."""
-    strict = _LONE_SURROGATE.sub(rb"\\ufffd", _without_bom(source))
-    fields = msgspec.structs.asdict(_FOR_ROUTING.decode(strict))
-    return {name: bytes(value) for name, value in fields.items() if len(value)}
-
-
-def _without_bom(source: bytes | bytearray) -> memoryview:
-    return memoryview(source)[len(codecs.BOM_UTF8) * source.startswith(codecs.BOM_UTF8) :]
-
-
-Buffer = bytes | bytearray
-Piece = bytes | bytearray | memoryview
-
-LONG_STRING = 2048
-MAX_STRUCTURE_BYTES = 8 * 2**20
-MAX_VALUES = 100_000
-
-# Random, so that no client's text can pass for a placeholder.
-_MARK = secrets.token_hex(8)
-_AFTER_A_STRING = b",:]} \t\r\n"
-_BYTES_PER_CHARACTER = len(r"\ud83d\ude00")
-_BACKSLASH = ord("\\")
-_CHUNK = 2**20
-# The closing quote is optional, or each quote of a string that never ends would be a fresh search.
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-
-_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
-
-
 @dataclass(frozen=True, slots=True)
 class Span:
     """The inside of a JSON string in `body`, still escaped. Bad escapes raise ValueError."""
@@ -81,11 +56,11 @@ class Span:
     end: int
 
     def decode(self, at_most: int) -> str:
-        """That many characters. The rest is never read."""
+        """Returns the first `at_most` characters, without reading the rest."""
         return self._decode_from(self.start, _BYTES_PER_CHARACTER * (at_most + 1))[0][:at_most]
 
     def chunks(self) -> Iterator[str]:
-        """All of the text, without ever holding a copy of it."""
+        """Yields all of the text in pieces, so that no whole copy is ever held."""
         position = self.start
         while position < self.end:
             text, position = self._decode_from(position, _CHUNK)
@@ -107,7 +82,7 @@ class Span:
 
 
 class _Bulk(Span):
-    """The JSON of a long array, such as a prompt's token ids. As text it has a size and a start."""
+    """The JSON of an array too long to parse, such as token ids. Routing treats it as text."""
 
     def as_json(self) -> tuple[Piece, ...]:
         return (memoryview(self.body),)
@@ -119,51 +94,32 @@ class _Bulk(Span):
 Text = str | Span
 
 
-def chunks_of(text: Text) -> Iterator[bytes]:
-    """Its UTF-8, however the request spelled it."""
-    for chunk in text.chunks() if isinstance(text, Span) else (text,):
-        yield chunk.encode(errors="surrogatepass")
-
-
-def _count_values(source: Buffer) -> int:
-    """At least as many as parsing would build. Only a count over the limit is worth correcting."""
-    if (count := sum(map(source.count, b",[{"))) <= MAX_VALUES:
-        return count
-    return sum(map(_STRING.sub(b"", source, 2 * MAX_VALUES).count, b",[{"))
-
-
-def _is_small(source: Buffer) -> bool:
-    if len(source) <= MAX_VALUES:
-        return True
-    return len(source) <= MAX_STRUCTURE_BYTES and _count_values(source) <= MAX_VALUES
-
-
 class Skeleton:
     """A JSON body with a placeholder for each long string."""
 
     def __init__(self, body: Buffer) -> None:
         self._spans: dict[str, Span] = {}
         self.body = body
-        self.size = len(body)  # of what has to be parsed
+        self.size = len(body)  # the bytes to parse, which leaves out the long strings
         self.is_whole = True  # False once `parse` has had to leave something out
         if self.size > LONG_STRING:
             self._lift_long_strings()
 
     @property
     def strings(self) -> list[Span]:
-        """The long ones."""
+        """The long strings that have a placeholder."""
         return [span for span in self._spans.values() if type(span) is Span]
 
     @property
     def working_memory(self) -> int:
-        """The most bytes that `parse` and `dump` take. A value of 3 bytes can become 100."""
+        """The most memory that `parse` and `dump` take. 3 bytes of JSON can become 100."""
         return 3 * self.size + min(40 * self.size, 16 * MAX_STRUCTURE_BYTES)
 
     def parse(self) -> dict[str, Any]:
-        """Returns the document. Raises ValueError unless it is a JSON object.
+        """Returns the document. Raises ValueError unless the body is a JSON object.
 
-        Of one too intricate to read, it returns the fields that are not: a prompt of a million
-        token ids must not hide the `model` beside it.
+        If the body has too many values to parse, only its smaller fields are parsed. That way a
+        prompt of a million token ids does not hide the `model` beside it.
         """
         source = self._with_placeholders() if self._spans else self.body
         try:
@@ -175,7 +131,7 @@ class Skeleton:
         return document
 
     def text(self, parsed: str) -> Text:
-        """What a string of the parsed document stands for."""
+        """Returns the `Span` behind a placeholder. Any other parsed string is returned as it is."""
         return self._spans.get(parsed, parsed)
 
     def dump(self, value: Any) -> list[Piece]:
@@ -191,15 +147,18 @@ class Skeleton:
         return pieces
 
     def _parse_fields(self, source: Buffer) -> dict[str, Any]:
-        """Reads the shortest first, for as long as all that it has read is within the limits."""
-        fields = all_fields(source) if source.count(b":") <= MAX_VALUES else None
+        """Parses top-level fields, shortest first, while their total stays within the limits."""
+        fields = _all_fields(source) if source.count(b":") <= MAX_VALUES else None
         if fields is None:
-            fields, self.is_whole = routing_fields(source), False
+            fields = _routing_fields(source)
+            self.is_whole = False
         document: dict[str, Any] = dict.fromkeys(fields)
-        spare_bytes, spare_values = MAX_STRUCTURE_BYTES, MAX_VALUES
+        spare_bytes = MAX_STRUCTURE_BYTES
+        spare_values = MAX_VALUES
         for name, value in sorted(fields.items(), key=lambda field: len(field[1])):
             if len(value) <= spare_bytes and (values := _count_values(value)) <= spare_values:
-                spare_bytes, spare_values = spare_bytes - len(value), spare_values - values
+                spare_bytes = spare_bytes - len(value)
+                spare_values = spare_values - values
                 document[name] = json.loads(value)
             elif value.startswith(b"[") and b"{" not in value and _MARK.encode() not in value:
                 document[name] = self._add_span(_Bulk(value, 0, len(value)))
@@ -221,7 +180,8 @@ class Skeleton:
         return b"".join(pieces)
 
     def _lift_long_strings(self) -> None:
-        body, length = self.body, len(self.body)
+        body = self.body
+        length = len(self.body)
         start = body.find(b'"', 0) + 1
         if body.find(b"\0", 0, 4) >= 0:  # UTF-16 or UTF-32, where a quote is not one byte
             return
@@ -239,7 +199,44 @@ class Skeleton:
     def _is_whole_string(self, start: int, end: int) -> bool:
         """Tells a string from the gap between two strings, and from a part of one."""
         body = self.body
-        return body[start] not in _AFTER_A_STRING and _BACKSLASH not in (
-            body[start - 2],
-            body[end - 1],
-        )
+        has_escaped_quote = _BACKSLASH in (body[start - 2], body[end - 1])
+        return body[start] not in _AFTER_A_STRING and not has_escaped_quote
+
+
+def chunks_of(text: Text) -> Iterator[bytes]:
+    """Yields the text's UTF-8 in pieces, with its JSON escapes undone."""
+    for chunk in text.chunks() if isinstance(text, Span) else (text,):
+        yield chunk.encode(errors="surrogatepass")
+
+
+def _count_values(source: Buffer) -> int:
+    """An upper bound on this JSON's values. If that is over the limit, it skips the strings."""
+    if (count := sum(map(source.count, b",[{"))) <= MAX_VALUES:
+        return count
+    return sum(map(_STRING.sub(b"", source, 2 * MAX_VALUES).count, b",[{"))
+
+
+def _is_small(source: Buffer) -> bool:
+    if len(source) <= MAX_VALUES:
+        return True
+    return len(source) <= MAX_STRUCTURE_BYTES and _count_values(source) <= MAX_VALUES
+
+
+def _all_fields(source: bytes | bytearray) -> dict[str, bytes] | None:
+    """The exact JSON text of each top-level field, or None if `source` is not a valid object."""
+    try:
+        return {name: bytes(value) for name, value in _ALL.decode(_without_bom(source)).items()}
+    except ValueError:
+        return None
+
+
+def _routing_fields(source: bytes | bytearray) -> dict[str, bytes]:
+    """The JSON text of the fields in `_NAMES`, with lone surrogates replaced. Raises ValueError."""
+    strict = _LONE_SURROGATE.sub(rb"\\ufffd", _without_bom(source))
+    fields = msgspec.structs.asdict(_FOR_ROUTING.decode(strict))
+    return {name: bytes(value) for name, value in fields.items() if len(value)}
+
+
+def _without_bom(source: bytes | bytearray) -> memoryview:
+    start = len(codecs.BOM_UTF8) if source.startswith(codecs.BOM_UTF8) else 0
+    return memoryview(source)[start:]

@@ -1,4 +1,8 @@
-"""Which key a request is placed by. Routers that have seen similar traffic choose the same."""
+"""Chooses the key that decides a request's home engine: its session, text or one of its images.
+
+The choice uses a bounded history of recent images, which is safe to lose. Routers that have seen
+similar traffic choose the same key.
+"""
 
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
@@ -10,10 +14,13 @@ from ..media.blocks import Block
 from ..media.hints import RoutingHints
 from .policy import Reason
 
-# Part: What one router has lately seen of each image. It is bounded, private and safe to lose.
-CAPACITY = 32_768
-_COMMON_AT_LEAST = 12
-_WINDOW_PER_ENGINE, _SHORTEST_WINDOW = 64, 512  # in requests
+CAPACITY = 32_768  # images in the history
+_COMMON_AT_LEAST = 12  # recent uses, below which nothing counts as common
+_WINDOW_PER_ENGINE = 64  # in requests
+_SHORTEST_WINDOW = 512  # in requests
+LONG_TEXT = 200  # tokens; a shorter text costs too little to decide a request's place
+_IMAGES_TRACKED = 64  # per request, so that a huge request cannot wipe the history
+_SPREAD_IS_FOLLOWED_FOR = 4096  # requests
 
 
 @dataclass(slots=True)
@@ -24,18 +31,18 @@ class ImageRecord:
     anchor: int  # the smallest key seen in a request with it, which stands for its document
     last_seen: int = 0
     uses: float = 0.0  # recent requests that held it, decayed exponentially
-    leads: float = 0.0  # the same, of requests that it was the anchor of
+    leads: float = 0.0  # recent requests that it was the anchor of, decayed likewise
     engine: str | None = None  # where it was last sent
-    spread_at: int | None = None  # when it was new, and sent to a quieter engine than its home
+    spread_at: int | None = None  # when it was first seen, if it then went away from its home
 
 
 class ImageHistory:
     """An LRU of `ImageRecord`s. Its time is a count of requests, so it needs no clock."""
 
     def __init__(self) -> None:
-        self.now = 0  # time is counted in requests
+        self.now = 0
         self._records: OrderedDict[int, ImageRecord] = OrderedDict()
-        self.requests = 0.0  # recent ones, decayed as every other count is
+        self.requests = 0.0  # the number of recent requests, decayed like an image's `uses`
         self.window = _SHORTEST_WINDOW
         self._common_from = float(_COMMON_AT_LEAST)
 
@@ -54,10 +61,11 @@ class ImageHistory:
         return records
 
     def touch(self, key: int) -> ImageRecord:
-        """The key's record, with its counts faded to the present."""
+        """Finds or makes the key's record, and decays its counts to the present."""
         record = self._records.get(key)
         if record is None:
-            record = self._records[key] = ImageRecord(key, anchor=key)
+            record = ImageRecord(key, anchor=key)
+            self._records[key] = record
             if len(self._records) > CAPACITY:
                 self._records.popitem(last=False)
         else:
@@ -73,25 +81,24 @@ class ImageHistory:
         return count > self._common_from
 
 
-LONG_TEXT = 200  # tokens; a shorter text costs too little to decide a request's place
-_IMAGES_TRACKED = 64  # of one request, so that a huge one cannot wipe the history
-_SPREAD_IS_FOLLOWED_FOR = 4096  # requests
-
-
 @dataclass(slots=True)
 class Affinity:
     """A request's key, and the engine to prefer to that key's home, if there is one."""
 
     key: int
     reason: Reason
-    images: Sequence[ImageRecord] = ()  # those that set it apart from other requests
-    follow: str | None = None
+    images: Sequence[ImageRecord] = ()  # its images, less those that many requests share
+    follow: str | None = None  # the engine that most of its images were last sent to
 
 
 def find_affinity(
     hints: RoutingHints, history: ImageHistory, rest: Sequence[Block], rest_is_known: bool
 ) -> Affinity | None:
-    """`rest` is the prompt after the prefix that is common to many requests."""
+    """Returns the request's key, or None if it has nothing to be placed by.
+
+    `rest` is the prompt after the prefix that many requests share, and `rest_is_known` says whether
+    this router has sent its first block before.
+    """
     if hints.session is not None:
         return Affinity(hints.session, Reason.SESSION)
     long_text = _opening_long_text(hints, rest, rest_is_known)
@@ -112,7 +119,8 @@ def _opening_long_text(hints: RoutingHints, rest: Sequence[Block], is_known: boo
 
     A system prompt must have been seen before, since it may hold the time or be everyone's.
     """
-    place, opening = len(hints.blocks) - len(rest), hints.opening_blocks
+    place = len(hints.blocks) - len(rest)
+    opening = hints.opening_blocks
     is_in_opening = place < opening.stop and (is_known or place >= opening.start)
     if is_in_opening and rest[0].media is None and rest[0].tokens >= LONG_TEXT:
         return rest[0].key
@@ -121,7 +129,7 @@ def _opening_long_text(hints: RoutingHints, rest: Sequence[Block], is_known: boo
 
 def _by_media(hints: RoutingHints, history: ImageHistory) -> Affinity:
     seen = history.see(nsmallest(_IMAGES_TRACKED, hints.media))
-    # Every engine will soon hold a logo or a start screen, so they say nothing of a place.
+    # Ignore very common images, such as a logo, since every engine will soon have them cached.
     images = [image for image in seen if not history.is_common(image.uses)] or seen
     affinity = Affinity(images[0].key, Reason.HOME, images)
 
@@ -129,9 +137,11 @@ def _by_media(hints: RoutingHints, history: ImageHistory) -> Affinity:
         if opening := [image.key for image in images if image.key in hints.opening_media]:
             affinity.key = opening[0]
         elif hints.opening_text is not None:
-            affinity.key, affinity.reason = hints.opening_text, Reason.CONVERSATION
+            affinity.key = hints.opening_text
+            affinity.reason = Reason.CONVERSATION
     elif len(images) > 1 and (anchor := _anchor(images, history)) != affinity.key:
-        affinity.key, affinity.reason = anchor, Reason.GROUPED
+        affinity.key = anchor
+        affinity.reason = Reason.GROUPED
 
     known = [image for image in images if image.engine is not None]
     if known and (len(known) < len(images) or hints.is_follow_up or _was_spread(known, history)):
@@ -140,9 +150,10 @@ def _by_media(hints: RoutingHints, history: ImageHistory) -> Affinity:
 
 
 def _anchor(images: Sequence[ImageRecord], history: ImageHistory) -> int:
-    """A key that all the pages of one document come to agree on, in every router.
+    """Returns a key that all the pages of one document come to share, in every router.
 
-    Only direct company counts, or one stray request would join two documents for good.
+    An image's anchor is the smallest key that it has shared a request with. Anchors are not passed
+    on from image to image, or one stray request would join two documents for good.
     """
     smallest = images[0].key
     anchor, votes = Counter(image.anchor for image in images).most_common(1)[0]
@@ -152,7 +163,8 @@ def _anchor(images: Sequence[ImageRecord], history: ImageHistory) -> int:
         return smallest
     leader = history.touch(anchor)
     leader.leads += 1
-    # Images that mix freely all end up with one anchor, and that is no document.
+    # An anchor that leads very many requests joins unrelated images, and not one
+    # document.
     return smallest if history.is_common(leader.leads) else anchor
 
 

@@ -1,4 +1,8 @@
-"""Weighs what a request would cost on each engine, and keeps account of it once it is sent."""
+"""Sends a request to the engine where it costs least, and counts it there until it is answered.
+
+The cost is `(queued + running) / weight + missed`, in tokens of prefill. `LeastCost._cost` explains
+each term. A "price" is the estimated tokens of a prompt, or of one of its blocks.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,17 +18,24 @@ from .prefixes import PrefixIndex
 from .rendezvous import first_ranked
 from .traffic import Traffic
 
-# Costs are in tokens of prefill that the request waits behind. A miss costs more than its own
-# tokens: it also slows every answer that is running, and pushes something else out of the cache.
+# A missed token costs this many queued ones, since computing it also slows every running answer and
+# pushes something else out of the cache.
 _MISS = 4
-_RUNNING_REQUEST = 0.1  # of a typical request's price
-_UNSEEN_PROGRESS = 0.5  # of a prompt whose first token will not be seen, this much counts as queued
-_MOST_QUEUED = 16  # typical prices for one request, whatever its headers claim
-_ANY_ORDER = 6  # an image that hits in any later prompt is worth this much more at its home
-_WORTH_WAITING = 0.25  # of its price, saved by waiting for an engine that is at its limit
-_LEAST_SLACK = 3  # requests over its share that an engine with no gauges may always have
-_SHORTLIST = 12  # the best of these is nearly the best of hundreds, and routers overflow alike
-_NAME, _IN_FLIGHT, _WEIGHT = map(attrgetter, ("name", "in_flight", "weight"))
+_RUNNING_REQUEST = 0.1  # the share of a typical price that each running request costs
+# A reply that is not streamed hides the end of its prefill, so this share of its prompt counts as
+# queued for as long as it runs.
+_UNSEEN_PROGRESS = 0.5
+_MOST_QUEUED = 16  # one request queues at most this many typical prices, whatever its size
+# A home's assumed tokens count this many times if it reuses an image anywhere in a prompt.
+_ANY_ORDER = 6
+_WORTH_WAITING = 0.25  # a request waits for a full engine that saves over this share of its price
+_LEAST_SLACK = 3  # an engine with no gauges may always run this many requests over its share
+# Only a key's first engines are compared. That is nearly as good as comparing hundreds, and it
+# makes every router overflow to the same ones.
+_SHORTLIST = 12
+_NAME = attrgetter("name")
+_IN_FLIGHT = attrgetter("in_flight")
+_WEIGHT = attrgetter("weight")
 
 
 @dataclass(slots=True)
@@ -32,17 +43,17 @@ class Quote:
     """A request's price, and what each engine is believed to hold of it."""
 
     blocks: Sequence[Block]
-    prices: Sequence[float]
-    at_stake: float  # the tokens after the common prefix
-    held: dict[str, float]  # of those, by engine
-    at_home: float  # of those, assumed to be at its home although this router never sent them
+    prices: Sequence[float]  # the tokens of each block
+    at_stake: float  # the tokens after the common prefix, which are all that a choice can save
+    held: dict[str, float]  # how many of the tokens at stake each engine is believed to hold
+    at_home: float  # the tokens assumed to be at its home, as when another router sent them
     lone_image: int | None  # the key of its only image, in a first turn with no session
     is_streamed: bool
-    now: int
+    now: int  # the number of requests that this router has placed
 
 
 class LeastCost(Plan):
-    """Chooses the least of: tokens queued + requests running + tokens missed, each weighted."""
+    """One request's plan under the sticky policy. It also records where the request went."""
 
     def __init__(
         self,
@@ -52,9 +63,12 @@ class LeastCost(Plan):
         loads: FleetLoad,
         prefixes: PrefixIndex,
     ) -> None:
-        self._affinity, self._quote = affinity, quote
-        self._traffic, self._loads, self._prefixes = traffic, loads, prefixes
-        self._engine: str | None = None  # of the latest attempt
+        self._affinity = affinity
+        self._quote = quote
+        self._traffic = traffic
+        self._loads = loads
+        self._prefixes = prefixes
+        self._engine: str | None = None  # where the latest attempt went
         self._queued_on: EngineLoad | None = None
         self._queued = 0.0
         self._ranked: object = None  # the key and the engines that `_home` is for
@@ -67,11 +81,12 @@ class LeastCost(Plan):
 
     def choose(self, engines: Sequence[E], usable: Sequence[E]) -> Choice[E]:
         quote = self._quote
-        # An image's home is a promise, so an idle fleet keeps it whatever this router remembers.
+        # The manual promises that on an idle fleet a lone image goes home, whatever came before.
         goes_home = quote.lone_image is not None and self._are_idle(usable)
         if goes_home and quote.lone_image and self._affinity.reason is not Reason.HOME:
             self._affinity = Affinity(quote.lone_image, Reason.HOME, self._affinity.images)
-        key, follow = self._affinity.key, self._affinity.follow
+        key = self._affinity.key
+        follow = self._affinity.follow
 
         candidates = first_ranked(key, usable, _SHORTLIST)
         home = candidates[0] if len(usable) == len(engines) else self._home_among(engines)
@@ -87,7 +102,8 @@ class LeastCost(Plan):
         return Choice(engine, reason)
 
     def worth_waiting_for(self, engines: Sequence[E], usable: Sequence[E]) -> E | None:
-        quote, least_gain = self._quote, _WORTH_WAITING * sum(self._quote.prices)
+        quote = self._quote
+        least_gain = _WORTH_WAITING * sum(self._quote.prices)
         home = self._home_among(engines) if quote.at_home > least_gain else None
 
         def cached(engine: E) -> float:
@@ -114,13 +130,15 @@ class LeastCost(Plan):
             self._queued_on = None
 
     def _home_among(self, engines: Sequence[E]) -> E:
-        """A request that waits asks several times, and each answer hashes every engine's name."""
-        if self._ranked != (ranked := (self._affinity.key, engines)):
-            self._ranked, self._home = ranked, first_ranked(*ranked, 1)[0]
+        """The key's home. It is cached, since a waiting request asks for it often."""
+        ranked = (self._affinity.key, engines)
+        if self._ranked != ranked:
+            self._ranked = ranked
+            self._home = first_ranked(*ranked, 1)[0]
         return cast(E, self._home)
 
     def _beyond_shortlist(self, shortlist: Sequence[E], usable: Sequence[E]) -> list[E]:
-        """Those that hold the prompt, and the quietest, so that a hot key can fill any fleet."""
+        """Adds engines that hold the prompt, and the quietest, so a hot key can use any engine."""
         holders = self._quote.held.keys() - map(_NAME, shortlist)
         others = [engine for engine in usable if engine.name in holders] if holders else []
         if all(map(_IN_FLIGHT, shortlist)):
@@ -134,30 +152,43 @@ class LeastCost(Plan):
         return all(load.others_running + load.others_waiting < 1 for load in loads)
 
     def _cheapest(self, candidates: Sequence[E], wanted: E) -> E:
-        """Of those that tie, the first, and so the home."""
+        """The candidate of least cost. A tie goes to the first, which is the nearest to home."""
         mean = sum(map(_IN_FLIGHT, candidates)) / sum(map(_WEIGHT, candidates))
-        cheapest, least = wanted, inf
+        cheapest = wanted
+        least = inf
         for engine in candidates:
             load = self._loads[engine.name]
-            # With no gauges, its count of requests is all that can show trouble.
+            # An engine with no gauges shows trouble only by piling up requests, so skip it then.
             if not load.is_read and _is_piling_up(engine.in_flight, mean * engine.weight):
                 continue
             if (cost := self._cost(engine, load, is_home=engine is wanted)) < least:
-                cheapest, least = engine, cost
+                cheapest = engine
+                least = cost
         return cheapest
 
     def _cost(self, engine: Candidate, load: EngineLoad, *, is_home: bool) -> float:
-        quote, typical = self._quote, self._traffic.typical_price
+        """The request's cost on this engine, in tokens of prefill. Only differences matter."""
+        quote = self._quote
+        typical = self._traffic.typical_price
         cached = quote.held.get(engine.name, 0)
         if is_home:
             cached = max(cached, quote.at_home * (_ANY_ORDER if load.hits_out_of_order else 1))
+        # Queued: the prompt tokens that the engine must compute first. Each of our requests adds 0
+        # to about 17 typical prices. Other routers' add a typical price for each that waits here
+        # beyond the fleet's mean, so the term is negative on an unusually quiet engine.
         queued = (load.queued_tokens if engine.in_flight else 0) + typical * load.extra_waiting
+        # Running: the slowdown from sharing the GPU, at a tenth of a typical price, in tokens, for
+        # each request. It has no upper bound, and can be negative for the same reason.
         running = _RUNNING_REQUEST * typical * (engine.in_flight + load.extra_running)
+        # Missed: the tokens that the engine must compute anew, times `_MISS`. It runs from 0, if
+        # all is cached, to `_MISS * at_stake`. A home's bonus can make it negative.
         missed = _MISS * (quote.at_stake - cached)
+        # An engine of twice the weight clears its load twice as fast.
         return (queued + running) / engine.weight + missed
 
     def _explain(self, engine: E, home: E, wanted: E) -> Reason:
-        held, images = self._quote.held, self._affinity.images
+        held = self._quote.held
+        images = self._affinity.images
         if engine is home or self._affinity.reason is Reason.LEAST_LOADED:
             return self._affinity.reason
         if self._engine is not None:
@@ -172,9 +203,11 @@ class LeastCost(Plan):
         return Reason.SPREAD if is_new and not self._quote.at_home else Reason.SPILLED
 
     def _account(self, engine: str, reason: Reason, *, is_first: bool) -> None:
+        """Counts the request's uncached tokens as queued on the engine, and its blocks as held."""
         if self._queued_on:
             self.on_release()
-        quote, load = self._quote, self._loads[engine]
+        quote = self._quote
+        load = self._loads[engine]
         blocks = quote.blocks
         if blocks and blocks[-1].media is None and blocks[-1].tokens < LONG_TEXT:
             blocks = blocks[:-1]  # a last short question is not worth the memory
@@ -184,12 +217,15 @@ class LeastCost(Plan):
         uncached = min(sum(quote.prices[first_new:]), sum(quote.prices) - quote.held.get(engine, 0))
         typical = self._traffic.typical_price
         self._queued = min(uncached, _MOST_QUEUED * typical)
-        if quote.is_streamed:  # while it waits, it is likely to be behind another router's prompt
+        # Other routers' prompts are probably ahead of it, so add their share of a typical price.
+        if quote.is_streamed:
             self._queued += typical * (1 - (self._loads.own_share or 1))
         else:
             self._queued *= _UNSEEN_PROGRESS
         load.queued_tokens = self._queued + (0 if is_first else load.queued_tokens)
-        self._engine, self._queued_on, self._sent_blocks = engine, load, blocks
+        self._engine = engine
+        self._queued_on = load
+        self._sent_blocks = blocks
         for image in self._affinity.images:
             image.engine = engine
             if reason is Reason.SPREAD:

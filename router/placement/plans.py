@@ -1,4 +1,4 @@
-"""Plans that ignore what a request holds."""
+"""The plans that compute no cost: plain balancing, pinning to one engine, and deferring."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -8,6 +8,9 @@ from typing import NamedTuple
 from ..media.hints import RoutingHints
 from .policy import Candidate, Choice, E, Plan, Policy, Reason, why_passed_over
 from .rendezvous import rank
+
+_CAPACITY = 16_384  # uuids whose engine is remembered
+_LEARNED_AT_ONCE = 64  # uuids per request, so that a huge request cannot wipe the rest
 
 
 def relative_load(engine: Candidate) -> float:
@@ -21,7 +24,7 @@ class RoundRobin(Plan):
         self._credit: dict[str, float] = {}
 
     def choose(self, engines: Sequence[E], usable: Sequence[E]) -> Choice[E]:
-        if len(self._credit) > 2 * len(engines) + 1024:  # the names of engines long gone
+        if len(self._credit) > 2 * len(engines) + 1024:  # forget engines that have left
             self._credit.clear()
         credit = self._credit
         for engine in usable:
@@ -32,27 +35,29 @@ class RoundRobin(Plan):
 
 
 class LeastLoaded(Plan):
-    """Engines that tie take turns, or a quiet fleet would use only its first."""
+    """Picks the fewest requests for an engine's weight. Engines that tie take turns."""
 
     def __init__(self) -> None:
         self._turn = 0
 
     def choose(self, engines: Sequence[E], usable: Sequence[E]) -> Choice[E]:
-        self._turn = turn = (self._turn + 1) % len(usable)
+        turn = (self._turn + 1) % len(usable)
+        self._turn = turn
         return Choice(min([*usable[turn:], *usable[:turn]], key=relative_load), Reason.LEAST_LOADED)
 
 
-# Part: A plan that is made only when its request is about to leave the queue.
 class Deferred(Plan):
-    """What the engines hold changes during a wait, not least by the requests ahead of this one."""
+    """Makes the real plan when it is first needed, since caches change while a request waits."""
 
     def __init__(self, policy: Policy, hints: RoutingHints, fleet_size: int) -> None:
-        self._policy, self._hints, self._fleet_size = policy, hints, fleet_size
+        self._policy = policy
+        self._hints = hints
+        self._fleet_size = fleet_size
         self._plan: Plan | None = None
 
     @property
     def key(self) -> int | None:
-        """What ranked the engines for it, under a policy that has such a key."""
+        """The key that ranked the engines for this request, if the policy uses one."""
         return getattr(self._plan, "key", None)
 
     def choose(self, engines: Sequence[E], usable: Sequence[E]) -> Choice[E] | None:
@@ -78,9 +83,8 @@ class Deferred(Plan):
         return self._plan
 
 
-# Part: Plans for requests that only one engine can answer. They wait for it, whatever its load.
 class Pinned(Plan):
-    """A plan that one engine alone can satisfy."""
+    """A plan for a request that only one engine can answer. It waits for it, whatever its load."""
 
     __slots__ = ()
 
@@ -91,9 +95,9 @@ class Pinned(Plan):
 
 @dataclass(frozen=True, slots=True)
 class PinnedToKey(Pinned):
-    """A `uuid` names an entry in one engine's cache. It moves only while that engine is down.
+    """For a `uuid` with no payload, which names an entry in one engine's cache.
 
-    That engine is the `owner`, if one is known, or else the key's home.
+    That engine is the `owner` if known, or else the key's home. Another is used only if it is down.
     """
 
     key: int
@@ -127,11 +131,6 @@ class PinnedToEngine(Pinned):
         return Choice(engine, Reason.STORED_RESPONSE) if engine in usable else None
 
 
-# Part: Which engine has the media of a `uuid`. It is a guess: on a miss, the others are tried.
-_CAPACITY = 16_384
-_LEARNED_AT_ONCE = 64  # so that one huge request cannot wipe the rest
-
-
 class _Owner(NamedTuple):
     """The engine that last answered about a uuid, and whether another did before it."""
 
@@ -140,7 +139,7 @@ class _Owner(NamedTuple):
 
 
 class UuidOwners:
-    """An LRU of the engines that answered requests with uuids. It is safe to lose."""
+    """An LRU of which engine has each uuid's media. It is a guess: on a miss, others are tried."""
 
     def __init__(self) -> None:
         self._owners: OrderedDict[int, _Owner] = OrderedDict()
@@ -153,7 +152,7 @@ class UuidOwners:
                 self._owners.popitem(last=False)
 
     def pin(self, hints: RoutingHints) -> PinnedToKey:
-        """For a request that leaves payloads out. A uuid that many engines have says least."""
+        """Pins a request with bare uuids, going by those that only one engine is known to have."""
         owners = {key: self._owners.get(key) for key in hints.bare_uuids}
         telling = [key for key, owner in owners.items() if not (owner and owner.is_shared)]
         # The key that would have placed the request with its payloads comes first.

@@ -1,4 +1,4 @@
-"""What a placement policy is."""
+"""The interface of placement: a `Policy` makes a `Plan` for each request, which picks an engine."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -8,26 +8,25 @@ from ..media.hints import RoutingHints
 from .rendezvous import Ranked
 
 
-# Part: What an engine says of its own load.
 class Gauges(NamedTuple):
-    """One reading. It counts every router's requests, and those that passed no router."""
+    """An engine's own report of its load. It counts all requests, and not only this router's."""
 
     running: int
     waiting: int
     kv_usage: float | None = None  # the share of its KV memory that running requests hold
     kv_tokens: int | None = None  # the size of that memory
     hits_out_of_order: bool = False  # a cached image saves its work wherever it is in a prompt
-    deferred: int = 0  # of those that wait, for something other than a seat
+    deferred: int = 0  # waiting requests that lack something other than a seat
     tokens: int | None = None  # a counter that rises while it works, and not only as requests end
     is_asleep: bool | None = None
 
     @property
     def queued(self) -> int:
-        """Those that wait for a seat."""
+        """How many requests wait for a seat."""
         return max(0, self.waiting - self.deferred)
 
     def repeats(self, earlier: "Gauges | None") -> bool:
-        """Whether it shows no step since then. A counter may run on while the gauges are stuck."""
+        """Whether the gauges are unchanged. The token counter is compared only with no KV gauge."""
         if earlier is None or self[:3] != earlier[:3]:
             return False
         return self.kv_usage is not None or self.tokens == earlier.tokens
@@ -69,7 +68,7 @@ class Reason(StrEnum):
 
 
 def why_passed_over(home: Candidate) -> Reason:
-    """The reason for a request whose engine cannot take it. Only a fault is a failover."""
+    """The reason to report when a request's home cannot take it: a drain, or else a fault."""
     return Reason.DRAINED if home.is_withdrawn else Reason.FAILOVER
 
 
@@ -99,7 +98,7 @@ class Plan:
         return
 
     def on_usage(self, prompt_tokens: int) -> None:
-        """That engine's count of the prompt."""
+        """Takes the engine's own count of the prompt's tokens, to correct later estimates."""
         return
 
     def on_release(self) -> None:
@@ -114,9 +113,9 @@ class Policy(Protocol):
         """Called once for each request, with the size of the fleet that could serve it."""
 
     def on_gauges(self, engine: Candidate, gauges: Gauges | None) -> None:
-        """An engine's latest reading, or None if it gave none."""
+        """Takes an engine's latest gauges, or None if it gave none."""
         return
 
     def forget(self, name: str) -> None:
-        """That engine has left, or its caches are empty."""
+        """Drops what is known of an engine that has left, or whose caches have been emptied."""
         return

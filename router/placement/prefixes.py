@@ -23,7 +23,9 @@ class PrefixIndex:
     """An LRU of blocks for each engine, which loses tails first, as a prefix cache does."""
 
     def __init__(self) -> None:
-        self.is_short_of_room = False  # it has last dropped a block that an engine may still hold
+        # True if the last eviction was for the index's own limit, and not for an engine's size.
+        # Engines may then hold blocks that the index has lost.
+        self.is_short_of_room = False
         self._prefixes: dict[int, Prefix] = {}
         self._blocks: dict[str, OrderedDict[int, float]] = {}  # with the tokens of each
         self._tokens: dict[str, float] = {}
@@ -42,13 +44,15 @@ class PrefixIndex:
         return known
 
     def add(self, engine: str, blocks: Sequence[Block], prices: Sequence[float], now: int) -> int:
-        """Returns how many of the blocks, at the end of the chain, are new to the engine.
+        """Records blocks as sent to an engine, and returns how many of the last ones are new to it.
 
-        They count as held from now on, so that a twin follows. `settle` says if that came true.
+        They count as held at once, so a like request follows. `settle` confirms or undoes that.
         """
         if (held := self._blocks.get(engine)) is None:
-            held, self._tokens[engine] = self._blocks.setdefault(engine, OrderedDict()), 0
-        new, only_here = 0, (engine,)
+            held = self._blocks.setdefault(engine, OrderedDict())
+            self._tokens[engine] = 0
+        new = 0
+        only_here = (engine,)
         for place in range(len(blocks) - 1, -1, -1):
             key = blocks[place].key
             if key in held:
@@ -57,7 +61,8 @@ class PrefixIndex:
                     self._pending[engine, key] += 1
                 continue
             new += 1
-            held[key], self._pending[engine, key] = prices[place], 1
+            held[key] = prices[place]
+            self._pending[engine, key] = 1
             self._tokens[engine] += prices[place]
             if prefix := self._prefixes.get(key):
                 prefix.holders += only_here
@@ -69,7 +74,7 @@ class PrefixIndex:
         return new
 
     def settle(self, engine: str, blocks: Sequence[Block], *, is_computed: bool) -> None:
-        """A block is forgotten only when every request that would have computed it has failed."""
+        """Ends a request's `add`. A block is dropped once all requests for it have failed."""
         for block in blocks:
             requests = self._pending.pop((engine, block.key), 0)
             if requests > 1 and not is_computed:

@@ -23,14 +23,15 @@ class Ranked(Protocol):
 
 E = TypeVar("E", bound=Ranked)
 
-_MARGIN = 2
+_MARGIN = 2  # `first_ranked` sorts about this many times as many engines as it returns
 
 
 def rank(key: int, engines: Iterable[E]) -> list[E]:
+    """Orders the engines for a key, with the key's home first."""
     prefix = key.to_bytes(8)
 
     def score(engine: E) -> float:
-        # The log of a uniform draw over the weight makes an engine win in proportion to its weight.
+        # Dividing a uniform draw's log by the weight makes an engine win in proportion to it.
         draw = xxh3_64_intdigest(prefix + engine.name.encode())
         return log((draw + 1) / 2**64) / engine.weight
 
@@ -38,7 +39,7 @@ def rank(key: int, engines: Iterable[E]) -> list[E]:
 
 
 def first_ranked(key: int, engines: Sequence[E], count: int) -> list[E]:
-    """The start of `rank`. With equal weights the draws alone decide, which is far quicker."""
+    """Equal to `rank(key, engines)[:count]`, but far quicker when all weights are equal."""
     if len({engine.weight for engine in engines}) > 1:
         return rank(key, engines)[:count]
     prefix = key.to_bytes(8)

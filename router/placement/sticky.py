@@ -1,4 +1,4 @@
-"""The default policy: sends a request where it costs the least GPU time and waiting, in tokens."""
+"""The policies that an operator can choose. The default, `Sticky`, weighs caches against load."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -15,11 +15,20 @@ from .policy import Candidate, Gauges, Plan, Policy, Reason
 from .prefixes import Prefix, PrefixIndex
 from .traffic import Traffic
 
+PolicyName = Literal["sticky", "round-robin", "least-loaded"]
+POLICY_NAMES: tuple[PolicyName, ...] = get_args(PolicyName)
 _MOST_MODELS = 1024
 
 
+def make_policy(name: PolicyName) -> Policy:
+    """Builds a policy. Each pins a `uuid` with no payload, since other engines would refuse it."""
+    if name == "sticky":
+        return Sticky()
+    return _SamePlan(RoundRobin() if name == "round-robin" else LeastLoaded())
+
+
 class Sticky(Policy):
-    """Owns all that a router remembers, and quotes each request's cost from it."""
+    """Remembers what was sent where, and uses that to give each request a `LeastCost` plan."""
 
     def __init__(self) -> None:
         self._history = ImageHistory()
@@ -57,14 +66,7 @@ class Sticky(Policy):
         is_lone = len(hints.media) == 1 and not hints.is_follow_up and hints.session is None
         lone_image = hints.media[0] if is_lone else None
         quote = Quote(
-            blocks,
-            prices,
-            at_stake,
-            held,
-            at_home,
-            lone_image,
-            hints.is_streamed,
-            history.now,
+            blocks, prices, at_stake, held, at_home, lone_image, hints.is_streamed, history.now
         )
         return LeastCost(affinity, quote, traffic, self._loads, self._prefixes)
 
@@ -80,7 +82,7 @@ class Sticky(Policy):
         self._prefixes.forget(name)
 
     def _new_traffic(self, model: str | None) -> Traffic:
-        if len(self._traffic) >= _MOST_MODELS:  # a fleet with one model takes any name
+        if len(self._traffic) >= _MOST_MODELS:  # clients can make up any number of names
             del self._traffic[next(iter(self._traffic))]
         return self._traffic.setdefault(model, Traffic())
 
@@ -111,25 +113,20 @@ class Sticky(Policy):
         self, affinity: Affinity, traffic: Traffic, at_stake: float, reused: float
     ) -> float:
         """The tokens that a request's home may hold although this router never sent them there."""
-        if affinity.reason is Reason.SESSION:  # the client knows better than our memory does
+        if affinity.reason is Reason.SESSION:  # a session id says that the prompt is at its home
             return max(at_stake, traffic.typical_price)
         if affinity.reason is Reason.LEAST_LOADED:
             return 0
         if not self._prefixes.is_short_of_room:
             if self._loads.is_alone:
                 return 0
-            # It continues what this router has seen. If its prefix changed, no engine has more.
+            # This continues a conversation that we placed, so no engine holds more than we know of.
             if affinity.follow and not self._loads.hits_out_of_order(affinity.follow):
                 return reused
         return max(reused, traffic.reuse * at_stake)
 
 
-# Part: The policies that an operator can choose between.
-PolicyName = Literal["sticky", "round-robin", "least-loaded"]
-POLICY_NAMES: tuple[PolicyName, ...] = get_args(PolicyName)
-
-
-class _Blind(Policy):
+class _SamePlan(Policy):
     """Gives every request the same plan, whatever it holds."""
 
     def __init__(self, plan: Plan) -> None:
@@ -137,10 +134,3 @@ class _Blind(Policy):
 
     def __call__(self, hints: RoutingHints, fleet_size: int) -> Plan:
         return self._plan if hints.uuid is None else PinnedToKey(hints.uuid)
-
-
-def make_policy(name: PolicyName) -> Policy:
-    """Under any policy, a `uuid` without its payload is pinned, since elsewhere it is an error."""
-    if name == "sticky":
-        return Sticky()
-    return _Blind(RoundRobin() if name == "round-robin" else LeastLoaded())

@@ -1,4 +1,4 @@
-"""What one model's recent requests were like. It scales every cost, in place of tuning."""
+"""Learns one model's typical request from its traffic, so that the costs need no tuning."""
 
 from collections.abc import Sequence
 from math import exp, log
@@ -6,48 +6,23 @@ from math import exp, log
 from ..media.blocks import Block
 from ..media.sizes import Kind
 
-# Part: Turns a request's guessed sizes into tokens, and learns from the engines how far off they
-# are.
-_STEP = 0.05  # so one reply, such as one to a lying header, moves a rate by about 5% at most
-_LEAST_RATE, _GREATEST_RATE = 1 / 64, 64.0
-
-
-class Prices:
-    """One model's real tokens for each guessed token, by kind."""
-
-    def __init__(self) -> None:
-        self._rates = [1.0] * len(Kind)
-
-    def of(self, blocks: Sequence[Block]) -> list[float]:
-        rates = self._rates
-        return [rates[block.kind] * block.tokens for block in blocks]
-
-    def calibrate(self, blocks: Sequence[Block], prompt_tokens: int) -> None:
-        """Each kind takes the blame for the error in proportion to its share of the price."""
-        by_kind = [0.0] * len(Kind)
-        for block, price in zip(blocks, self.of(blocks), strict=True):
-            by_kind[block.kind] += price
-        if not (guess := sum(by_kind)):
-            return
-        error = (prompt_tokens - guess) / max(prompt_tokens, guess)
-        for kind, price in enumerate(by_kind):
-            rate = self._rates[kind] * (1 + _STEP * error * price / guess)
-            self._rates[kind] = min(max(rate, _LEAST_RATE), _GREATEST_RATE)
-
-
-_SIZE_DECAY, _REUSE_DECAY = 0.01, 0.007
-# One of several routers sees only some of the repeats, so the true share is higher than its own.
+_STEP = 0.05  # one reply moves a rate by at most 5%, even if an image's header lied
+_LEAST_RATE = 1 / 64
+_GREATEST_RATE = 64.0
+_SIZE_DECAY = 0.01  # the weight of each request in the average price
+_REUSE_DECAY = 0.007  # the weight of each request in the average reuse
+# One of several routers sees only some repeats, so the share that it sees is raised to this power.
 _UNSEEN_REUSE = 0.5
-_NO_REUSE = 0.03  # a new router needs 500 requests with no repeat to fall this low
+_NO_REUSE = 0.03  # reuse below this counts as none; reaching it takes 500 requests with no repeat
 
 
 class Traffic:
-    """Moving averages over a few hundred requests."""
+    """Moving averages of one model's prompts, over a few hundred requests."""
 
     def __init__(self) -> None:
         self.prices = Prices()
-        self.typical_price = 1.0  # a geometric mean, which no single request can move far
-        self.reuse = 1.0  # the share of a prompt that is likely to be at its home; at first, all
+        self.typical_price = 1.0  # in tokens; a geometric mean, so that no request moves it far
+        self.reuse = 1.0  # the share of a prompt, from 0 to 1, that its home is likely to hold
         self._requests = 0
         self._log_price = 0.0
         self._seen_reuse = 1.0
@@ -58,3 +33,26 @@ class Traffic:
         self.typical_price = exp(self._log_price)
         self._seen_reuse += _REUSE_DECAY * (reused_share - self._seen_reuse)
         self.reuse = max(0, self._seen_reuse - _NO_REUSE) ** _UNSEEN_REUSE
+
+
+class Prices:
+    """Converts estimated tokens to real ones, at a rate that it learns for each `Kind`."""
+
+    def __init__(self) -> None:
+        self._rates = [1.0] * len(Kind)
+
+    def of(self, blocks: Sequence[Block]) -> list[float]:
+        rates = self._rates
+        return [rates[block.kind] * block.tokens for block in blocks]
+
+    def calibrate(self, blocks: Sequence[Block], prompt_tokens: int) -> None:
+        """Moves each kind's rate towards the engine's count, by that kind's share of the prompt."""
+        by_kind = [0.0] * len(Kind)
+        for block, price in zip(blocks, self.of(blocks), strict=True):
+            by_kind[block.kind] += price
+        if not (guess := sum(by_kind)):
+            return
+        error = (prompt_tokens - guess) / max(prompt_tokens, guess)
+        for kind, price in enumerate(by_kind):
+            rate = self._rates[kind] * (1 + _STEP * error * price / guess)
+            self._rates[kind] = min(max(rate, _LEAST_RATE), _GREATEST_RATE)

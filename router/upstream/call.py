@@ -1,4 +1,4 @@
-"""Sends a request to one engine, and tells apart the ways in which that can fail."""
+"""Sends a request to one engine, and reads enough of the reply to tell whether it failed."""
 
 import asyncio
 import re
@@ -17,10 +17,15 @@ from .connection import EngineConnection, Reply
 from .errors import Died, Shortage, Unreachable, describe
 from .pool import ConnectionPool, Endpoint
 
+# A reused connection that breaks within this many seconds was probably closed while idle.
 _STALE_WITHIN = 1.0
-_HELD_BACK = 2**20
+_HELD_BACK = 2**20  # the most bytes of a reply that are read before any is relayed
 _LONGEST_FETCH = 16 * 2**20
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+# A request can be retried until a byte is relayed, so `true_status` holds back events with no
+# output. An abort comes right after the first event, if at all, so a second is long enough.
+_LONGEST_HOLD = 1.0
+_LONGEST_HOLD_OF_COMMENTS = 25.0  # seconds; few proxies cut a silent connection sooner
 
 
 class Upstream(Protocol):
@@ -34,12 +39,12 @@ class Upstream(Protocol):
 
     @property
     def headers(self) -> dict[str, str]:
-        """In place of the client's own."""
+        """Headers that replace the client's own. An empty value removes that header."""
 
 
 @dataclass(slots=True)
 class Outgoing:
-    """A request for an engine. With `at_most_once`, a second copy could do harm."""
+    """A request for an engine. `at_most_once` marks one that must never be delivered twice."""
 
     method: str
     target: str
@@ -63,10 +68,10 @@ class Call:
     headers: CIMultiDictProxy[str]
     content: Reply
     start: bytes
-    events: int = 0  # how many its reader has relayed, if the reply is a stream
-    pieces = 0  # the same, of a reply that has no events
+    events: int = 0  # how many events have been relayed, if the reply is a stream
+    pieces = 0  # how many pieces have been relayed, if it is not
     opening_events = 0  # the events that came before the model had produced anything
-    failure: int | None = None  # the status that an error event among them stands for
+    failure: int | None = None  # the status meant by an error event in the stream, if any
     saw_last_event = False
 
     def __init__(
@@ -87,12 +92,13 @@ class Call:
         self.close()
 
     def close_if_ended(self) -> None:
-        """What has been read of the reply stays."""
+        """Releases the connection if the whole reply has arrived. The reply can still be read."""
         if self._connection and not self._connection.is_busy:
             self.close()
 
     def close(self) -> None:
-        connection, self._connection = self._connection, None
+        connection = self._connection
+        self._connection = None
         if connection and connection.is_reusable:
             self._pool.keep(self._endpoint, connection)
         elif connection:
@@ -105,10 +111,11 @@ class Call:
         return is_events and "content-encoding" not in self.headers
 
     async def begin(self) -> None:
-        """Raises Unreachable, Died, or aiohttp's SocketTimeoutError."""
+        """Sends the request and reads `start`. Raises Unreachable, Died or SocketTimeoutError."""
         await self._reach()
         reply = self.content
-        self.status, self.headers = reply.status, reply.headers
+        self.status = reply.status
+        self.headers = reply.headers
         # Until its first byte is relayed, a request can still move to another engine.
         is_short = int(reply.headers.get("content-length", _HELD_BACK)) < _HELD_BACK
         self.start = await (reply.read() if is_short and not reply.has_ended else reply.readany())
@@ -124,14 +131,15 @@ class Call:
             self._connection.restart_timeout()
 
     def time_out(self) -> None:
-        """Ends it as if the engine had been silent for too long."""
+        """Ends the call as if the engine had been silent for too long."""
         self._has_timed_out = True
         if self._connection:
             self._connection.time_out()
 
     async def _reach(self) -> None:
-        """Returns once the reply's head is in."""
-        head, was_dropped = _head(self._outgoing, self._engine) + self._outgoing.prefix, False
+        """Sends the request on a pooled or new connection, and waits for the reply's headers."""
+        head = _head(self._outgoing, self._engine) + self._outgoing.prefix
+        was_dropped = False
         while True:
             may_reuse = not (self._outgoing.at_most_once or was_dropped)
             if may_reuse and (pooled := self._pool.reuse(self._endpoint)):
@@ -141,12 +149,12 @@ class Call:
                 except Died:
                     if time.monotonic() - sent > _STALE_WITHIN:
                         raise
-                    was_dropped = True  # as if an idle connection closed just as it was reused
+                    was_dropped = True  # it may have closed while idle, so try a new one
             try:
                 fresh = await self._pool.connect(self._endpoint)
             except Shortage:
                 await self._wait_for_room()
-            except (OSError, UnicodeError) as error:  # the second, for a host name such as `a..b`
+            except (OSError, UnicodeError) as error:  # a host name like `a..b` is a UnicodeError
                 # An engine that dropped this request and then refuses connections died serving it.
                 raise (Died if was_dropped else Unreachable)(describe(error)) from None
             else:
@@ -165,7 +173,7 @@ class Call:
 
 
 class _OwnCall(Call):
-    """A call with a deadline, which starts anew after each wait that is not the engine's fault."""
+    """A call with a deadline, which restarts after each wait for this host to free a socket."""
 
     deadline: asyncio.Timeout
 
@@ -184,10 +192,11 @@ async def fetch(
     method: str = "GET",
     body: bytes = b"",
 ) -> tuple[int, bytes]:
-    """The router's own request, whose body is JSON. Raises Unreachable, Died or TimeoutError."""
+    """Makes a request of the router's own. Raises Unreachable, Died or TimeoutError."""
     outgoing = Outgoing(method, path, headers or CIMultiDict(), at_most_once=method == "POST")
     if body:
-        outgoing.body, outgoing.headers["Content-Type"] = (body,), "application/json"
+        outgoing.body = (body,)
+        outgoing.headers["Content-Type"] = "application/json"
     with _OwnCall(pool, engine, outgoing, timeout) as call:
         async with asyncio.timeout(timeout) as call.deadline:
             await call.begin()
@@ -214,18 +223,11 @@ def _head(outgoing: Outgoing, engine: Upstream) -> bytes:
     return "\r\n".join(lines).encode(errors="surrogateescape")  # as aiohttp decoded the client's
 
 
-# Part: Reads as much of a reply as it takes to know whether the engine is really answering.
-# A request can move until a byte is relayed, so what has no output is held back. An abort follows
-# the event that names the role at once, if at all, so a slow first token need not be waited for.
-# Comments are there to keep proxies from timing out, which few do within half a minute.
-_LONGEST_HOLD, _LONGEST_HOLD_OF_COMMENTS, _MOST_HELD = 1.0, 25.0, 2**20
-
-
 async def true_status(call: Call, *, is_kept_alive: bool = True) -> int:
-    """The reply's status, or the one that it stands for.
+    """Returns the status that the reply really means, such as 503 for a 200 that was aborted.
 
-    It may add to `call.start`, and raises as `call.begin` does. An engine's comments are held back
-    for any length of time, unless nothing else keeps the client's connection alive.
+    It may add to `call.start`, and raises as `call.begin` does. If the router itself keeps the
+    client's connection alive (`is_kept_alive`), an engine's comments are held back indefinitely.
     """
     if "content-encoding" in call.headers:
         return call.status
@@ -238,11 +240,13 @@ async def true_status(call: Call, *, is_kept_alive: bool = True) -> int:
 
 
 async def _hold(call: Call, splitter: EventSplitter, is_kept_alive: bool) -> int:
-    loop, has_events = asyncio.get_running_loop(), False
+    loop = asyncio.get_running_loop()
+    has_events = False
     try:
         async with asyncio.timeout(None if is_kept_alive else _LONGEST_HOLD_OF_COMMENTS) as hold:
-            while len(call.start) < _MOST_HELD:
-                if not has_events and (has_events := b"data:" in call.start):
+            while len(call.start) < _HELD_BACK:
+                if not has_events and b"data:" in call.start:
+                    has_events = True
                     hold.reschedule(loop.time() + _LONGEST_HOLD)
                 if not (more := await call.extend()):
                     # A paused vLLM ends a Responses stream after its opening events.

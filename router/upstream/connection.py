@@ -1,4 +1,8 @@
-"""HTTP/1.1 on one socket to an engine."""
+"""Speaks HTTP/1.1 on one socket to an engine.
+
+The router has its own client so that a streamed token can go from this socket's callback straight
+to the client's socket, without waking a task.
+"""
 
 import asyncio
 import time
@@ -6,7 +10,7 @@ import zlib
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
-from typing import Protocol, cast
+from typing import cast
 
 import aiohttp
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
@@ -15,32 +19,29 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from ..media.skeleton import Piece
 from .errors import Died, describe
 
-# Part: An engine's reply as it arrives: held for a task to read, or piped on without one.
+_IDLE_FOR = 4  # seconds that an idle connection is kept; vLLM would close it after 5
+_JOINED_TO_HEAD = 16 * 1024  # a body up to this size is sent in one write with its headers
+_WRITE_STEP = 2**20 + 2**16  # bytes written in one turn of the loop: a megabyte and its headers
+_LONGEST_HEAD = 256 * 1024  # the most bytes in a row that are not body, such as headers
 _READ_AHEAD = 64 * 1024
 
 # Takes a piece of a body, and returns whether it is too full to be given more.
 Sink = Callable[[bytes], bool]
 
 
-class Source(Protocol):
-    """Where a reply comes from."""
-
-    def resume_reading(self) -> None: ...
-
-
 class Reply:
-    """One reply, for one reader. Its source stops reading while the reader is behind.
+    """One reply, for one reader. The connection stops reading while the reader is behind.
 
     Each coroutine raises the error that ended the reply, if one did.
     """
 
     headers: CIMultiDictProxy[str]
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, connection: "EngineConnection") -> None:
         self.status = 0
         self.has_ended = False
-        self.sink: Sink | None = None  # which takes the body in place of `hold`
-        self._source = source
+        self.sink: Sink | None = None  # if set, it gets the body in place of `hold`
+        self._connection = connection
         self._held = b""
         self.is_paused = False
         self._error: Exception | None = None
@@ -87,7 +88,8 @@ class Reply:
         self._raise_error()
 
     def on_head(self, status: int, headers: CIMultiDictProxy[str]) -> None:
-        self.status, self.headers = status, headers
+        self.status = status
+        self.headers = headers
         self._wake()
 
     def hold(self, piece: bytes) -> bool:
@@ -100,17 +102,19 @@ class Reply:
         self._wake()
 
     def on_end(self, error: Exception | None = None) -> None:
-        self.has_ended, self._error = True, error
+        self.has_ended = True
+        self._error = error
         self._wake()
 
     def _take(self) -> bytes:
-        held, self._held = self._held, b""
+        held = self._held
+        self._held = b""
         return held
 
     def _next_change(self) -> asyncio.Future[None]:
         if self.is_paused:
             self.is_paused = False
-            self._source.resume_reading()
+            self._connection.resume_reading()
         self._waiter = asyncio.get_running_loop().create_future()
         return self._waiter
 
@@ -120,13 +124,8 @@ class Reply:
 
     def _raise_error(self) -> None:
         if self._error:
-            # A copy, or its traceback would keep the request's body alive in a cycle.
+            # Raise a copy, or the traceback would keep the request's body alive in a cycle.
             raise copy(self._error).with_traceback(self._error.__traceback__)
-
-
-_IDLE_FOR = 4  # vLLM closes an idle connection after 5 s
-_JOINED_TO_HEAD, _WRITE_STEP = 16 * 1024, 2**20 + 2**16  # a megabyte and its head
-_LONGEST_HEAD = 256 * 1024  # or trailer, or any other run of bytes that are not the body's
 
 
 class _PastTheEnd(Exception):
@@ -136,7 +135,7 @@ class _PastTheEnd(Exception):
 class EngineConnection(asyncio.Protocol):
     """Carries one request at a time. It closes itself when idle, or when the engine is silent.
 
-    Its one timer is not moved by a request or a byte. When it fires, it looks at the clock.
+    Resetting a timer for each token is costly, so one timer fires and checks the last activity.
     """
 
     _transport: asyncio.Transport
@@ -146,21 +145,23 @@ class EngineConnection(asyncio.Protocol):
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
 
-        self._reply: Reply | None = None  # until it ends
+        self._reply: Reply | None = None  # the reply that is still arriving
         self._wants_head_only = False
         self._headers: CIMultiDict[str] = CIMultiDict()
         self._pieces: list[bytes] = []
-        self.on_body = self._pieces.append  # for the parser, and cheaper than a method
+        self.on_body = self._pieces.append  # the parser's callback, cheaper than a method
         self._gunzip: Callable[[bytes], bytes] | None = None
         self._since_body = 0
         self._is_whole = False
         self._may_be_reused = True
 
         self._unsent: deque[Piece] | None = None
-        self._is_writing_paused = self._is_reading_paused = False
+        self._is_writing_paused = False
+        self._is_reading_paused = False
 
         self._timeout: float = _IDLE_FOR
-        self._active_at = self._timer_due = time.monotonic()
+        self._active_at = time.monotonic()
+        self._timer_due = self._active_at
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -177,14 +178,17 @@ class EngineConnection(asyncio.Protocol):
         )
 
     def send(self, head: bytes, body: Sequence[Piece], timeout: float) -> Reply:
-        """The reply may begin before the body is all sent. `timeout` is for each silence."""
-        reply = self._reply = Reply(self)
+        """Starts sending. The reply may begin early, and fails if silent for `timeout`."""
+        reply = Reply(self)
+        self._reply = reply
         if self._transport.is_closing():
             self._fail(Died("it closed the connection"))
             return reply
         self._wants_head_only = head.startswith(b"HEAD ")
-        self._is_whole, self._since_body = False, 0
-        self._timeout, self._active_at = timeout, time.monotonic()
+        self._is_whole = False
+        self._since_body = 0
+        self._timeout = timeout
+        self._active_at = time.monotonic()
         if self._active_at + timeout < self._timer_due:
             self._set_timer(timeout)
         if sum(map(len, body)) <= _JOINED_TO_HEAD:
@@ -193,12 +197,13 @@ class EngineConnection(asyncio.Protocol):
             self._write_step(deque((head, *body)))
         return reply
 
-    def rest(self) -> None:
+    def begin_idle(self) -> None:
         """Begins the wait for another request."""
-        self._timeout, self._active_at = _IDLE_FOR, time.monotonic()
+        self._timeout = _IDLE_FOR
+        self._active_at = time.monotonic()
 
     def abort(self) -> None:
-        """A plain close would wait to send the rest of the body."""
+        """Closes at once. A plain close would first wait to send the rest of the body."""
         self._fail(Died("the router closed the connection"))
 
     def restart_timeout(self) -> None:
@@ -208,7 +213,8 @@ class EngineConnection(asyncio.Protocol):
         self._fail(aiohttp.SocketTimeoutError("the engine went silent"))
 
     def resume_reading(self) -> None:
-        self._is_reading_paused, self._active_at = False, time.monotonic()
+        self._is_reading_paused = False
+        self._active_at = time.monotonic()
         self._transport.resume_reading()
 
     # The event loop calls these.
@@ -230,7 +236,8 @@ class EngineConnection(asyncio.Protocol):
             self._parser.feed_data(data)
             is_malformed = False
         except (HttpParserError, HttpParserUpgrade):
-            is_malformed, self._may_be_reused = True, False
+            is_malformed = True
+            self._may_be_reused = False
 
         is_full = False
         if self._pieces and reply.status:
@@ -244,7 +251,7 @@ class EngineConnection(asyncio.Protocol):
             except zlib.error:
                 self._fail(Died("its stream is not valid gzip"))
                 return
-            except Exception as error:  # the reader's own, which must not pass for the engine's
+            except Exception as error:  # a bug in the sink must not be blamed on the engine
                 self._fail(error)
                 return
         else:
@@ -266,18 +273,21 @@ class EngineConnection(asyncio.Protocol):
         self._is_writing_paused = True
 
     def resume_writing(self) -> None:
-        self._is_writing_paused, self._active_at = False, time.monotonic()
+        self._is_writing_paused = False
+        self._active_at = time.monotonic()
         self._send_later(self._unsent)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        reply, self._reply, self._unsent = self._reply, None, None
+        reply = self._reply
+        self._reply = None
+        self._unsent = None
         if reply and reply.status and not exc and _ends_with_connection(reply.headers):
             reply.on_end()
         elif reply:
             reply.on_end(Died(describe(exc) if exc else "it closed the connection"))
         if self._timer:
             self._timer.cancel()
-            del self._parser  # which refers back to this object
+            del self._parser  # breaks the cycle between the parser and this object
         self._on_close(self)
 
     # The parser calls these.
@@ -288,7 +298,7 @@ class EngineConnection(asyncio.Protocol):
         self._headers = CIMultiDict()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._reply and not self._reply.status:  # or else it is a trailer
+        if self._reply and not self._reply.status:  # a later header is a trailer, and is ignored
             self._headers.add(name.decode(), value.rstrip().decode(errors="surrogateescape"))
 
     def on_headers_complete(self) -> None:
@@ -304,7 +314,7 @@ class EngineConnection(asyncio.Protocol):
         self._is_whole = bool(self._reply and self._reply.status)  # a 1xx is not the reply
 
     def _send_later(self, rest: deque[Piece] | None) -> None:
-        """One step for each turn of the loop, or a fast reader would keep others waiting."""
+        """Schedules the next write. One write a turn keeps a large body from stalling the loop."""
         self._unsent = rest or None
         if rest and not self._is_writing_paused:
             self._loop.call_soon(self._send_step)
@@ -315,7 +325,8 @@ class EngineConnection(asyncio.Protocol):
             self._write_step(rest)
 
     def _write_step(self, rest: deque[Piece]) -> None:
-        step, room = [], _WRITE_STEP
+        step = []
+        room = _WRITE_STEP
         while rest and room:
             view = memoryview(rest.popleft())
             if len(view) > room:
@@ -339,7 +350,9 @@ class EngineConnection(asyncio.Protocol):
             self.time_out()
 
     def _fail(self, error: Exception) -> None:
-        reply, self._reply, self._unsent = self._reply, None, None
+        reply = self._reply
+        self._reply = None
+        self._unsent = None
         if reply:
             reply.on_end(error)
         self._transport.abort()

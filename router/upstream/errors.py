@@ -8,7 +8,7 @@ import aiohttp
 
 
 class Symptom(StrEnum):
-    """How an engine fails. The value is shown as its trouble."""
+    """The way in which an engine is failing. The value is the text that operators see."""
 
     ERRORS = "it fails requests that other engines serve"
     CUTS = "it cuts its replies short"
@@ -33,7 +33,7 @@ BROKEN = (Died, aiohttp.SocketTimeoutError)  # what reading a reply can raise
 
 
 def describe(error: BaseException) -> str:
-    """An error's own text may hold a URL with its password, or part of a reply."""
+    """Describes an error safely. Its own text may hold a URL's password, or part of a reply."""
     if isinstance(error, ssl.SSLError):
         return f"TLS failed ({getattr(error, 'verify_message', None) or type(error).__name__})"
     if isinstance(error, OSError) and error.errno and error.errno > 0:

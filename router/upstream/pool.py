@@ -1,4 +1,4 @@
-"""Connections to engines."""
+"""Opens and reuses connections to engines, and copes when this host runs out of sockets."""
 
 import asyncio
 import errno
@@ -18,7 +18,7 @@ from .errors import Shortage, describe
 _CONNECT_TIMEOUT = 10
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
-_RETRY_AFTER = 0.25  # since the pool does not hear of what others free, such as a client's socket
+_RETRY_AFTER = 0.25  # seconds; the pool must poll, as it is not told when a client's socket closes
 _WARN_EVERY = 60
 _ENDPOINTS_REMEMBERED = 4096
 
@@ -35,7 +35,7 @@ class Endpoint(NamedTuple):
 
 @dataclass(slots=True)
 class _Connections:
-    """Those to one endpoint. The idle ones are in the order of their last use."""
+    """The connections to one endpoint. The idle ones are in the order of their last use."""
 
     open: set[EngineConnection] = field(default_factory=set)
     idle: dict[EngineConnection, None] = field(default_factory=dict)
@@ -53,11 +53,11 @@ class ConnectionPool:
 
     @property
     def is_short(self) -> bool:
-        """Whether a call has just had to wait for a connection."""
+        """Whether this host lacked the resources for a connection within the last second."""
         return time.monotonic() - self._last_shortage < 1
 
     def reuse(self, endpoint: Endpoint) -> EngineConnection | None:
-        """The connection that was used last, so that spare ones expire."""
+        """Takes an idle connection, if any. It takes the newest, so that spare ones expire."""
         known = self._reached.get(endpoint)
         while known and known.idle:
             connection, _ = known.idle.popitem()
@@ -94,7 +94,7 @@ class ConnectionPool:
         return connection
 
     def keep(self, endpoint: Endpoint, connection: EngineConnection) -> None:
-        connection.rest()
+        connection.begin_idle()
         self._reached[endpoint].idle[connection] = None
         if self._waiters:
             self._wake_one()
@@ -118,10 +118,11 @@ class ConnectionPool:
         if error.errno in _SHORTAGES:
             return error
         if error.errno == errno.EADDRNOTAVAIL:
-            # It means that the ports have run out, but also that this host cannot use such an
-            # address at all, as with IPv6 turned off. Only the first can follow a success.
+            # This error means either that the ports have run out or that the address is unusable,
+            # as with IPv6 turned off. If the endpoint was reached before, it must be the ports.
             return error if endpoint in self._reached else None
-        if isinstance(error, socket.gaierror):  # a resolver that can open no file finds no name
+        # A lookup also fails if no file can be opened, so test for that.
+        if isinstance(error, socket.gaierror):
             try:
                 socket.socket().close()
             except OSError as shortage:
@@ -130,7 +131,8 @@ class ConnectionPool:
 
     def _make_room(self, shortage: OSError) -> None:
         self.close()
-        self._last_shortage = now = time.monotonic()
+        now = time.monotonic()
+        self._last_shortage = now
         if now >= self._next_warning:
             self._next_warning = now + _WARN_EVERY
             log.warning("Requests wait, since this host cannot connect: %s", describe(shortage))
