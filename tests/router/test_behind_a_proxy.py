@@ -12,7 +12,7 @@ from aiohttp import web
 from tests.bodies import chat, encode
 from tests.ports import free_port
 from tests.router.faults import EVENTS, head, stream, until_nothing_is_held
-from tests.router.rig import ADMIN_KEY, CHAT, in_one_process
+from tests.router.rig import ADMIN_KEY, CHAT
 from tests.router.test_cut_streams import anthropic_messages, event, openai_chat, openai_responses
 from tests.router.timed import DONE, TOKEN, on_virtual_clock
 from tests.waiting import until
@@ -56,12 +56,17 @@ async def test_a_shorter_wait_or_an_answer_that_is_no_stream_gets_none(rig):
     assert [(each.is_whole, each.engine) for each in results] == [(True, "e0")] * 3
 
 
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr("limpet.router.datapath.relay._FIRST_AFTER", 0)
+def delay_answers(engine):
+    """Makes its current answer come late enough for the router to send a comment first."""
+    answer = engine.answer
+
+    async def answer_late(request):
+        await asyncio.sleep(26)
+        return await answer(request)
+
+    engine.answer = answer_late
 
 
-@in_one_process
 @pytest.mark.parametrize(
     ("client", "events", "error"),
     [
@@ -71,12 +76,12 @@ def impatient(monkeypatch):
     ],
     ids=["chat", "responses", "messages"],
 )
-async def test_the_sdks_skip_the_comments_and_raise_on_a_late_failure(
-    rig, impatient, client, events, error
-):
+@on_virtual_clock
+async def test_the_sdks_skip_the_comments_and_raise_on_a_late_failure(rig, client, events, error):
     [engine] = (await rig.start(1, queue_timeout=0.05)).engines
 
     async def read():
+        delay_answers(engine)
         return [item async for item in client(rig.router.url)]
 
     stream(engine, events)
@@ -92,13 +97,14 @@ async def test_the_sdks_skip_the_comments_and_raise_on_a_late_failure(
     assert await rig.metric("limpet_requests_total", status="400") == 1
 
 
-@in_one_process
 @pytest.mark.parametrize("version", ["1.0", "1.1"])
-async def test_a_whole_stream_with_a_length_follows_the_comments(rig, impatient, version):
+@on_virtual_clock
+async def test_a_whole_stream_with_a_length_follows_the_comments(rig, version):
     async def answer(request):
         return web.Response(body=TOKEN + DONE, content_type="text/event-stream")
 
     (await rig.start(1)).engines[0].answer = answer
+    delay_answers(rig.engines[0])
     body = encode(chat(stream=True))
     reply = await rig.send_raw(head(len(body), version=version) + body)
     assert reply.index(COMMENT) < reply.index(TOKEN + DONE)

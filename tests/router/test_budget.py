@@ -9,6 +9,8 @@ from tests.router.faults import head, until_nothing_is_held
 from tests.router.rig import in_both_modes, in_one_process
 from tests.waiting import until
 
+WORKERS = 2
+
 BODY = encode(chat(image(1, 750_000)))
 
 

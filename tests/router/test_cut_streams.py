@@ -13,7 +13,10 @@ from hypothesis import strategies as st
 from limpet.router.http.sse import EventSplitter
 from tests.bodies import chat
 from tests.router.faults import EVENTS, stream, until_nothing_is_held
-from tests.router.rig import CHAT, in_one_process
+from tests.router.rig import CHAT
+from tests.router.timed import on_virtual_clock
+
+WORKERS = 2
 
 QUESTION = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
 
@@ -50,18 +53,15 @@ async def anthropic_messages(url):
         (anthropic_messages, event("message_start", message={}), anthropic.APIError),
     ],
 )
-@in_one_process
-async def test_the_sdks_raise_on_a_cut_stream(
-    rig, silence_clock, monkeypatch, client, first, error, half_an_event, ending
-):
-    monkeypatch.setattr("limpet.router.upstream.call._LONGEST_HOLD", 0.01)
-    await rig.start(2, request_timeout=0.3)
+@on_virtual_clock
+async def test_the_sdks_raise_on_a_cut_stream(rig, client, first, error, half_an_event, ending):
+    await rig.start(2, request_timeout=3)
     began = asyncio.Event()
 
     async def end(request):
         await began.wait()
         if ending == "silence":
-            await silence_clock.run()
+            await asyncio.Event().wait()
         request.transport.abort()
 
     for engine in rig.engines:

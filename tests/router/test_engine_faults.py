@@ -6,8 +6,11 @@ from aiohttp import web
 
 from tests.bodies import chat, image
 from tests.router.faults import die_on_request, hang_up_on_request, until_nothing_is_held
-from tests.router.rig import in_both_modes, placed
-from tests.waiting import PATIENCE, until
+from tests.router.rig import in_both_modes, in_one_process, placed
+from tests.router.timed import on_virtual_clock
+from tests.waiting import until
+
+WORKERS = 2
 
 BACKGROUND = {"input": "Think.", "background": True}
 
@@ -71,9 +74,9 @@ async def test_refused_connections_are_not_deaths(rig):
     assert (reply.status, placed(reply)[0]) == (200, last.name)
 
 
-async def test_a_pooled_connection_that_closes_as_it_is_reused_is_never_seen(rig, monkeypatch):
-    monkeypatch.setattr("limpet.router.upstream.call._STALE_WITHIN", PATIENCE)
-    await rig.start()
+@on_virtual_clock
+async def test_a_pooled_connection_that_closes_as_it_is_reused_is_never_seen(rig):
+    await rig.start(3)
     home, used = rig.ranking(image(1))[0], set()
 
     async def answer(request):
@@ -170,6 +173,7 @@ async def test_an_engine_that_fails_everything_is_ejected_until_it_recovers(rig)
     await rig.until_healthy(3)
 
 
+@in_one_process
 async def test_a_hung_engine_takes_little_traffic_and_times_out(rig, silence_clock):
     await rig.start(request_timeout=0.1, health_interval=2)
     hung = rig.ranking(image(1))[0]
@@ -189,6 +193,7 @@ async def test_an_engine_that_does_not_even_read_times_out(rig):
     await until_nothing_is_held(rig)
 
 
+@in_one_process
 async def test_an_engine_that_serves_some_while_others_time_out_is_only_busy(rig, silence_clock):
     await rig.start(1, request_timeout=0.1)
     [engine] = rig.engines

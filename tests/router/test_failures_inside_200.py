@@ -9,11 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from limpet.router.dialects.answers import status_of_answer, status_of_events
-from limpet.router.upstream import call as true_status
 from tests.bodies import chat, encode, image
 from tests.router.faults import EVENTS, stream, until_nothing_is_held
 from tests.router.rig import CHAT, placed
-from tests.waiting import PATIENCE, until
+from tests.router.timed import on_virtual_clock
+from tests.waiting import until
+
+WORKERS = 2
 
 
 def data(**event):
@@ -114,12 +116,6 @@ ANSWERED = [
     failed("Generation aborted") | {"output": [{"content": [{"text": "Hi"}]}]},
     SGLANG_ABORT | {"text": "Hi"},
 ]
-
-
-@pytest.fixture(autouse=True)
-def patient_hold(monkeypatch):
-    """Or a stall between a stream's role and its error would let the role through."""
-    monkeypatch.setattr(true_status, "_LONGEST_HOLD", PATIENCE)
 
 
 def answer_with(engine, document):
@@ -234,8 +230,8 @@ async def test_an_engine_that_dies_after_naming_the_role_costs_nothing(rig):
     assert placed(await rig.post(chat(image(1))))[0] == second.name
 
 
-async def test_the_role_is_not_held_back_for_long(rig, monkeypatch):
-    monkeypatch.setattr(true_status, "_LONGEST_HOLD", 0.01)
+@on_virtual_clock
+async def test_the_role_is_not_held_back_for_long(rig):
     await rig.start(1)
     was_read = asyncio.Event()
     stream(rig.engines[0], ROLE, lambda _: was_read.wait(), TOKEN, DONE)

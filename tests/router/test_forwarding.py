@@ -9,6 +9,8 @@ from tests.bodies import chat, encode, image
 from tests.router.rig import CHAT, placed
 from tests.waiting import until
 
+WORKERS = 2
+
 
 async def test_an_image_goes_home_whatever_the_question(rig):
     await rig.start()

@@ -13,7 +13,8 @@ from tests.bodies import chat, encode
 from tests.router.faults import head, stream
 from tests.router.rig import ADMIN_KEY, Rig, in_one_process
 from tests.router.test_process import start_process
-from tests.waiting import PATIENCE, until
+from tests.router.timed import on_virtual_clock
+from tests.waiting import until
 
 BODY = encode(chat())
 KEPT_ALIVE = head(len(BODY)).replace(b"Connection: close\r\n", b"") + BODY
@@ -31,8 +32,8 @@ async def start_drain(rig):
     return drain
 
 
-async def test_a_drain_closes_a_connection_only_after_a_reply_that_said_so(rig, monkeypatch):
-    monkeypatch.setattr("limpet.router.datapath.listener._QUIET_FOR", PATIENCE)
+@on_virtual_clock
+async def test_a_drain_closes_a_connection_only_after_a_reply_that_said_so(rig):
     [engine], finish = (await rig.start(1)).engines, asyncio.Event()
     await rig.client.close()  # or the drain would wait for its next request too
     stream(engine, TOKEN, lambda _: finish.wait(), DONE)
@@ -50,14 +51,14 @@ async def test_a_drain_closes_a_connection_only_after_a_reply_that_said_so(rig, 
     await drain
 
 
-async def test_a_drain_waits_for_a_request_that_is_partly_read(rig, monkeypatch):
-    monkeypatch.setattr("limpet.router.datapath.listener._QUIET_FOR", 0.05)
+@on_virtual_clock
+async def test_a_drain_waits_for_a_request_that_is_partly_read(rig):
     await rig.start(1)
     reader, writer = await rig.connect()
     writer.write(KEPT_ALIVE[:20])
     await rig.send_raw(HEALTH)  # once this is answered, the router has read the earlier bytes
     drain = await start_drain(rig)
-    assert not (await asyncio.wait([drain], timeout=0.3))[0]
+    assert not (await asyncio.wait([drain], timeout=5))[0]
     writer.write(KEPT_ALIVE[20:])
     assert (await reader.read()).startswith(b"HTTP/1.1 200")
     await drain
@@ -124,7 +125,7 @@ async def test_1000_kept_alive_clients_at_once_are_served_with_512_files(rig):
 
 @in_one_process
 async def test_a_paused_router_keeps_room_for_the_call_that_resumes_it(rig, monkeypatch):
-    monkeypatch.setattr("limpet.router.datapath.acceptor._places_beside", lambda _: 12)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (70, 70))  # enough for 12 clients
     await rig.start(1, admin_key=ADMIN_KEY)
     await rig.admin("POST", "pause")
     held = [rig.post_soon(chat()) for _ in range(3)]

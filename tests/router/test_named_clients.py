@@ -14,6 +14,8 @@ from tests.router.faults import stream
 from tests.router.rig import ADMIN_KEY, CHAT, in_one_process
 from tests.waiting import until
 
+WORKERS = 2
+
 
 def bearer(key):
     return {"Authorization": f"Bearer {key}"}

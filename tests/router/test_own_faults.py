@@ -5,9 +5,9 @@ import json
 import aiohttp
 import pytest
 
-from limpet.router.datapath import relay
 from limpet.router.fleet.listing import Listings
-from limpet.router.scheduler.scheduler import Scheduler
+from limpet.router.http.sse import EventSplitter
+from limpet.router.placement.sticky import Sticky
 from tests.bodies import chat
 from tests.router.faults import stream, until_nothing_is_held
 from tests.router.rig import in_one_process
@@ -20,7 +20,7 @@ def fail(*_):
 
 async def test_a_bug_is_a_500(rig, monkeypatch, caplog, tmp_path):
     await rig.start(1, access_log=(log := tmp_path / "log"))
-    monkeypatch.setattr(Scheduler, "_plan", fail)
+    monkeypatch.setattr(Sticky, "__call__", fail)
     reply = await rig.post(chat())
     assert (reply.status, (await reply.json())["error"]["code"]) == (500, "internal_error")
     assert await rig.metric("limpet_requests_total", status="500") == 1
@@ -34,7 +34,7 @@ async def test_a_bug_is_a_500(rig, monkeypatch, caplog, tmp_path):
 async def test_a_bug_in_a_stream_is_a_500_and_cuts_the_stream(rig, monkeypatch):
     await rig.start(1)
     stream(rig.engines[0], b"data: 1\n\n")
-    monkeypatch.setattr(relay.EventSplitter, "finish", lambda *_, **__: fail())
+    monkeypatch.setattr(EventSplitter, "finish", lambda *_, **__: fail())
     with pytest.raises(aiohttp.ClientPayloadError):
         await rig.post(chat())
     await rig.until_metric("limpet_requests_total", 1, status="500")

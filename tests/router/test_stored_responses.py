@@ -12,6 +12,8 @@ from tests.router.rig import ADMIN_KEY, in_both_modes
 from tests.router.test_named_clients import ask, bearer, code, get, named
 from tests.waiting import until
 
+WORKERS = 2
+
 RESPONSES = "/v1/responses"
 
 

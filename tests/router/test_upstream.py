@@ -13,10 +13,10 @@ import aiohttp
 import pytest
 from multidict import CIMultiDict
 
-from limpet.router.upstream import connection
 from limpet.router.upstream.call import Call, Outgoing, fetch
 from limpet.router.upstream.errors import Died, Unreachable
 from limpet.router.upstream.pool import ConnectionPool, Endpoint
+from tests.router.timed import on_virtual_clock
 from tests.waiting import PATIENCE, until
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -181,12 +181,17 @@ async def test_the_timeout_is_for_each_silence_and_spares_a_reader_that_is_behin
         ticking.cancel()
 
 
-async def test_an_idle_connection_expires(silence_clock, engine, monkeypatch):
-    monkeypatch.setattr(connection, "_IDLE_FOR", 0.05)
-    await engine.ask()
-    silence_clock.now += 0.1
-    await until(lambda: not engine.open)
-    assert engine.pool.reuse(engine.endpoint) is None
+@on_virtual_clock
+async def test_an_idle_connection_expires_before_vllm_would_close_it(rig):
+    engine = RawEngine()
+    async with await asyncio.start_server(engine.serve, "127.0.0.1", 0) as server:
+        engine.endpoint = Endpoint(*server.sockets[0].getsockname(), None)
+        await engine.ask()
+        await asyncio.sleep(1)
+        assert engine.open
+        await asyncio.sleep(3.9)
+        assert not engine.open
+        assert engine.pool.reuse(engine.endpoint) is None
 
 
 async def test_a_cancelled_call_closes_its_connection(engine):
