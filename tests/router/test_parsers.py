@@ -78,7 +78,7 @@ def test_any_body_is_scoped_or_refused(body):
         scoped = scope_body(Skeleton(body), "", "", "/v1/responses", SCOPE)
         for kind in (None, "llama.cpp"):
             try:
-                got = json.loads(scoped.opening.for_engine(kind) + b"".join(scoped.rest))
+                got = json.loads(scoped.prefix.for_engine(kind) + b"".join(scoped.rest))
             except ValueError:  # a long string that is broken, which no engine reads either
                 with pytest.raises(ValueError):  # noqa: PT011
                     json.loads(body)

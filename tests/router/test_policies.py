@@ -177,10 +177,10 @@ def test_memory_is_bounded_after_many_images():
     code = """if True:
         import random, resource
         from tests.router.candidates import EngineView
-        from limpet.router.placement.policies import make_policy
-        from limpet.router.placement.gauges import Gauges
+        from limpet.router.placement.sticky import make_policy
+        from limpet.router.placement.policy import Gauges
         from limpet.router.media.hints import RoutingHints
-        from limpet.router.scheduler.response_owners import ResponseOwners
+        from limpet.router.scheduler.stored_responses import ResponseOwners
 
         policy, owners, rng = make_policy("sticky"), ResponseOwners(None), random.Random(0)
         engines = [EngineView(number, f"e{number}") for number in range(8)]
