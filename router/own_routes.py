@@ -28,30 +28,86 @@ from .telemetry.status_schema import encode_status
 from .upstream.call import fetch
 from .upstream.pool import ConnectionPool
 
-# Part: The models of the whole fleet that a client may use, for `/v1/models`.
-_TIMEOUT = 5
+_LIST_TIMEOUT = 5  # seconds
 
 
-async def gather_cards(
+@dataclass(frozen=True)
+class OwnRoutes:
+    """Answers in the scheduler's process, so that the answer is the same through every worker."""
+
+    scheduler: Scheduler
+    clients: ClientRegistry
+    pool: ConnectionPool
+    admin: Admin
+    status: StatusReporter
+    metrics: Metrics
+    is_ready: Callable[[], bool]
+    page: Mapping[str, AdminReply] = field(default_factory=load_page)
+
+    async def answer(self, request: AdminRequest) -> AdminReply:
+        fleet = self.scheduler.fleet
+        match request.path:
+            case "/health":
+                return _json({"status": "alive"})
+            case "/ready" | "/ping":  # SageMaker asks for `/ping`.
+                self._require_ready()
+                return _json({"status": "ready"})
+            case "/load":  # This is vLLM's route, with the load of the whole fleet.
+                in_flight = sum(engine.in_flight for engine in fleet.engines)
+                return _json({"server_load": in_flight + self.scheduler.waiting})
+            case "/metrics":
+                return AdminReply(
+                    self.metrics.render(request.viewer), content_type=CONTENT_TYPE_LATEST
+                )
+            case "/status.json":
+                return AdminReply(encode_status(self.status.report(request.viewer)))
+            case path if path in PAGE_PATHS and request.method in ("GET", "HEAD"):
+                return self.page[path]
+            case path if path.startswith("/admin/") or FLEET_CALLS.get(path) == request.method:
+                answer = await self.admin.answer(request)
+                return answer if isinstance(answer, AdminReply) else _json(*answer)
+            case path if request.viewer.client and request.headers is not None:
+                self._require_ready()
+                client = request.viewer.client
+                cards = await _list_models(
+                    fleet, self.pool, request.headers, client, self.clients.aliases
+                )
+                if path == "/v1/models":
+                    return _json({"object": "list", "data": list(cards.values())})
+                name = unquote(path.removeprefix(ONE_MODEL))
+                if card := cards.get(name) or cards.get(f"{name}:latest"):
+                    return _json(card)
+                raise Refusal(404, "model_not_found", f"No engine lists the model {name[:200]!r}.")
+        raise Refusal(404, "unknown_path", "Limpet does not forward this path.")
+
+    def _require_ready(self) -> None:
+        if not self.is_ready():
+            raise Refusal(503, "not_ready", "No engine can serve.", {"Retry-After": "2"})
+
+
+async def _list_models(
     fleet: Fleet,
     pool: ConnectionPool,
     given: CIMultiDict[str],
     client: Client,
     aliases: Mapping[str, str],
 ) -> dict[str, Any]:
-    """Servers that hide their list from the router are asked with the client's own key."""
+    """Returns the entry in `/v1/models` of each model and alias that `client` may use, by name.
+
+    A server that refuses to list its models for the router is asked with the client's own key.
+    """
     cards: dict[str, Any] = {}
     for listing in dict.fromkeys(engine.listing for engine in fleet.engines if engine.listing):
         cards |= listing.cards()
-    questions = [
-        fetch(pool, engine, "/v1/models", _TIMEOUT, for_lookup(given))
+    calls = [
+        fetch(pool, engine, "/v1/models", _LIST_TIMEOUT, for_lookup(given))
         for engine, *_ in fleet.servers.values()
         if engine.listing and engine.listing.needs_clients_key and engine.healthy
     ]
 
     statuses = set()
-    for answer in await asyncio.gather(*questions, return_exceptions=True):
-        if not isinstance(answer, BaseException):  # one dead engine must not break the list
+    for answer in await asyncio.gather(*calls, return_exceptions=True):
+        if not isinstance(answer, BaseException):  # One dead engine must not break the list.
             status, body = answer
             statuses.add(status)
             cards |= Listings().read(body).cards()
@@ -67,60 +123,6 @@ async def gather_cards(
         if card := allowed.get(model) or allowed.get(f"{model}:latest"):
             listed[alias] = card | {"id": alias}
     return listed
-
-
-@dataclass(frozen=True)
-class OwnRoutes:
-    """These are in the scheduler's process, so every worker gives the same answer."""
-
-    scheduler: Scheduler
-    clients: ClientRegistry
-    pool: ConnectionPool
-    admin: Admin
-    status: StatusReporter
-    metrics: Metrics
-    is_ready: Callable[[], bool]
-    page: Mapping[str, AdminReply] = field(default_factory=load_page)
-
-    async def answer(self, question: AdminRequest) -> AdminReply:
-        fleet = self.scheduler.fleet
-        match question.path:
-            case "/health":
-                return _json({"status": "alive"})
-            case "/ready" | "/ping":  # the second is SageMaker's
-                self._require_ready()
-                return _json({"status": "ready"})
-            case "/load":  # as vLLM has it, but for the whole fleet
-                in_flight = sum(engine.in_flight for engine in fleet.engines)
-                return _json({"server_load": in_flight + self.scheduler.waiting})
-            case "/metrics":
-                return AdminReply(
-                    self.metrics.render(question.viewer), content_type=CONTENT_TYPE_LATEST
-                )
-            case "/status.json":
-                return AdminReply(encode_status(self.status.report(question.viewer)))
-            case path if path in PAGE_PATHS and question.method in ("GET", "HEAD"):
-                return self.page[path]
-            case path if path.startswith("/admin/") or FLEET_CALLS.get(path) == question.method:
-                answer = await self.admin.answer(question)
-                return answer if isinstance(answer, AdminReply) else _json(*answer)
-            case path if question.viewer.client and question.headers is not None:
-                self._require_ready()
-                client = question.viewer.client
-                cards = await gather_cards(
-                    fleet, self.pool, question.headers, client, self.clients.aliases
-                )
-                if path == "/v1/models":
-                    return _json({"object": "list", "data": list(cards.values())})
-                name = unquote(path.removeprefix(ONE_MODEL))
-                if card := cards.get(name) or cards.get(f"{name}:latest"):
-                    return _json(card)
-                raise Refusal(404, "model_not_found", f"No engine lists the model {name[:200]!r}.")
-        raise Refusal(404, "unknown_path", "Limpet does not forward this path.")
-
-    def _require_ready(self) -> None:
-        if not self.is_ready():
-            raise Refusal(503, "not_ready", "No engine can serve.", {"Retry-After": "2"})
 
 
 def _json(document: object, status: int = 200) -> AdminReply:

@@ -4,11 +4,11 @@ import time
 from collections import Counter, deque
 
 WINDOW = 300  # seconds
-_BUCKET = 10
+_BUCKET = 10  # seconds
 
 
 class SlidingCounter:
-    """Named counts over the last `WINDOW` seconds, to the nearest ten."""
+    """Named counts over the last `WINDOW` seconds, which it keeps in buckets of ten seconds."""
 
     def __init__(self) -> None:
         self._buckets: deque[tuple[float, Counter[str]]] = deque(maxlen=WINDOW // _BUCKET + 1)
@@ -19,8 +19,9 @@ class SlidingCounter:
             self._buckets.append((now, Counter()))
         self._buckets[-1][1][name] += amount
 
-    def totals(self, seconds: float = WINDOW) -> Counter[str]:
-        since, totals = time.monotonic() - seconds, Counter[str]()
+    def totals(self) -> Counter[str]:
+        since = time.monotonic() - WINDOW
+        totals = Counter[str]()
         for began, counts in self._buckets:
             if began > since:
                 totals.update(counts)

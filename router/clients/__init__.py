@@ -1,1 +1,1 @@
-"""Who calls: keys, and what their holders are entitled to."""
+"""Named clients: their keys, quotas and usage, and keeping them apart in the engines' caches."""

@@ -1,4 +1,4 @@
-"""Who a request is from."""
+"""Who a request is from, and what that client may use and see."""
 
 from dataclasses import dataclass
 
@@ -12,22 +12,22 @@ class Client:
     """The holder of a key, and what it is entitled to. Its name is safe in a label or a log."""
 
     name: str
-    priority: Priority = Priority.NORMAL  # its requests' own, and the most that one may ask for
+    priority: Priority = Priority.NORMAL  # the default, and the highest that it may ask for
     weight: float = 1
-    models: frozenset[str] | None = None  # None allows any
+    models: frozenset[str] | None = None  # None allows any model.
     max_concurrent: int | None = None
     tokens_per_minute: int | None = None
-    scope: Scope | None = None  # None on a router with no named clients
-    has_rivals: bool = False  # another client has its priority, or a higher one
+    scope: Scope | None = None  # This is None on a router with no named clients.
+    has_rivals: bool = False  # Another client has the same priority, or a higher one.
 
     def may_be_passed(self, priority: Priority) -> bool:
-        """Whether any request could be entitled to go before one of its own at that priority."""
+        """Whether the queue may have to put another request before this client's at `priority`."""
         return self.has_rivals or priority is not self.priority or priority is Priority.LOW
 
     def may_use(self, model: str | None, alias: str | None = None) -> bool:
-        """A request that names no model could reach any, so it needs a key for all.
+        """Whether the key allows `model`, or the `alias` by which the request asked for it.
 
-        `alias` is the name by which it asked, and a key that lists that may use its model.
+        A request that names no model could reach any, so it needs a key that allows all.
         """
         if self.models is None or model in self.models or alias in self.models:
             return True
@@ -39,12 +39,12 @@ class Client:
             raise model_not_allowed(self.models or ())
 
     def require_response(self, response_id: str) -> None:
-        """Answers for another's response as for one that does not exist."""
+        """Raises a 404 for another client's stored response, as if it did not exist."""
         if self.scope and not self.scope.owns_response(response_id, self.models):
             raise Refusal(404, "response_not_found", "This key has no response with that id.")
 
     def grant_priority(self, asked: str | None) -> Priority:
-        """For a request with this `x-limpet-priority`."""
+        """Returns the priority that `x-limpet-priority` asks for, capped at the client's own."""
         if not asked:
             return self.priority
         try:
@@ -57,10 +57,9 @@ class Client:
 ANONYMOUS = Client("anonymous")  # everyone without a named key
 
 
-# Part: Who asks for the status or the metrics, and so whose figures they may show.
 @dataclass(frozen=True, slots=True)
 class Viewer:
-    """An operator sees all, a client sees its own, and one without a key sees no client's."""
+    """Who asks for the status or metrics. Operators see all clients' figures, others their own."""
 
     sees_all: bool = False
     client: Client | None = None

@@ -26,7 +26,7 @@ class _Listed(BaseModel):
 
 
 def with_keys_from(file: ConfigFile | None, settings: RouterSettings) -> RouterSettings:
-    """Replaces each key that nothing overrides with the file's, or none. Raises SettingsError."""
+    """Returns `settings` with the file's keys, unless they are overridden. Raises SettingsError."""
     if file is None:
         return settings
     keys = {name: getattr(settings, name) for name in KEYS}
@@ -40,14 +40,14 @@ def with_keys_from(file: ConfigFile | None, settings: RouterSettings) -> RouterS
     try:
         checked = RouterSettings.model_validate(keys)
     except ValidationError as error:
-        # Two keys that are the same have no one place, so point at the first key in the file.
+        # An error about two equal keys names no setting, so point at the file's first key.
         place = [name for name in file.values if name in from_file][:1]
         raise file.explain(error, otherwise_at=tuple(place)) from None
     return settings.model_copy(update={name: getattr(checked, name) for name in KEYS})
 
 
 def require_separate_engine_key(settings: RouterSettings, named: NamedKeys | None) -> None:
-    """For engines that Limpet starts: whoever holds their key can go round the router."""
+    """Refuses an engine key that a client also holds, since that client could bypass the router."""
     own = {*settings.api_key, *(named or ()), settings.admin_key, settings.metrics_key}
     if settings.engine_api_key and settings.engine_api_key in own:
         others = "--api-key, --admin-key and --metrics-key, and from each client's key"
@@ -55,7 +55,7 @@ def require_separate_engine_key(settings: RouterSettings, named: NamedKeys | Non
 
 
 def read_named_keys(settings: RouterSettings, file: ConfigFile | None) -> NamedKeys | None:
-    """The clients of both, or None if neither speaks of any. Raises SettingsError."""
+    """Returns each client by its key, or None if `clients` is set nowhere. Raises SettingsError."""
     if not (settings.clients or (file and "clients" in file.values)):
         return None
     named: NamedKeys = {}
@@ -88,7 +88,7 @@ def key_files(settings: RouterSettings, file: ConfigFile | None) -> list[Path]:
 
 
 def read_key_file(path: Path) -> str:
-    """Raises ValueError with the reason why it cannot."""
+    """Returns the key in a file, or raises ValueError with the reason why it cannot be read."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_LARGEST_KEY_FILE + 1)
@@ -104,7 +104,7 @@ def read_key_file(path: Path) -> str:
 def _entries(
     settings: RouterSettings, file: ConfigFile | None
 ) -> Iterator[tuple[ClientSettings, ConfigFile | None, int]]:
-    """Each client, the file that lists it, and its place in the list."""
+    """Yields each client, the config file that lists it if any, and its index in that list."""
     yield from ((client, None, index) for index, client in enumerate(settings.clients))
     if file:
         try:
@@ -126,4 +126,5 @@ def _key_of(client: ClientSettings, source: ConfigFile | None) -> SecretStr:
 
 
 def _path(written: str, source: ConfigFile | None) -> Path:
+    """A relative path in a config file starts from that file's folder."""
     return (source.path.parent if source else Path()) / os.path.expanduser(written)

@@ -27,7 +27,7 @@ _WORD = re.compile(r"[\w.~+-]+")
 
 
 class Holder(NamedTuple):
-    """A client's settings. It is a plain tuple, so that thousands are quick to send to a worker."""
+    """The settings of a key's holder, as a plain tuple so that thousands reach a worker quickly."""
 
     name: str
     priority: Priority = Priority.NORMAL
@@ -39,18 +39,17 @@ class Holder(NamedTuple):
 
 
 class Keyring:
-    """Holds digests and no key. It never changes, so it can be built outside the event loop."""
+    """All of the router's keys at one moment. It never changes, so a thread can build it."""
 
     def __init__(self, settings: RouterSettings, named: NamedKeys | None = None) -> None:
-        """`named` is None for settings that do not speak of any client."""
+        """`named` is None if `clients` is set nowhere. If it is empty, a key is still required."""
         entries = named or {}
         self.asks_for_key = bool(settings.api_key) or named is not None
         self.names = [entry.name for entry in entries.values()]
         self.holders = {_secret_digest(key): Holder(ANONYMOUS.name) for key in settings.api_key}
         for key, entry in entries.items():
-            self.holders[_secret_digest(key)] = Holder(
-                *(getattr(entry, each) for each in Holder._fields)
-            )
+            values = (getattr(entry, name) for name in Holder._fields)
+            self.holders[_secret_digest(key)] = Holder(*values)
 
         operators = [key for key in (settings.admin_key, settings.metrics_key) if key]
         self.admin = _secret_digest(settings.admin_key) if settings.admin_key else None
@@ -58,33 +57,35 @@ class Keyring:
         self.lengths = set(map(len, [*settings.api_key, *entries, *operators]))
 
         groups = {each.cache_group or f"client {each.name}" for each in entries.values()}
-        self.has_one_group = len(groups) + bool(settings.api_key) <= 1
+        if settings.api_key:
+            groups.add(f"client {ANONYMOUS.name}")
+        self.has_one_group = len(groups) <= 1
         self._priorities = Counter(each.priority for each in set(self.holders.values()))
 
     def has_rivals(self, priority: Priority) -> bool:
-        """Whether a client of that priority is not the only one who has it or a higher one."""
+        """Whether more than one client has that priority or a higher one."""
         counts = self._priorities.items()
         return sum(count for each, count in counts if RANKS[each] <= RANKS[priority]) > 1
 
 
 class ClientRegistry:
-    """The holder of each key. Once it asks for a key, no edit opens the router again."""
+    """Maps keys to clients. Once a key is required, no config edit opens the router again."""
 
     def __init__(self, settings: RouterSettings) -> None:
         self.requires_key = False
         self.has_named = False
-        self.aliases = settings.aliases  # here, since they change what a client may use
-        self.known_aliases = self.aliases  # those, and any that an edit is about to add
+        self.aliases = settings.aliases  # They live here since they widen what a key may use.
+        self.known_aliases = self.aliases  # This also has any that an edit is about to add.
         self._coming: dict[str, str] = {}
-        # Each is made when its key is first used, so that a change takes no time for each client.
+        # A client is built when its key is first used, so a reload is quick even with thousands.
         self._clients: dict[bytes, Client] = {}
-        # These two also cover keys that were replaced, which other routers may still accept.
+        # These two keep replaced keys too: other routers may accept them, so they must not leak.
         self._operators_ever: set[bytes] = set()
         self._key_lengths: set[int] = set()
-        self._former: dict[bytes, str] = {}  # whose key each was, before an edit removed it
+        self._former: dict[bytes, str] = {}  # the holder of each key that an edit has removed
         self._keyring = Keyring(settings)
         self.set_keys(self._keyring)
-        self.requires_key |= bool(settings.clients)  # whose keys are yet to be read
+        self.requires_key |= bool(settings.clients)  # Their keys are read later, by the reloader.
 
     @property
     def has_admin_key(self) -> bool:
@@ -99,7 +100,7 @@ class ClientRegistry:
         self._key_lengths |= keyring.lengths
         self._shortest_key = min(self._key_lengths, default=0)
         self.requires_key |= keyring.asks_for_key
-        # For good, since the engines still hold the things of a client that has been removed.
+        # This stays true, since the engines still cache the data of clients that were removed.
         self.has_named |= bool(keyring.names)
         if self.refuses_everyone:
             log.warning(
@@ -119,11 +120,11 @@ class ClientRegistry:
         return self.requires_key and not self._keyring.holders
 
     def former_holder(self, headers: MultiMapping[str]) -> str | None:
-        """Tells a client that an edit has shut out from a stranger."""
+        """Names the client that held this key until an edit removed it, or None for a stranger."""
         return next(filter(None, map(self._former.get, offered_digests(headers))), None)
 
     def identify(self, headers: MultiMapping[str]) -> Client:
-        """Raises a Refusal if a key is required, and theirs is nobody's."""
+        """Returns the sender, or raises a 401 if a key is required and no valid one is given."""
         if not self.requires_key:
             return ANONYMOUS
         if (client := self.find(headers)) is None:
@@ -139,7 +140,7 @@ class ClientRegistry:
         return None
 
     def is_operator(self, headers: MultiMapping[str]) -> bool:
-        """Whether they carry the admin key or the metrics key."""
+        """Whether the headers carry the admin key or the metrics key."""
         return not self._keyring.operators.isdisjoint(offered_digests(headers))
 
     def is_admin(self, headers: MultiMapping[str]) -> bool:
@@ -174,15 +175,20 @@ class ClientRegistry:
         )
 
 
+def wrong_key() -> Refusal:
+    message = "The key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+    return Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
+
+
 def offered_digests(headers: MultiMapping[str]) -> list[bytes]:
-    """Of the first bearer token, and then of `x-api-key`."""
+    """Returns the digests of the first bearer token and of `x-api-key`, in that order."""
     bearers = (value.partition(" ") for value in headers.getall("authorization", ()))
     tokens = [key.strip() for scheme, _, key in bearers if scheme.lower() == "bearer"]
     return [_key_digest(key) for key in (*tokens[:1], headers.get("x-api-key")) if key]
 
 
 def _basic_credentials(value: str) -> tuple[str, str]:
-    """The user and the password in a header of the Basic scheme. For any other, both are empty."""
+    """Returns the user and password of a Basic header. For any other scheme, both are empty."""
     if value[:5].lower() == "basic":
         with suppress(ValueError):
             # The decoder skips spaces and surplus padding, and some clients leave the padding out.
@@ -192,7 +198,7 @@ def _basic_credentials(value: str) -> tuple[str, str]:
 
 
 def _possible_keys(value: str) -> Iterator[str]:
-    """Each part of a header's value that could be a key, whatever the scheme or the syntax."""
+    """Yields each part of a header's value that could be a key, whatever its scheme or syntax."""
     user, password = _basic_credentials(value)
     for text in {value, unquote(value), user, password, f"{user}:{password}"} - {"", ":"}:
         # A key may hold any punctuation, so the text is cut coarsely as well as finely.
@@ -203,13 +209,8 @@ def _possible_keys(value: str) -> Iterator[str]:
 
 
 def _key_digest(key: str) -> bytes:
-    """The time that it takes to compare or look up a digest says nothing about a key."""
+    """Digests are compared in place of keys, so that the time taken says nothing about a key."""
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
-
-
-def wrong_key() -> Refusal:
-    message = "The key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-    return Refusal(401, "invalid_api_key", message, {"WWW-Authenticate": "Bearer"})
 
 
 def _secret_digest(key: SecretStr) -> bytes:

@@ -16,12 +16,12 @@ from .scope import Scope
 _BY_URL = frozenset({"image_url", "video_url", "audio_url"})
 _SOURCES = _BY_URL | {"input_audio", "image_pil", "image_embeds", "audio_embeds", "video_embeds"}
 _TYPES = _SOURCES | {"input_image"}
-_HOLD_PARTS = ("content", "output")  # a message's, and a tool result's
+_HOLD_PARTS = ("content", "output")  # the fields of a message and of a tool result
 _VIDEO_WITH_SOUND = {"video_embeds", "audio_embeds"}
 
 
 class MediaScoper:
-    """Edits one parsed request in place, and notes what it found."""
+    """Sets the uuids in one parsed request, in place, and notes what kinds of media it found."""
 
     def __init__(self, scope: Scope, skeleton: Skeleton, salt: object) -> None:
         self.has_media = False
@@ -41,11 +41,13 @@ class MediaScoper:
                         by_modality[modality] = list(map(self._own_name, hashes))
 
     def _scope_part(self, part: dict[str, Any]) -> None:
-        if (uuid := part.get("uuid")) is not None:
-            self.has_media, part["uuid"] = True, self._own_name(uuid)
+        if part.get("uuid") is not None:
+            self.has_media = True
+            part["uuid"] = self._own_name(part["uuid"])
             return
         sources = {name: part[name] for name in sorted(_SOURCES & part.keys())}
-        if (kind := _kind(part)) in _BY_URL and "url" in part:  # the token API's flat parts
+        kind = _kind(part)
+        if kind in _BY_URL and "url" in part:  # The token API puts the URL in the part itself.
             sources[f"{kind} of a flat part"] = part["url"]
         payloads = {name: source for name, source in sources.items() if has_payload(source)}
         if not payloads or not (kind is None or kind in _TYPES):
@@ -63,7 +65,8 @@ class MediaScoper:
     def _name_of_payloads(self, payloads: dict[str, Any]) -> str:
         for name, source in payloads.items():
             if name.partition(" ")[0] in _BY_URL:
-                payloads[name] = url = source.get("url") if type(source) is dict else source
+                url = source.get("url") if type(source) is dict else source
+                payloads[name] = url
                 if not (type(url) is str and is_inline(self._skeleton.text(url))):
                     # What a URL holds may change, so a lasting name could give a wrong answer.
                     self.has_one_time_names = True
@@ -75,9 +78,9 @@ class MediaScoper:
 
 
 def _parts(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Every object that an engine may load media from, whatever the objects round it claim to be.
+    """Yields every object from which an engine may load media, whatever type its parent claims.
 
-    It keeps out of tool calls and schemas, where a `uuid` is the client's text.
+    Tool calls and schemas are skipped, since a `uuid` there is the client's own text.
     """
     pending = [value for name, value in document.items() if name not in NOT_CONTENT]
     while pending:

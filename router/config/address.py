@@ -25,7 +25,7 @@ class EngineAddress(BaseModel):
         frozen=True, extra="forbid", arbitrary_types_allowed=True, hide_input_in_errors=True
     )
 
-    url: URL = Field(repr=False)  # it may hold a password
+    url: URL = Field(repr=False)  # It may hold a password.
     name: str = ""
     weight: float = Field(default=1, gt=0, le=1e6)
     api_key: Key | None = None
@@ -33,7 +33,7 @@ class EngineAddress(BaseModel):
 
     @property
     def discovery(self) -> str:
-        """`dns` or `k8s` for an address that stands for many servers, and else nothing."""
+        """`dns` or `k8s` for an address that stands for many servers, or "" for one server."""
         return self.url.scheme.rpartition("+")[0]
 
     @model_validator(mode="before")

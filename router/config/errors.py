@@ -1,4 +1,4 @@
-"""How the router refuses a setting."""
+"""The error that the router raises for a setting that it cannot use."""
 
 
 class SettingsError(Exception):

@@ -1,4 +1,7 @@
-"""Reads the YAML file of settings. No message quotes a value, since it may be a key."""
+"""Reads the YAML file of settings, and replaces each `${NAME}` with that environment variable.
+
+Every error names its line. None quotes a value, since the value may be a key.
+"""
 
 import json
 import os
@@ -16,118 +19,57 @@ from yaml.constructor import SafeConstructor
 from .errors import SettingsError
 from .key import PLACEHOLDER_ADVICE
 
-# Part: Replaces `${NAME}` in a value of the config file with that environment variable.
-_REFERENCE = re.compile(r"\$(?P<escape>\$)?\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)\}")
-# Wider than a reference, so that a key such as `${env:NAME}` is read, and refused in plain words.
-_IN_BRACES = re.compile(r"""\$\{([^{}\s,'"]*)\}""")
-
-
-class Loader(yaml.SafeLoader):
-    """Reads `${NAME}` as text everywhere. Inside `{...}` or `[...]`, YAML would stop at its brace.
-
-    PyYAML finds where a value ends with `peek`, and then copies it from the real text. So hiding
-    the braces from `peek` changes no value and no line number.
-    """
-
-    def __init__(self, content: bytes) -> None:
-        self._mark: yaml.Mark | None = None
-        super().__init__(content)  # which decodes all of it into `buffer`
-        self._masked = _IN_BRACES.sub(r"$_\1_", self.buffer)
-
-    def get_mark(self) -> yaml.Mark:
-        """One for each line, since no message gives a column.
-
-        Two for each value would be most of a large file's objects. The garbage collector walks
-        those in one go, and no other thread can run meanwhile.
-        """
-        if self._mark is None or self._mark.line != self.line:
-            self._mark = super().get_mark()
-        return self._mark
-
-    def peek(self, index: int = 0) -> str:
-        return self._masked[self.pointer + index]
-
-
-def expand(text: str) -> str:
-    """`$${NAME}` gives the text `${NAME}`, and any other `$` stays. Raises ValueError."""
-    return _REFERENCE.sub(_replacement, text)
-
-
-def names_in(text: str) -> set[str]:
-    return {found["name"] for found in _REFERENCE.finditer(text) if not found["escape"]}
-
-
-def _replacement(reference: re.Match[str]) -> str:
-    if reference["escape"]:
-        return reference[0][1:]
-    if value := os.environ.get(reference["name"], "").strip():
-        return value
-    # What is in the braces may be a key, or part of one, unless it looks like a usual name.
-    name = reference["name"] if re.fullmatch(r"[A-Z_]{1,40}", reference["name"]) else "in ${...}"
-    raise ValueError(
-        f"the variable {name} is empty or not set; to mean the text itself, write $${{"
-    )
-
-
-_LARGEST = 2**20
-_MOST_VALUES = 100_000  # aliases can make a small file a huge one
-_CHARACTERS_A_STEP = 1000  # so that aliases of a long text reach that limit sooner
+_LARGEST_FILE = 2**20
+_MOST_VALUES = 100_000  # With YAML references (`*name`), a small file can expand to a huge one.
+_CHARACTERS_A_STEP = 1000  # Long text counts as several values towards that limit.
 _MERGE = "<<"
-_UNUSABLE_CHARACTER = re.compile("[\0\ud800-\udfff]")  # no path, host or variable can hold one
-# In an indent, or after a name's colon or a list's dash, where YAML needs a plain space.
+_UNUSABLE_CHARACTER = re.compile("[\0\ud800-\udfff]")  # No path, host or variable can hold one.
+# This finds a no-break space where YAML needs a plain one: in an indent, or after a colon or dash.
 _NO_BREAK_SPACE = re.compile(rb"^[ -]*(?:[\w-]+:)?\xc2\xa0", re.MULTILINE)
 _NUMBER_OR_SWITCH = re.compile(
     r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?|true|false"
 )
 _YAMLS_OWN_TAG = re.compile(r"tag:yaml\.org,2002:[a-z]+")
+_REFERENCE = re.compile(r"\$(?P<escape>\$)?\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)\}")
+# This matches more than `_REFERENCE`, so that a key like `${env:NAME}` parses and is then refused.
+_IN_BRACES = re.compile(r"""\$\{([^{}\s,'"]*)\}""")
 
-Place = tuple[str | int, ...]
+Place = tuple[str | int, ...]  # the names and indices that lead to a value
 
 
 @dataclass(frozen=True)
 class ConfigFile:
     """A file's settings, and the line of each.
 
-    Values are text, as a flag's are, so that `no` stays a name and `0123` a key.
+    Values stay text, as a flag's do, so that YAML cannot turn `no` into False or `0123` into 83.
     """
 
     path: Path
     values: dict[str, Any]
     lines: dict[Place, int]
-    key_variables: set[str] = field(default_factory=set)  # those that a key was made from
+    key_variables: set[str] = field(default_factory=set)  # the variables that keys refer to
 
     def fault(self, place: Place, cause: str) -> SettingsError:
+        """Returns an error with the line of `place`, or of its nearest parent in the file."""
         while place not in self.lines:
             place = place[:-1]
         return SettingsError(f"{self.path}, line {self.lines[place]}: {cause}")
 
     def explain(self, error: ValidationError, otherwise_at: Place = ()) -> SettingsError:
-        """`otherwise_at` is the place to name if the error is not about one setting."""
+        """Adds the line to pydantic's first error. One about no setting gets `otherwise_at`'s."""
         first = error.errors()[0]
         names = [part for part in first["loc"] if isinstance(part, str)]
         cause = first["msg"].removeprefix("Value error, ")
         return self.fault(first["loc"] or otherwise_at, ": ".join([*map(shown, names), cause]))
 
 
-def shown(name: str) -> str:
-    """Hides a name unlike any setting's: a stray comma or colon can turn part of a key into one."""
-    return name if re.fullmatch(r"[a-z_-]{1,40}", name) else "(a name)"
-
-
-def check_names(file: ConfigFile, known: Collection[str]) -> None:
-    for name in file.values:
-        if name not in known:
-            hints = (f"; did you mean {close}?" for close in get_close_matches(name, known, n=1))
-            raise file.fault((name,), f"{shown(name)} is not a setting{''.join(hints)}")
-
-
 def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(_LARGEST + 1)
+            content = file.read(_LARGEST_FILE + 1)
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > _LARGEST:
+    if len(content) > _LARGEST_FILE:
         raise SettingsError(f"{path} is over the limit of 1 MiB")
     return content
 
@@ -155,13 +97,51 @@ def parse_config(path: Path, content: bytes) -> ConfigFile:
     return file
 
 
+def shown(name: str) -> str:
+    """Hides a name unlike any setting's: a stray comma or colon can turn part of a key into one."""
+    return name if re.fullmatch(r"[a-z_-]{1,40}", name) else "(a name)"
+
+
+def check_names(file: ConfigFile, known: Collection[str]) -> None:
+    for name in file.values:
+        if name not in known:
+            hints = (f"; did you mean {close}?" for close in get_close_matches(name, known, n=1))
+            raise file.fault((name,), f"{shown(name)} is not a setting{''.join(hints)}")
+
+
 def _compose(content: bytes) -> yaml.Node | None:
-    loader = Loader(content)
+    loader = _Loader(content)
     try:
         return loader.get_single_node()
     except (ValueError, OverflowError):  # PyYAML lets these through, as for "\UFFFFFFFF"
         problem = "an escape or a number is out of range"
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=loader.get_mark()) from None
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `${NAME}` as text everywhere. Inside `{...}` or `[...]`, YAML would stop at its brace.
+
+    PyYAML finds where a value ends with `peek`, and then copies it from the real text. So hiding
+    the braces from `peek` changes no value and no line number.
+    """
+
+    def __init__(self, content: bytes) -> None:
+        self._mark: yaml.Mark | None = None
+        super().__init__(content)  # This decodes the whole file into `buffer`.
+        self._masked = _IN_BRACES.sub(r"$_\1_", self.buffer)
+
+    def get_mark(self) -> yaml.Mark:
+        """Reuses one position marker for each line, since no message gives a column.
+
+        PyYAML makes two for each value. In a large file the garbage collector would take long to
+        walk them, and no other thread, the event loop's included, can run meanwhile.
+        """
+        if self._mark is None or self._mark.line != self.line:
+            self._mark = super().get_mark()
+        return self._mark
+
+    def peek(self, index: int = 0) -> str:
+        return self._masked[self.pointer + index]
 
 
 class _Converter:
@@ -182,10 +162,10 @@ class _Converter:
             return [self.convert(item, (*place, index), in_json=in_json) for index, item in items]
         if not isinstance(node, yaml.MappingNode):
             return self._typed(node, place) if in_json else self._text(node, place)
-        if place == ("aliases",):  # whose names are a user's own, with their dashes
+        if place == ("aliases",):  # Users choose these names, so their dashes must stay.
             entries = self._entries(node).values()
             return {key.value: self.convert(item, (*place, key.value)) for key, item in entries}
-        if len(place) == 1:  # a setting that takes JSON
+        if len(place) == 1:  # A mapping directly under a setting is that setting's JSON.
             return json.dumps(self._mapping(node, place, in_json=True), default=str)
         return self._mapping(node, place, in_json=in_json)
 
@@ -193,13 +173,13 @@ class _Converter:
         if _UNUSABLE_CHARACTER.search(node.value):
             raise self._file.fault(place, "an escape gives a character that no setting can hold")
         if _holds_keys(place):
-            self._file.key_variables.update(names_in(node.value))
+            self._file.key_variables.update(_variables_in(node.value))
         return None if node.tag.endswith(":null") else self._expanded(node.value, place)
 
     def _expanded(self, written: str, place: Place) -> str:
-        """Comes after YAML has read the value, so that nothing in a variable is taken for YAML."""
+        """Replaces variables after YAML has read the value, so that none is parsed as YAML."""
         try:
-            text = expand(written)
+            text = _expand(written)
         except ValueError as error:
             raise self._file.fault(place, str(error)) from None
         if text != written and _UNUSABLE_CHARACTER.search(text):
@@ -207,13 +187,17 @@ class _Converter:
         return text
 
     def _typed(self, node: yaml.Node, place: Place) -> Any:
+        """Reads a value inside a JSON setting, where numbers and booleans keep their types."""
         try:
             value = SafeConstructor().construct_document(node)
-            json.dumps(value, default=str)  # refuses a number of thousands of digits
-        except Exception:  # each of PyYAML's types fails in a way of its own, and quotes the value
+            json.dumps(value, default=str)  # This refuses a number of thousands of digits.
+        except Exception:  # PyYAML's errors differ by type, and they quote the value.
             cause = "this is not a valid number, date or tag; if it is text, put it in quotes"
             raise self._file.fault(place, cause) from None
-        if not isinstance(value, str) or (text := self._expanded(value, place)) == value:
+        if not isinstance(value, str):
+            return value
+        text = self._expanded(value, place)
+        if text == value:
             return value
         is_unquoted = isinstance(node, yaml.ScalarNode) and not node.style
         return json.loads(text) if is_unquoted and _NUMBER_OR_SWITCH.fullmatch(text) else text
@@ -230,12 +214,13 @@ class _Converter:
         return values
 
     def _entries(self, node: yaml.MappingNode) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-        """With merges resolved: a mapping's own entry wins, and then that of the earliest merge."""
+        """Resolves `<<` merges. A mapping's own entry wins, and then that of the earliest merge."""
         entries: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):  # which is how YAML reads `{{ name }}`
+            if not isinstance(key, yaml.ScalarNode):  # YAML reads `{{ name }}` as such a key.
                 raise _error_at(key, "expected a name before the colon; a variable is ${NAME}")
-            if (name := key.value.replace("-", "_")) in entries:
+            name = key.value.replace("-", "_")
+            if name in entries:
                 raise _error_at(key, f"{name if name == _MERGE else shown(name)} is given twice")
             entries[name] = key, value
         if _MERGE in entries:
@@ -243,7 +228,8 @@ class _Converter:
             for source in merged.value if isinstance(merged, yaml.SequenceNode) else [merged]:
                 if not isinstance(source, yaml.MappingNode):
                     raise _error_at(key, "<< takes a mapping, such as *defaults, or a list of them")
-                self._count_steps(1 + len(inherited := self._entries(source)))
+                inherited = self._entries(source)
+                self._count_steps(1 + len(inherited))
                 for name, entry in inherited.items():
                     entries.setdefault(name, entry)
         return entries
@@ -260,3 +246,24 @@ def _holds_keys(place: Place) -> bool:
 
 def _error_at(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
+
+def _expand(text: str) -> str:
+    """Replaces each `${NAME}`, or raises ValueError. `$${NAME}` gives the text `${NAME}`."""
+    return _REFERENCE.sub(_replacement, text)
+
+
+def _variables_in(text: str) -> set[str]:
+    return {found["name"] for found in _REFERENCE.finditer(text) if not found["escape"]}
+
+
+def _replacement(reference: re.Match[str]) -> str:
+    if reference["escape"]:
+        return reference[0][1:]
+    if value := os.environ.get(reference["name"], "").strip():
+        return value
+    # What is in the braces may be a key, or part of one, unless it looks like a usual name.
+    name = reference["name"] if re.fullmatch(r"[A-Z_]{1,40}", reference["name"]) else "in ${...}"
+    raise ValueError(
+        f"the variable {name} is empty or not set; to mean the text itself, write $${{"
+    )

@@ -20,7 +20,7 @@ _CAPITALS = r"[A-Z][A-Z0-9_]{2,99}"
 # TEAM_KEY, team_key or teamKey
 _USUAL_NAME = r"(?:[A-Z_][A-Z0-9_]*|[a-z]+(?:_[a-z0-9]+)+|[\w.-]*(?i:key|token))"
 
-# A flag or a variable is split into keys at spaces, so the first word of a form is enough.
+# A flag or a variable is split into keys at spaces, so these also match a placeholder's first word.
 _WHOLE_KEYS = (
     rf"\$+{_USUAL_NAME}",  # a shell
     rf"\$+\{{(?:{_ANY_NAME}(?:\}}|[:?=+|].*))?",  # ${name}, ${name:-default}, ${env:name}
@@ -52,5 +52,5 @@ Key = Annotated[SecretStr, AfterValidator(check_key)]
 
 
 def is_placeholder(key: str) -> bool:
-    key = key.strip("\"'`")  # an env file keeps the quotes that a shell would take off
+    key = key.strip("\"'`")  # An env file keeps the quotes that a shell would remove.
     return bool(_WHOLE.fullmatch(key) or _PART.search(key))

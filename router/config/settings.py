@@ -26,8 +26,10 @@ from .address import EngineAddress, RankCount
 from .errors import SettingsError
 from .key import Key
 
-# Part: Further names for models, which can move to another model without any client changing.
-_Name = Annotated[str, Field(min_length=1, max_length=512)]
+MIB = 2**20
+FLAGLESS = ("aliases", "clients", "config_ignores", "config_overrides")
+KEYS = ("api_key", "admin_key", "metrics_key", "engine_api_key")
+HIDDEN: JsonDict = {"hidden": True}  # marks a flag that `--help` leaves out
 
 
 def _check_no_chain(aliases: dict[str, str]) -> dict[str, str]:
@@ -37,15 +39,26 @@ def _check_no_chain(aliases: dict[str, str]) -> dict[str, str]:
     return aliases
 
 
-Aliases = Annotated[dict[_Name, _Name], AfterValidator(_check_no_chain)]
+def _check_names_differ(engines: list[EngineAddress]) -> list[EngineAddress]:
+    for name, count in Counter(engine.name for engine in engines).items():
+        if count > 1:
+            raise ValueError(f"{name} is given {count} times")
+    return engines
 
 
-# Part: A named client as people write it: its name, where its key is, and its limits.
 _Text = Annotated[str, Field(min_length=1)]
+_Name = Annotated[str, Field(min_length=1, max_length=512)]
+Aliases = Annotated[dict[_Name, _Name], AfterValidator(_check_no_chain)]
+Addresses = Annotated[list[EngineAddress], AfterValidator(_check_names_differ)]
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error", "critical"],
+    BeforeValidator(lambda level: str(level).lower()),
+    Field(description="The least severe lines to log: debug, info, warning, error or critical."),
+]
 
 
 class ClientSettings(BaseModel):
-    """One entry of `clients`. Making one reads no file and no variable."""
+    """A named client: its name, where its key is, and its limits. This does not read the key."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True
@@ -57,7 +70,7 @@ class ClientSettings(BaseModel):
     api_key_env: _Text | None = None
     priority: Annotated[Priority, BeforeValidator(lambda text: str(text).lower())] = Priority.NORMAL
     weight: float = Field(default=1, ge=1e-6, le=1e6)
-    models: frozenset[Annotated[_Text, Field(max_length=512)]] | None = None
+    models: frozenset[_Name] | None = None
     max_concurrent: int | None = Field(default=None, ge=1)
     tokens_per_minute: int | None = Field(default=None, ge=1, le=10**15)
     cache_group: str | None = None
@@ -87,27 +100,6 @@ class ClientSettings(BaseModel):
         if [self.api_key, self.api_key_file, self.api_key_env].count(None) != 2:
             raise ValueError("give exactly one of api_key, api_key_file and api_key_env")
         return self
-
-
-MIB = 2**20
-FLAGLESS = ("aliases", "clients", "config_ignores", "config_overrides")
-KEYS = ("api_key", "admin_key", "metrics_key", "engine_api_key")
-HIDDEN: JsonDict = {"hidden": True}  # marks a flag that `--help` leaves out
-
-
-def _check_names_differ(engines: list[EngineAddress]) -> list[EngineAddress]:
-    for name, count in Counter(engine.name for engine in engines).items():
-        if count > 1:
-            raise ValueError(f"{name} is given {count} times")
-    return engines
-
-
-Addresses = Annotated[list[EngineAddress], AfterValidator(_check_names_differ)]
-LogLevel = Annotated[
-    Literal["debug", "info", "warning", "error", "critical"],
-    BeforeValidator(lambda level: str(level).lower()),
-    Field(description="The least severe lines to log: debug, info, warning, error or critical."),
-]
 
 
 class RouterSettings(BaseModel):
@@ -178,7 +170,7 @@ class RouterSettings(BaseModel):
         default=60, ge=0, description="Seconds that requests get to finish after SIGTERM."
     )
     health_interval: float = Field(
-        default=2, gt=0, description="Seconds between health probes of an engine."
+        default=2, gt=0, description="Seconds between health checks of an engine."
     )
     timer_speed: float = Field(
         default=1,
@@ -188,7 +180,7 @@ class RouterSettings(BaseModel):
     )
     log_level: LogLevel = "info"
     health_path: Annotated[str, AfterValidator(check_extra_path)] = Field(
-        default="/health", description="The path on an engine that a health probe asks for."
+        default="/health", description="The path on an engine that a health check asks for."
     )
 
     access_log: Path | None = Field(
@@ -226,7 +218,7 @@ class RouterSettings(BaseModel):
 
     @property
     def overrides(self) -> dict[str, str]:
-        """Unless the caller says which settings beat the file's, all those that it gave do."""
+        """The settings that beat the config file's, each with its source. By default, all given."""
         if self.config_overrides is not None:
             return self.config_overrides
         given = self.model_fields_set.difference(FLAGLESS)
@@ -243,7 +235,6 @@ class RouterSettings(BaseModel):
         return self
 
 
-# Part: The TLS settings of the router's two sides.
 def engine_tls_context(settings: RouterSettings) -> ssl.SSLContext:
     context = ssl.create_default_context()
     if settings.engine_ca_file:

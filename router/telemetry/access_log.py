@@ -1,4 +1,4 @@
-"""One line of JSON for each request. It holds digests, never content."""
+"""Writes a line of JSON for each request. A line holds digests, and never the content."""
 
 import asyncio
 import io
@@ -19,9 +19,9 @@ from .log_writer import LogWriter, unbuffered
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-_WRITE_EVERY = 0.25
-_OPENS_WITHIN = 1
-_MOST_HELD = 64 * 2**20
+_WRITE_EVERY = 0.25  # seconds
+_OPEN_TIMEOUT = 1  # seconds
+_MOST_HELD = 64 * 2**20  # bytes of lines that wait to be written
 _LONGEST_TEXT = 200
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -38,7 +38,7 @@ class AccessLog(Observer):
 
     async def __aenter__(self) -> Self:
         opened = self._writer.start()
-        await asyncio.to_thread(futures.wait, [opened], _OPENS_WITHIN)
+        await asyncio.to_thread(futures.wait, [opened], _OPEN_TIMEOUT)
         if not opened.done():
             log.warning("The access log's lines must wait until %s opens", self._path)
         elif isinstance(error := opened.exception(), OSError):
@@ -57,11 +57,9 @@ class AccessLog(Observer):
 
 
 def _entry(request: Request) -> dict[str, Any]:
-    hints, age, first_byte = (
-        request.hints or RoutingHints(),
-        request.age,
-        request.first_byte_after,
-    )
+    hints = request.hints or RoutingHints()
+    age = request.age
+    first_byte = request.first_byte_after
     is_placed_by_text = hints.is_follow_up or not hints.media
     keys = {
         "uuid": hints.uuid,

@@ -3,32 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..dialects.metrics import Exposition, Scrape
+from ..dialects.metrics import Scrape
 from ..fleet.engine import Engine
 from ..fleet.fleet import Fleet
 from ..sliding_counter import SlidingCounter
 
-# Part: The shares that an engine's counters give.
 CACHES = ("mm", "prefix")
-
-
-def read_counters(exposition: bytes, rank: int | None = None) -> Scrape:
-    """Those of one data-parallel rank, or else the sum of all."""
-    return Exposition(exposition).reading(rank)
-
-
-def cached_share(counts: Counter[str]) -> float | None:
-    """The share of prompt tokens that were not computed, or None if there were none."""
-    return _share(counts["cached_tokens"], counts["prompt_tokens"])
-
-
-def hit_rate(counts: Counter[str], cache: str) -> float | None:
-    return _share(counts[f"{cache}_hits"], counts[f"{cache}_queries"])
-
-
-def _share(part: int, whole: int) -> float | None:
-    """A scrape can fall between the counting of the two, so over a window the part can be more."""
-    return min(1.0, part / whole) if whole else None
 
 
 @dataclass
@@ -36,7 +16,7 @@ class CacheStats:
     """One engine's counters since the router first read them, added up across its restarts."""
 
     latest: Scrape
-    total: Counter[str] = field(default_factory=Counter)  # it never falls
+    total: Counter[str] = field(default_factory=Counter)  # It never falls.
     recent: SlidingCounter = field(default_factory=SlidingCounter)
 
     @property
@@ -63,7 +43,8 @@ class FleetCacheStats:
     def record(self, engine: Engine, reading: Scrape) -> None:
         if reading.kind is None:
             return
-        if (stats := self.stats.get(engine)) is None:
+        stats = self.stats.get(engine)
+        if stats is None:
             # Start from zero. Prometheus would take the engine's whole past for a burst of hits.
             self.stats[engine] = CacheStats(reading)
             return
@@ -72,10 +53,25 @@ class FleetCacheStats:
             stats.recent.add(name, amount)
             self.fleet_total[name] += amount
             self.fleet_recent.add(name, amount)
-            if name.startswith("mm_"):  # again as `encoder_hits`, say, as a fleet may mix kinds
+            # A fleet may mix kinds of mm cache, so also count it by kind, as in `encoder_hits`.
+            if name.startswith("mm_"):
                 self.fleet_recent.add(name.replace("mm", str(reading.mm_cache)), amount)
         stats.latest = reading
 
     def _forget_departed(self, fleet: Fleet) -> None:
         for engine in self.stats.keys() - fleet.engines:
             del self.stats[engine]
+
+
+def cached_share(counts: Counter[str]) -> float | None:
+    """Returns the share of prompt tokens that were not computed, or None if there were none."""
+    return _share(counts["cached_tokens"], counts["prompt_tokens"])
+
+
+def hit_rate(counts: Counter[str], cache: str) -> float | None:
+    return _share(counts[f"{cache}_hits"], counts[f"{cache}_queries"])
+
+
+def _share(part: int, whole: int) -> float | None:
+    """Caps the share at 1, since a scrape can fall between the updates of the two counters."""
+    return min(1.0, part / whole) if whole else None

@@ -1,4 +1,4 @@
-"""Writes a log without ever making its author wait."""
+"""Writes a log from a thread, so that a blocked file or pipe never stalls the event loop."""
 
 import io
 import logging
@@ -14,14 +14,14 @@ log = logging.getLogger(__name__)
 
 LogName = Literal["access", "stderr", "stdout"]
 
-# Counted for the whole process, to which the standard streams belong.
+# These counts are global, since stdout and stderr belong to the process and not to one router.
 dropped_lines: dict[LogName, int] = dict.fromkeys(get_args(LogName), 0)
 
-_LAST_LINES_WITHIN = 2  # seconds
+_CLOSE_TIMEOUT = 2  # seconds
 
 
 class LogWriter:
-    """Owns a bounded queue of lines, and the thread that writes them. The rest are counted.
+    """Queues up to `most_held` bytes of lines for a thread to write. It drops and counts any more.
 
     Only that thread touches the file, since even opening one can block for good. It is a daemon,
     so it cannot keep the process from exiting, as an executor's thread would.
@@ -37,18 +37,22 @@ class LogWriter:
         unit: str = "lines",
     ) -> None:
         self._opened: Future[None] = Future()
-        self._name, self._unit = name, unit
+        self._name = name
+        self._unit = unit  # what the warning about lost lines calls them
         self._open_file = open_file
-        self._most_held, self._gather_for = most_held, gather_for
+        self._most_held = most_held
+        self._gather_for = gather_for  # seconds to wait for more lines before a write
         self._file: io.RawIOBase | None = None
         self._changed = threading.Condition()
         self._queue = bytearray()
-        self._lines_in_write = self._unreported = 0
-        self._is_closing = self._is_failing = False
+        self._lines_in_write = 0
+        self._unreported = 0  # lines dropped since the last warning
+        self._is_closing = False
+        self._is_failing = False
         self._thread = threading.Thread(target=self._run, name=f"{name} log", daemon=True)
 
     def start(self) -> Future[None]:
-        """Returns the outcome of its first try to open the file."""
+        """Starts the thread, and returns the outcome of its first try to open the file."""
         self._thread.start()
         return self._opened
 
@@ -66,7 +70,7 @@ class LogWriter:
         with self._changed:
             self._is_closing = True
             self._changed.notify()
-        self._thread.join(_LAST_LINES_WITHIN)
+        self._thread.join(_CLOSE_TIMEOUT)
         with self._changed:
             self._drop(self._lines_in_write + self._queue.count(b"\n"))
             self._queue.clear()
@@ -86,7 +90,8 @@ class LogWriter:
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._is_closing)
             self._changed.wait_for(lambda: self._is_closing, self._gather_for)
-            batch, self._queue = self._queue, bytearray()
+            batch = self._queue
+            self._queue = bytearray()
             self._lines_in_write = batch.count(b"\n")
             return batch
 
@@ -100,7 +105,7 @@ class LogWriter:
             self._is_failing = True
         else:
             self._is_failing = False
-            if len(self._queue) < self._most_held / 2:  # the report may need room there itself
+            if len(self._queue) < self._most_held / 2:  # The warning may go into this same queue.
                 self._report_gap()
         self._lines_in_write = 0
 
@@ -119,7 +124,8 @@ class LogWriter:
             self._close_file()
 
     def _close_file(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         if file:
             file.close()
 
@@ -130,13 +136,14 @@ class LogWriter:
 
     def _report_gap(self) -> None:
         with self._changed:
-            lost, self._unreported = self._unreported, 0
+            lost = self._unreported
+            self._unreported = 0
         if lost:
             log.warning("The %s log lacks %d %s", self._name, lost, self._unit)
 
 
 def unbuffered(stream: TextIO) -> io.RawIOBase:
-    """Python aborts at exit if a blocked thread holds the lock of a standard stream's buffer."""
+    """Bypasses a stream's buffer, as Python aborts at exit if a blocked thread holds its lock."""
     try:
         return io.FileIO(stream.fileno(), "w", closefd=False)
     except io.UnsupportedOperation:
@@ -155,11 +162,12 @@ class _Redirected(io.RawIOBase):
 
 
 def _write_whole_lines(file: io.RawIOBase, batch: bytearray) -> None:
-    """Takes what it writes out of `batch`. If the disk fills, it takes back the half line."""
+    """Removes from `batch` the lines that it writes. If the disk fills, it erases a half line."""
     written = 0
     try:
         while written < len(batch):
-            if (more := file.write(batch[written:])) is None:  # a full, non-blocking pipe
+            more = file.write(batch[written:])
+            if more is None:  # A non-blocking pipe is full, so wait until it has room.
                 select.select([], [file], [])
             written += more or 0
     finally:

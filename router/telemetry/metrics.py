@@ -176,16 +176,15 @@ class Metrics(Observer, Collector):
 
 
 def _process_metrics(workers: dict[str, int] | None) -> Iterable[Metric]:
-    """With workers, each process has its own series, since any one of them can fill its core."""
+    """With workers, gives each process its own series, since any one of them can fill its core."""
     if workers is None:
         return ProcessCollector(registry=None).collect()
     families: dict[str, Metric] = {}
     for process, pid in {"scheduler": os.getpid(), **workers}.items():
         for each in ProcessCollector(pid=partial(str, pid), registry=None).collect():
             [sample] = each.samples
-            family = families.setdefault(
-                each.name, Metric(each.name, each.documentation, each.type)
-            )
+            empty = Metric(each.name, each.documentation, each.type)
+            family = families.setdefault(each.name, empty)
             family.add_sample(sample.name, {"process": process}, sample.value)
     return families.values()
 

@@ -1,7 +1,7 @@
 """The counters and histograms that every request adds to, in Prometheus's text format.
 
-prometheus_client's own take locks for each value, and build several objects for each bucket at a
-scrape. With 200 engines that would hold up the scheduler for 0.2 s, ten times as long as this does.
+The ones in prometheus_client take a lock for each value, and build several objects for each bucket
+at a scrape. With 200 engines they would stall the scheduler for 0.2 s, ten times as long as these.
 """
 
 from bisect import bisect_left
@@ -42,7 +42,9 @@ class Counters:
 
     def __init__(self, name: str, meaning: str, *labels: str) -> None:
         self.series: defaultdict[tuple[str | int, ...], int] = defaultdict(int)
-        self._name, self._meaning, self._labels = f"limpet_{name}_total", meaning, labels
+        self._name = f"limpet_{name}_total"
+        self._meaning = meaning
+        self._labels = labels
 
     def lines(self) -> Iterator[str]:
         yield _heading(self._name, self._meaning, "counter")
@@ -56,14 +58,17 @@ class Histograms:
 
     def __init__(self, name: str, meaning: str, label: str | None = None) -> None:
         self.series: defaultdict[str, Histogram] = defaultdict(Histogram)
-        self._name, self._meaning, self._label = f"limpet_{name}_seconds", meaning, label
+        self._name = f"limpet_{name}_seconds"
+        self._meaning = meaning
+        self._label = label
 
     def lines(self) -> Iterator[str]:
         name = self._name
         yield _heading(name, self._meaning, "histogram")
         for value, histogram in self.series.items():
             label = self._label and _label(self._label, value)
-            alone, first = (f"{{{label}}}", f"{label},") if label else ("", "")
+            alone = f"{{{label}}}" if label else ""
+            first = f"{label}," if label else ""
             for bound, count in zip(_BOUNDS, accumulate(histogram.counts), strict=True):
                 yield f'{name}_bucket{{{first}le="{bound}"}} {count}.0\n'
             yield f"{name}_count{alone} {count}.0\n{name}_sum{alone} {histogram.sum}\n"

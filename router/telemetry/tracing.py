@@ -1,4 +1,4 @@
-"""One OpenTelemetry span for each request. It holds facts about the request, never its content."""
+"""Records an OpenTelemetry span for each request, with facts about it and never its content."""
 
 import time
 from http import HTTPMethod
@@ -32,8 +32,8 @@ class Tracing(Observer):
     def on_attempt(self, request: Request) -> None:
         span = self._span_of(request)
         span.add_event("limpet.attempt", _placement(request))
-        # The client's state belongs to the client's trace. If that was invalid, the span began a
-        # new one, and the W3C's rules say to drop the state. Otherwise it is put back below.
+        # If the client's `traceparent` was invalid, the span began a new trace, and the W3C's rules
+        # say to drop its `tracestate`. So remove that header: `inject` puts a valid one back.
         is_w3c = "tracestate" in propagate.get_global_textmap().fields
         request.added_headers = {"tracestate": ""} if is_w3c else {}
         propagate.inject(request.added_headers, set_span_in_context(span))
@@ -48,7 +48,7 @@ class Tracing(Observer):
             span.set_attributes(_request(request))
             span.set_attributes(_placement(request))
             span.set_attributes(_outcome(request))
-            if request.status >= 500:  # by the conventions, a 4xx is not the server's error
+            if request.status >= 500:  # To OpenTelemetry, a 4xx is not the server's error.
                 span.set_attribute("error.type", str(request.status))
                 span.set_status(StatusCode.ERROR)
         self._spans.pop(request).end()
@@ -64,7 +64,7 @@ class Tracing(Observer):
                 attributes={
                     "http.request.method": request.method if is_standard else "_OTHER",
                     "http.route": request.route,
-                    "url.path": request.route,  # a stored response's id would unlock its content
+                    "url.path": request.route,  # The real path may hold a stored response's id.
                     "url.scheme": request.scheme,
                 },
                 start_time=time.time_ns() - int(request.age * 1e9),
@@ -77,7 +77,9 @@ class _HeaderGetter(Getter[CIMultiDict[str]]):
 
     def get(self, carrier: CIMultiDict[str], key: str) -> list[str] | None:
         lines = carrier.getall(key, None)
-        return None if key == "traceparent" and lines and lines[1:] else lines  # two are invalid
+        if key == "traceparent" and lines and len(lines) > 1:
+            return None  # The W3C's rules make a repeated `traceparent` invalid.
+        return lines
 
     def keys(self, carrier: CIMultiDict[str]) -> list[str]:
         return list(carrier)
@@ -119,5 +121,5 @@ def _outcome(request: Request) -> _Attributes:
 
 
 def _bounded(text: str) -> str:
-    """A client's text, cut short and made valid UTF-8, since OTLP can carry nothing else."""
+    """Cuts a client's text short and makes it valid UTF-8, since OTLP can carry nothing else."""
     return text[:_LONGEST_TEXT].encode(errors="replace").decode()

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _OTLP_EXPORTERS = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http"}
-_FLUSH_WITHIN, _QUIET_FOR = 3.0, 60.0  # seconds
+_FLUSH_TIMEOUT = 3.0  # seconds
+_QUIET_FOR = 60.0  # seconds between two warnings from one part of the SDK
 
 
 @asynccontextmanager
@@ -27,11 +28,13 @@ async def tracing_from_environment() -> AsyncIterator[Observer | None]:
 
     A platform may set these variables for every process, so no fault in them stops the router.
     """
-    if not (exporters := _wanted_exporters()):
+    exporters = _wanted_exporters()
+    if not exporters:
         yield None
         return
     with _throttled_sdk_log():
-        if not (started := _start(exporters)):
+        started = _start(exporters)
+        if not started:
             yield None
             return
         tracing, provider = started
@@ -63,7 +66,7 @@ def _start(exporters: set[str]) -> "tuple[Observer, TracerProvider] | None":
         provider = _make_provider(exporters)
     except ImportError:
         log.warning("Tracing is off: the OTEL_* variables need `pip install 'limpet[otel]'`")
-    except Exception as error:  # the SDK and its plug-ins promise no type of error
+    except Exception as error:  # The SDK and its plug-ins may raise any type of error.
         log.warning("Tracing is off: the OTEL_* variables cannot be used: %s", error)
     else:
         log.info("Tracing is on, with exporter %s", ", ".join(sorted(exporters)))
@@ -86,7 +89,7 @@ def _make_provider(exporters: set[str]) -> "TracerProvider":
 
 
 def _exporter_class(name: str) -> Any:
-    """Finds an exporter as the SDK's own launcher does. It reads the other variables itself."""
+    """Finds an exporter as the SDK's own launcher does. The exporter reads its own variables."""
     if name == "otlp":
         protocol = _otlp_variable("PROTOCOL") or "grpc"
         if protocol not in _OTLP_EXPORTERS:
@@ -98,15 +101,15 @@ def _exporter_class(name: str) -> Any:
     for entry_point in entry_points(group="opentelemetry_traces_exporter", name=name):
         return entry_point.load()
     if name in _OTLP_EXPORTERS.values():
-        raise ImportError(name)  # another package brought in the SDK, but not the whole extra
+        raise ImportError(name)  # The SDK is installed, but not the rest of `limpet[otel]`.
     raise ValueError(f"no exporter called {name!r} is installed")
 
 
 async def _flush(provider: "TracerProvider") -> None:
-    """The SDK would wait 30 s for a collector that hangs. A daemon thread can be left behind."""
+    """Sends the last spans from a daemon thread, as the SDK waits 30 s for a hung collector."""
     flushing = Thread(target=provider.shutdown, daemon=True)
     flushing.start()
-    await asyncio.to_thread(flushing.join, _FLUSH_WITHIN)
+    await asyncio.to_thread(flushing.join, _FLUSH_TIMEOUT)
     if flushing.is_alive():
         log.warning("The last spans are lost: the collector did not take them in time")
 
@@ -119,19 +122,22 @@ class _SdkLog(logging.Handler):
         self._quiet_until: dict[str, float] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (now := time.monotonic()) < self._quiet_until.get(record.name, 0):
+        now = time.monotonic()
+        if now < self._quiet_until.get(record.name, 0):
             return
         self._quiet_until[record.name] = now + _QUIET_FOR
         if record.name.startswith(("opentelemetry.exporter", "opentelemetry.sdk")):
             log.warning("OpenTelemetry: %s", record.getMessage())
-        else:  # the other parts quote malformed headers: a client's text, or the collector's key
+        else:  # Other parts quote malformed headers, which may hold a client's text or a key.
             log.warning("OpenTelemetry: %s", str(record.msg).replace("%s", "..."))
 
 
 @contextmanager
 def _throttled_sdk_log() -> Iterator[None]:
-    sdk_log, handler = logging.getLogger("opentelemetry"), _SdkLog()
-    propagated, sdk_log.propagate = sdk_log.propagate, False
+    sdk_log = logging.getLogger("opentelemetry")
+    handler = _SdkLog()
+    propagated = sdk_log.propagate
+    sdk_log.propagate = False
     sdk_log.addHandler(handler)
     try:
         yield

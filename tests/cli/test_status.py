@@ -156,6 +156,22 @@ async def test_a_server_that_is_not_limpet(rig, reply, problem):
     assert len(other.received) == 1
 
 
+async def test_a_router_of_another_version(rig):
+    await rig.start(1)
+    document = await (await rig.client.get("/status.json")).json()
+
+    async def answer(request):
+        return web.json_response(document)
+
+    url = f"127.0.0.1:{(await rig.new_engine('other', answer=answer)).port}"
+    document["a_later_field"] = 1
+    document["engines"][0]["state"] = "a-later-state"
+    assert "a-later-state" in await output("status", url)
+    assert json.loads(await output("status", url, "--json")) == document
+    del document["history"]
+    assert "not a Limpet router of this version" in await complaint("status", url)
+
+
 async def test_certificates(tmp_path):
     authority, own, trusted = trustme.CA(), tmp_path / "own.pem", tmp_path / "authority.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(own)

@@ -350,3 +350,11 @@ async def test_200_engines_fit_a_phone_and_can_be_filtered(rig, page):
     assert await page.run("return document.documentElement.scrollWidth") <= 360
     await page.type("#filter", "V@199")
     await page.shows(".name", "v@199")
+
+
+async def test_the_page_is_served_only_where_its_relative_links_work(rig):
+    await rig.start(1)
+    assert (await rig.client.head("/status")).headers["Cache-Control"] == "no-cache"
+    assert (await rig.client.post("/status")).status == 404
+    for path in ("/status//", "/status//poll.js", "/status/poll.js/"):
+        assert (await rig.client.get(path, allow_redirects=False)).status == 404

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import aiohttp
 
 from limpet.router.admin.cache_reset import RESET_ROUTES
-from limpet.router.telemetry.cache_stats import read_counters
+from limpet.router.dialects.metrics import Exposition
 
 from ..contenders import BenchError, server_process
 from ..ports import reserved_port
@@ -63,7 +63,7 @@ class Engines:
         total = Counter[str]()
         for url in self.urls:
             async with self.session.get(f"{url}/metrics") as reply:
-                total += read_counters(await reply.read()).counts
+                total += Exposition(await reply.read()).reading().counts
         return total
 
     async def work_done(self) -> WorkDone:
