@@ -10,10 +10,10 @@ from urllib.parse import unquote
 from multidict import CIMultiDict
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from .admin.adapter_history import unmarked
 from .admin.api import Admin
 from .clients.client import Client
 from .clients.registry import ClientRegistry
+from .fleet.adapter_history import unmarked
 from .fleet.fleet import Fleet
 from .fleet.listing import Listings
 from .http.errors import Refusal

@@ -13,7 +13,7 @@ from yarl import URL
 
 from .admin.api import Admin
 from .admin.broadcast import Caller
-from .admin.calls import Control
+from .admin.calls import ModelCalls
 from .admin.changeover import Changeover
 from .admin.inventory import Inventory
 from .admin.reloading import Follower, Reloader
@@ -137,7 +137,8 @@ class Router:
         usage = UsageLedger(OTHER_MODEL)
         metrics = Metrics(scheduler, caches, health, usage, self._config_fault, self._worker_pids)
 
-        control = stack.enter_context(closing(Control(fleet, caller, inventory, lister.relist)))
+        calls = ModelCalls(caller, inventory, scheduler.policy, lister.relist)
+        stack.callback(calls.close)
 
         def publish() -> None:
             if self._front:
@@ -151,7 +152,7 @@ class Router:
         # Engines join only now, when all that observes the fleet is in place.
         membership = stack.enter_context(closing(Membership(fleet, settings)))
         self.changeover = Changeover(
-            scheduler, membership, clients, control, publish, settings.client_timeout
+            scheduler, membership, clients, inventory, publish, settings.client_timeout
         )
         if settings.config or settings.clients:
             self._reloader = Reloader(membership, settings, on_clients, self._follower)
@@ -181,7 +182,7 @@ class Router:
             membership=membership,
             inventory=inventory,
         )
-        admin = Admin(scheduler, membership, pool, clients, control, self.changeover)
+        admin = Admin(scheduler, membership, pool, clients, calls, self.changeover)
         return OwnRoutes(scheduler, clients, pool, admin, status, metrics, lambda: self.ready)
 
     async def _listen(self) -> list[socket.socket]:

@@ -24,14 +24,11 @@ from ..scheduler.scheduler import Scheduler
 from ..upstream.call import fetch
 from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import ConnectionPool, Endpoint
-from .broadcast import FleetCall
-from .cache_reset import reset_caches
-from .calls import Control
+from .broadcast import Answer, FleetCall
+from .calls import ModelCalls
 from .changeover import Changeover
 
 log = logging.getLogger(__name__)
-
-Answer = tuple[dict[str, Any], int]  # a document, and its status
 
 _LOOK_EVERY = 0.02
 _DIRECT = re.compile(r"/admin/engines/([^/]+)/direct(/.+)")
@@ -46,18 +43,19 @@ class Admin:
         membership: Membership,
         pool: ConnectionPool,
         clients: ClientRegistry,
-        control: Control,
+        calls: ModelCalls,
         changeover: Changeover,
     ) -> None:
         self._fleet, self._queue = scheduler.fleet, scheduler.queue
-        self._catalog, self._policy = scheduler.catalog, scheduler.policy
+        self._catalog = scheduler.catalog
         self._membership, self._pool, self._clients = membership, pool, clients
-        self._control = control
+        self._calls = calls
+        self._inventory = calls.inventory
         self._changeover = changeover
 
     async def answer(self, question: AdminRequest) -> Answer | AdminReply:
         if fleet_call := self._as_fleet_call(question):
-            return await self._control.answer(fleet_call)
+            return await self._calls.answer(fleet_call)
         if direct := _DIRECT.fullmatch(question.path):
             engine, is_paused = self._named(unquote(direct[1]))[0], self._queue.is_paused
             return await ask_directly(self._pool, engine, direct[2], question, is_paused=is_paused)
@@ -106,7 +104,7 @@ class Admin:
             case "GET", "adapters":
                 return self._list_adapters()
             case "POST", "reset-caches":
-                return await self._reset_caches()
+                return await self._calls.reset_caches()
             case "POST", "pause" if model is not None:
                 return await self._pause_model(model)
             case "POST", "resume" if model is not None:
@@ -156,7 +154,7 @@ class Admin:
     async def _set_drained(self, name: str, is_drained: bool) -> None:
         engines = self._named(name)
         if not is_drained and any(engine.is_drained for engine in engines):
-            await self._control.inventory.refresh(self._server_of(name))
+            await self._inventory.refresh(self._server_of(name))
         with self._fleet.one_change():
             for engine in engines:
                 self._fleet.set_drained(engine, is_drained)
@@ -164,7 +162,7 @@ class Admin:
     async def _vouch_for(self, name: str) -> None:
         server = self._server_of(name)
         log.info("The admin API vouches for the weights of %s", server.location.name)
-        await self._control.weights.vouch_for(server)
+        await self._inventory.weights.vouch_for(self._inventory.servers[server])
 
     def _server_of(self, name: str) -> Engine:
         return self._fleet.ranks_of(self._named(name)[0])[0]
@@ -192,17 +190,6 @@ class Admin:
         log.info("The admin API resumes %r", model)
         self._fleet.set_paused(model, False)
         return {"paused": False, "model": model}, 200
-
-    async def _reset_caches(self) -> Answer:
-        servers = [ranks[0] for ranks in self._fleet.servers.values()]
-        reports = await asyncio.gather(*(reset_caches(self._pool, each) for each in servers))
-        for server, report in zip(servers, reports, strict=True):
-            if report["success"]:
-                for engine in self._fleet.servers.get(server.location.name, ()):
-                    self._policy.forget(engine.name)
-        is_done = all(report["success"] for report in reports)
-        document = {"success": is_done, "engines": reports}
-        return document, 200 if is_done else 502
 
 
 async def _pause(queue: RequestQueue) -> Answer:

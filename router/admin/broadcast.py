@@ -7,24 +7,27 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl
 
-from ..fleet.engine import Engine, State
+from ..dialects.metrics import Exposition
+from ..fleet.served_model import Server
 from ..upstream.call import fetch
 from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import ConnectionPool
 
-ABSENT = (State.STARTING, State.DOWN, State.LISTING)
-READING_TIMEOUT = 10  # This is for a question that changes nothing, in seconds.
-_LONGEST_QUOTE = 500
-_NO_SUCH_ROUTE = (
+Answer = tuple[dict[str, Any], int]  # This is a JSON document and its status.
+
+NO_SUCH_ROUTE = (
     "it has no such route. vLLM has those for adapters with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, "
-    "and the others with VLLM_SERVER_DEV_MODE=1"
+    "and the others in its development mode, with VLLM_SERVER_DEV_MODE=1"
 )
+_READING_TIMEOUT = 10  # This is for a question that changes nothing, in seconds.
+_LONGEST_QUOTE = 500
 
 
 @dataclass(frozen=True)
 class FleetCall:
-    """With no `model`, it is for the only one, or for the one that has the adapter."""
+    """A call to pass on. With no `model`, it is for the only one, or the one with the adapter."""
 
     method: str
     route: str
@@ -34,24 +37,36 @@ class FleetCall:
 
     @cached_property
     def fields(self) -> dict[str, Any]:
-        """Its body. One that is not a JSON object has none, and is left for engines to judge."""
+        """The fields of its body. A body that is no JSON object has none, and engines judge it."""
         with suppress(ValueError, TypeError, RecursionError):
             return {**json.loads(self.body)}
         return {}
 
+    @cached_property
+    def parameters(self) -> dict[str, str]:
+        return dict(parse_qsl(self.query))
+
+    def text(self, name: str) -> str | None:
+        """Returns that field of its body, if the field holds text."""
+        value = self.fields.get(name)
+        return value if isinstance(value, str) else None
+
 
 class Result(NamedTuple):
-    """What one server said. A server of several ranks is known by its first."""
+    """What one server said to a call."""
 
-    server: Engine
+    server: Server
     status: int | None = None
-    body: Any = None  # JSON, or else text
+    body: Any = None  # This is parsed JSON, or else text.
     error: str | None = None
     is_unreachable: bool = False  # It could not be reached, so nothing was sent.
 
     @property
     def lacks_route(self) -> bool:
-        return self.error == _NO_SUCH_ROUTE
+        return self.error == NO_SUCH_ROUTE
+
+    def field(self, name: str) -> Any:
+        return self.body.get(name) if isinstance(self.body, dict) else None
 
 
 @dataclass(frozen=True)
@@ -61,10 +76,40 @@ class Caller:
     pool: ConnectionPool
     timeout: float
 
-    async def call(self, server: Engine, method: str, target: str, body: bytes = b"") -> Result:
+    async def pass_on(self, call: FleetCall, servers: Iterable[Server]) -> list[Result]:
+        """Calls all servers at once, since those of a weight transfer wait for each other."""
+        return await asyncio.gather(*(self.send(call, server) for server in servers))
+
+    async def send(self, call: FleetCall, server: Server) -> Result:
+        """Skips a server that is away, since a frozen process would hold up the whole reply."""
+        engine = server.engine
+        if server.is_away:
+            error = f"it is {engine.state}" + (f": {engine.trouble}" if engine.trouble else "")
+            return Result(server, error=error, is_unreachable=True)
+        target = f"{call.route}?{call.query}" if call.query else call.route
+        return await self._fetch(server, call.method, target, call.body, self.timeout)
+
+    async def post(self, server: Server, route: str, fields: dict[str, Any]) -> Result:
+        return await self._fetch(server, "POST", route, json.dumps(fields).encode(), self.timeout)
+
+    async def read(self, server: Server, route: str) -> Result:
+        return await self._fetch(server, "GET", route, b"", _READING_TIMEOUT)
+
+    async def check_for_restart(self, server: Server, *, was_away: bool = False) -> None:
+        """Reads its start time. If it was away, it has restarted unless that time is unchanged."""
+        result = await self.read(server, "/metrics")
+        text = "" if result.error else str(result.body)
+        start_time = Exposition(text.encode()).reading().started
+        if was_away and not (start_time and server.start_time):
+            server.on_restart()
+        server.on_start_time(start_time)
+
+    async def _fetch(
+        self, server: Server, method: str, target: str, body: bytes, timeout: float
+    ) -> Result:
         try:
             status, reply = await fetch(
-                self.pool, server, target, self.timeout, method=method, body=body
+                self.pool, server.engine, target, timeout, method=method, body=body
             )
         except Unreachable as error:
             return Result(server, error=str(error), is_unreachable=True)
@@ -75,42 +120,28 @@ class Caller:
             content = json.loads(content)
         return Result(server, status, content, _fault(status, content))
 
-    async def broadcast(
-        self, servers: Iterable[Engine], method: str, target: str, body: bytes = b""
-    ) -> list[Result]:
-        """All at once, since the engines of a weight transfer wait for each other."""
 
-        async def call(server: Engine) -> Result:
-            if server.state in ABSENT:  # a frozen one would hold up the reply
-                return Result(server, error=f"it is {server.state}", is_unreachable=True)
-            return await self.call(server, method, target, body)
-
-        return await asyncio.gather(*map(call, servers))
-
-    async def pass_on(self, call: FleetCall, servers: Iterable[Engine]) -> list[Result]:
-        target = call.route + (call.query and f"?{call.query}")
-        return await self.broadcast(servers, call.method, target, call.body)
-
-
-def report(results: Sequence[Result]) -> tuple[dict[str, Any], int]:
-    """Each server's result, beside the fields that a script reads in one server's reply."""
+def report(results: Sequence[Result]) -> Answer:
+    """Gives each server's result, beside the fields that a script reads in one server's reply."""
     failed = [each for each in results if each.error]
     document = _merge([each.body for each in results if not each.error])
     document["success"] = not failed and document.get("success", True)
     document["engines"] = [
-        {"name": server.location.name, "status": status, "body": body, "error": error}
+        {"name": server.name, "status": status, "body": body, "error": error}
         for server, status, body, error, _ in results
     ]
     if not failed:
         return document, 200
-    first, statuses = failed[0], {each.status for each in results}
+    first = failed[0]
+    statuses = {each.status for each in results}
     count = f"{len(failed)} of {len(results)} engines failed"
-    message = f"{count}. {first.server.location.name}: {first.error}"
+    message = f"{count}. {first.server.name}: {first.error}"
     status = first.status if len(statuses) == 1 and first.status and first.status >= 400 else 502
     return document | {"error": {"message": message, "code": "engines_failed"}}, status
 
 
 def _merge(bodies: Sequence[Any]) -> dict[str, Any]:
+    """Joins the replies' fields. A field on which they disagree is summed, or else left out."""
     if not (bodies and all(isinstance(body, dict) for body in bodies)):
         return {}
     merged: dict[str, Any] = {}
@@ -134,5 +165,5 @@ def _fault(status: int, content: Any) -> str | None:
     with suppress(TypeError, KeyError):
         return str(content["error"]["message"])[:_LONGEST_QUOTE]
     if status in (404, 405):
-        return _NO_SUCH_ROUTE
+        return NO_SUCH_ROUTE
     return f"it answered {status}: {str(content)[:_LONGEST_QUOTE]}"

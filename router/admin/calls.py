@@ -1,114 +1,144 @@
-"""Takes a call that was written for one vLLM server, and makes it on all of a model's."""
+"""Takes a call that was written for one vLLM server, and makes it on all servers of a model."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
-from ..fleet.engine import Engine
-from ..fleet.fleet import Fleet
-from ..fleet.listing import Model
+from ..fleet.served_model import ServedModel, Server
 from ..http.errors import Refusal
 from ..http.routes import LOAD_ADAPTER, UNLOAD_ADAPTER
-from . import pauses
-from .broadcast import Caller, FleetCall, Result, report
+from ..placement.policy import Policy
+from .broadcast import NO_SUCH_ROUTE, Answer, Caller, FleetCall, Result, report
 from .inventory import Inventory
-from .updates import is_update
+from .pauses import Pauses
+from .weights import is_update
 
 log = logging.getLogger(__name__)
 
+# The prefix cache goes last, or stale entries of the other two could fill it again.
+RESET_ROUTES = ("/reset_mm_cache", "/reset_encoder_cache", "/reset_prefix_cache")
+_RESET_TIMEOUT = 60  # This is in seconds.
 _NEEDED_FIELDS = {LOAD_ADAPTER: ("lora_name", "lora_path"), UNLOAD_ADAPTER: ("lora_name",)}
+_FALSE = ("false", "f", "no", "n", "off", "0")  # vLLM reads each of these in a query as false.
 
 
-class Control:
-    """Chooses the servers for each call, and hands it to the part that follows its effect."""
+class ModelCalls:
+    """Chooses the servers for each call, and hands it to the part that records its effect."""
 
     def __init__(
         self,
-        fleet: Fleet,
         caller: Caller,
         inventory: Inventory,
+        policy: Policy,
         relist: Callable[[], Awaitable[None]],
     ) -> None:
         self.inventory = inventory
-        self.weights = inventory.weights
-        self._fleet = fleet
         self._caller = caller
+        self._pauses = Pauses(inventory.fleet, caller)
+        self._policy = policy
         self._relist = relist
-        self._calls: set[asyncio.Task[list[Result]]] = set()
+        self._tasks: set[asyncio.Task[list[Result]]] = set()
 
     def close(self) -> None:
-        for task in self._calls:
+        for task in self._tasks:
             task.cancel()
 
-    async def answer(self, call: FleetCall) -> tuple[dict[str, Any], int]:
+    async def answer(self, call: FleetCall) -> Answer:
         for name in _NEEDED_FIELDS.get(call.route, ()):
-            if not (call.fields.get(name) and isinstance(call.fields[name], str)):
+            if not call.text(name):
                 message = f"The body must be JSON, with text in `{name}`."
                 raise Refusal(400, "invalid_adapter", message)
-        model, servers = self._servers_for(call.model, str(call.fields.get("lora_name", "")))
+        model = self._model_for(call)
+        servers = model.listed_servers
         if call.method == "POST":
             log.info("The admin API sends %s to %d engines", call.route, len(servers))
-        # It goes on if its caller leaves, or nobody would know which engines have changed.
-        self._calls.add(task := asyncio.create_task(self._make(call, model, servers)))
-        task.add_done_callback(self._calls.discard)
+
+        async def make() -> list[Result]:
+            results = await self._dispatch(call, model, servers)
+            for result in results:
+                self._forget_emptied_cache(call, result)
+            return results
+
+        # The call goes on if its caller leaves, or nobody would know which engines have changed.
+        task = asyncio.create_task(make())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
         return report(await asyncio.shield(task))
 
-    async def _make(self, call: FleetCall, model: Model, servers: list[Engine]) -> list[Result]:
+    async def reset_caches(self) -> Answer:
+        """Makes all three of vLLM's cache calls, on every server of every model."""
+        caller = replace(self._caller, timeout=_RESET_TIMEOUT)
+
+        async def reset(server: Server) -> dict[str, Any]:
+            routes = {}
+            for route in RESET_ROUTES:
+                call = FleetCall("POST", route)
+                result = await caller.send(call, server)
+                self._forget_emptied_cache(call, result)
+                routes[route] = {"status": result.status, "error": _why_not_emptied(result)}
+            is_done = not any(each["error"] for each in routes.values())
+            return {"name": server.name, "success": is_done, "routes": routes}
+
+        reports = await asyncio.gather(*map(reset, self.inventory.servers.values()))
+        is_done = all(each["success"] for each in reports)
+        return {"success": is_done, "engines": reports}, 200 if is_done else 502
+
+    async def _dispatch(
+        self, call: FleetCall, model: ServedModel, servers: list[Server]
+    ) -> list[Result]:
         if call.route in (LOAD_ADAPTER, UNLOAD_ADAPTER):
             results = await self.inventory.adapters.change(call, model, servers)
             await self._relist()
             return results
-        if call.route in pauses.ROUTES:
-            return await self.inventory.pauses.make(call, servers)
         if is_update(call):
-            return await self.inventory.updates.make(call, model, servers)
-        if call.route == "/init_weight_transfer_engine" and len(servers) > 1:
-            return await self._join_in_order(call, servers)
-        return await self._caller.pass_on(call, servers)
+            return await self.inventory.weights.update(call, model, servers)
+        handlers = {
+            "/pause": self._pauses.pause,
+            "/resume": self._pauses.resume,
+            "/sleep": self._pauses.sleep,
+            "/wake_up": self._pauses.wake_up,
+            "/init_weight_transfer_engine": self.inventory.weights.join_transfer,
+        }
+        return await handlers.get(call.route, self._caller.pass_on)(call, servers)
 
-    async def _join_in_order(self, call: FleetCall, servers: list[Engine]) -> list[Result]:
-        """Each server numbers its GPUs from `rank_offset`, so each needs an offset of its own."""
-        fields = call.fields
-        info = fields.get("init_info")
-        if not (isinstance(info, dict) and type(offset := info.get("rank_offset")) is int):
-            return await self._caller.pass_on(call, servers)
-        sizes = await self._caller.broadcast(servers, "GET", "/get_world_size")
-        if any(each.error for each in sizes):
-            return sizes
-        bodies = []
-        for size in sizes:
-            bodies.append(json.dumps(fields | {"init_info": info | {"rank_offset": offset}}))
-            offset += size.body["world_size"]
-        calls = (
-            self._caller.call(server, "POST", call.route, body.encode())
-            for server, body in zip(servers, bodies, strict=True)
-        )
-        return await asyncio.gather(*calls)
+    def _forget_emptied_cache(self, call: FleetCall, result: Result) -> None:
+        """Placement must not keep a request waiting for a cache that no longer holds its prompt."""
+        if _empties_prefix_cache(call) and not _why_not_emptied(result):
+            for engine in result.server.ranks:
+                self._policy.forget(engine.name)
 
-    def _servers_for(self, model: str | None, adapter: str) -> tuple[Model, list[Engine]]:
-        groups: dict[Model, list[Engine]] = {}
-        for server, *_ in self._fleet.servers.values():
-            if server.listing:
-                groups.setdefault(server.listing.bases, []).append(server)
-        if not groups:
+    def _model_for(self, call: FleetCall) -> ServedModel:
+        models = [model for model in self.inventory.models.values() if model.listed_servers]
+        if not models:
             raise Refusal(503, "not_ready", "No engine has started.", {"Retry-After": "2"})
-
-        def listing(name: str) -> list[Model]:
-            return [
-                key
-                for key, servers in groups.items()
-                if any(each.listing and name in each.listing.models for each in servers)
-            ]
-
-        chosen = listing(model) if model else listing(adapter) or list(groups)
-        if not chosen:
-            raise Refusal(404, "model_not_found", f"No engine serves {str(model)[:200]!r}.")
+        name = call.model or call.text("lora_name") or ""
+        chosen = [model for model in models if model.is_called(name)]
+        if call.model and not chosen:
+            raise Refusal(404, "model_not_found", f"No engine serves {call.model[:200]!r}.")
+        chosen = chosen or models
         if len(chosen) > 1:
             message = (
                 "The call could be for several models. "
                 "Name one in the path, as in /admin/models/MODEL/v1/load_lora_adapter."
             )
             raise Refusal(400, "ambiguous_model", message)
-        return chosen[0], groups[chosen[0]]
+        return chosen[0]
+
+
+def _empties_prefix_cache(call: FleetCall) -> bool:
+    """A weight update is not among these calls, since vLLM keeps its cache through one."""
+    if call.route == "/sleep":
+        return call.parameters.get("level") != "0"
+    if call.route == "/pause":
+        return call.parameters.get("clear_cache", "true").lower() not in _FALSE
+    return call.route in ("/reset_prefix_cache", "/release_kv_cache_memory")
+
+
+def _why_not_emptied(result: Result) -> str | None:
+    if result.status == 404:
+        return NO_SUCH_ROUTE
+    if not result.error and result.field("success") is False:
+        return "it declined, as it does while requests run; drain it and try again"
+    return result.error

@@ -12,7 +12,7 @@ from ..fleet.engine import Engine
 from ..fleet.membership import Membership
 from ..scheduler.record import Request
 from ..scheduler.scheduler import Scheduler
-from .calls import Control
+from .inventory import Inventory
 
 _LOOK_EVERY = 0.05
 
@@ -36,7 +36,7 @@ class Changeover:
     scheduler: Scheduler
     membership: Membership
     clients: ClientRegistry
-    control: Control
+    inventory: Inventory
     publish: Callable[[], None]  # tells the data path of a change in `clients`
     client_timeout: float
     progress: RolloutProgress | None = None
@@ -74,13 +74,18 @@ class Changeover:
 
     async def read_weights(self, server: Engine) -> None:
         """Asks it now, since a trainer may have updated it directly since the last reading."""
-        await self.control.inventory.refresh(server)
+        await self.inventory.refresh(server)
 
     def holds_update(self, models: Collection[str]) -> bool:
-        return self.control.weights.holds_update(models)
+        """Whether any of these models has trained weights, even if every server has lost them."""
+        served = self.inventory.models.values()
+        return any(each.is_updated and not each.names.isdisjoint(models) for each in served)
 
     def forget_weight_updates(self) -> None:
-        self.control.weights.forget()
+        """Accepts the loss of trained weights. An update stops counting once no server holds it."""
+        for model in self.inventory.models.values():
+            model.may_lose_update = True
+            model.judge()
 
     async def retire(self, models: Collection[str]) -> None:
         """Refuses further requests for these, and returns when the earlier ones are answered."""

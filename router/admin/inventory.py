@@ -1,6 +1,6 @@
 """Asks each vLLM server what it holds, before it is admitted and for as long as it serves.
 
-Every router does this, with an admin key or without. So a spare keeps traffic from the same
+Every router does this, with an admin key or without. So a spare router keeps traffic from the same
 servers as the router that a trainer uses.
 """
 
@@ -9,25 +9,21 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from ..dialects.metrics import Scrape
 from ..fleet.engine import Engine, State
 from ..fleet.fleet import Fleet
-from ..fleet.listing import Listing, Model
+from ..fleet.listing import Listing, ModelNames
+from ..fleet.served_model import AWAY, HeldAdapters, HeldWeights, ServedModel, Server
 from ..fleet.supervisor import Supervisor, supervise
 from .adapters import Adapters
-from .broadcast import ABSENT, READING_TIMEOUT, Caller
-from .pauses import Pauses
-from .restarts import Restarts
-from .updates import Updates
-from .weights import Weights
+from .broadcast import Caller
+from .weights import Weights, correction
 
 _READ_EVERY = 2  # This is in the fleet's time units.
-_WAIT_FOR_PEERS = 2  # This is in seconds.
-_LOOK_EVERY = 0.01
+_PEERS_TIMEOUT = 2  # This is in seconds, and so is the next.
+_POLL_INTERVAL = 0.01
 _NO_ROUTE = (401, 403, 404, 405, 501)
 
 
@@ -35,35 +31,22 @@ class _NoReading(Exception):
     """The server failed to answer, which says nothing of what it holds."""
 
 
-@dataclass
-class _Server:
-    """How one server is read."""
-
-    model: Model
-    # Only vLLM has these routes, and only in its development mode. A server that lacks one is
-    # not asked again until it has been away.
-    routes: set[str]
-    has_sleep_gauge: bool = False
-
-
 class Inventory:
-    """Owns the readings, and the parts that act on them."""
+    """Keeps a `Server` for each server of the fleet, under its first rank, and reads it often."""
 
     def __init__(
         self, fleet: Fleet, caller: Caller, may_change_engines: Callable[[], bool]
     ) -> None:
-        self.restarts = Restarts(caller)
-        self.weights = Weights(fleet, caller, self.restarts)
-        self.updates = Updates(caller, self.weights, self.restarts)
-        self.adapters = Adapters(fleet, caller, self.restarts, may_change_engines)
-        self.pauses = Pauses(fleet, caller, self.restarts)
-        self._fleet = fleet
-        self._reader = replace(caller, timeout=READING_TIMEOUT)
-        self._servers = WeakKeyDictionary[Engine, _Server]()
-        self._rounds: dict[Model, asyncio.Task[None]] = {}
+        self.fleet = fleet
+        self.servers: dict[Engine, Server] = {}
+        self.models: dict[ModelNames, ServedModel] = {}
+        self.weights = Weights(caller)
+        self.adapters = Adapters(fleet, caller, may_change_engines)
+        self._caller = caller
+        self._rounds: dict[ServedModel, asyncio.Task[None]] = {}
         self._first_round: asyncio.Task[None] | None = None
         self._watchers = Supervisor(self._watch)
-        fleet.observers.append(self._follow)
+        fleet.observers.append(self._follow_fleet)
 
     def close(self) -> None:
         self._watchers.close()
@@ -72,149 +55,175 @@ class Inventory:
 
     def faults(self) -> Iterator[str]:
         """Yields a sentence for each way in which servers differ with none known to be newer."""
-        yield from self.weights.faults()
-        yield from self.adapters.faults()
+        for model in self.models.values():
+            yield from filter(None, (model.weights_fault(), model.adapters_fault()))
 
     def on_reading(self, engine: Engine, reading: Scrape) -> None:
-        """Takes in a scrape, which shows a restart that was over between two probes."""
-        if known := self._servers.get(engine):
-            known.has_sleep_gauge = reading.is_asleep is not None
-            self.restarts.on_start_time(engine, reading.started)
+        """Takes in a scrape, which shows a restart that was over between two health checks."""
+        if server := self.servers.get(engine):
+            server.has_sleep_gauge = reading.is_asleep is not None
+            server.on_start_time(reading.started)
 
-    async def prepare(self, server: Engine, listing: Listing) -> bool:
-        """Hears each list before it counts. Returns whether the server must be listed again."""
-        known = self._servers.get(server)
-        is_away = any(rank.state in ABSENT for rank in self._fleet.ranks_of(server))
-        if is_away or not known or known.model != listing.bases:
-            await self._admit(server, listing)
+    async def prepare(self, engine: Engine, listing: Listing) -> bool:
+        """Judges a server before its list counts. Returns whether it must be listed again."""
+        server = self.servers[engine]
+        was_away = any(rank.state in AWAY for rank in server.ranks)
+        if was_away or not server.has_been_read or server.model.names != listing.bases:
+            await self._admit(server, listing, was_away=True)
         return await self.adapters.check(server, listing)
 
-    async def refresh(self, server: Engine) -> None:
-        """Reads it now, since the operator may have restarted it a moment ago."""
-        if server.state not in ABSENT and server.listing:
-            await self._admit(server, server.listing, was_away=False)
-            await self.adapters.check(server, server.listing)
+    async def refresh(self, engine: Engine) -> None:
+        """Reads a server now, since somebody may have restarted or updated it a moment ago."""
+        server = self.servers.get(engine)
+        if server and not server.is_away and (listing := engine.listing):
+            await self._admit(server, listing, was_away=False)
+            await self.adapters.check(server, engine.listing or listing)
 
-    async def _admit(self, server: Engine, listing: Listing, *, was_away: bool = True) -> None:
-        model = listing.bases
-        is_updated = self.weights.is_updated(model)
+    def _follow_fleet(self) -> None:
+        """Gives each model its servers, in the fleet's order, and watches those that were read."""
+        before = self.servers
+        self.servers = {
+            ranks[0]: before.get(ranks[0]) or Server(self.fleet, ranks)
+            for ranks in self.fleet.servers.values()
+        }
+        for server in before.values():
+            server.model.servers = []
+        for server in self.servers.values():
+            server.model.servers.append(server)
+        self._watchers.run_for(server for server in self.servers.values() if server.has_been_read)
+
+    def _assign_model(self, server: Server, names: ModelNames) -> None:
+        if names not in self.models:
+            self.models[names] = ServedModel(self.fleet, names)
+        if server.model is not self.models[names]:
+            server.model.servers.remove(server)
+            server.model = self.models[names]
+            server.weights = HeldWeights()
+            server.adapters = HeldAdapters()
+            self._follow_fleet()
+
+    async def _admit(self, server: Server, listing: Listing, *, was_away: bool) -> None:
+        """Finds out all that a server holds, and judges it, before it is given any request."""
+        is_first = not server.has_been_read
+        self._assign_model(server, listing.bases)
         may_be_vllm = listing.kind == "vllm" or listing.needs_clients_key
-        routes = {"/weight_info", "/is_paused"} if may_be_vllm else set()
-        is_first = server not in self._servers
-        self.weights.on_return(server, model)
+        server.routes = {"/weight_info", "/is_paused"} if may_be_vllm else set()
+        server.has_sleep_gauge = False
         self.adapters.on_return(server, listing)
-        self.pauses.on_return(server, model)
-        known = _Server(model, routes)
-        has_adapters = listing.paths or self.adapters.has_history(model)
-        is_changing = self.updates.is_open(model) or server.is_asleep or server.is_frozen
-        if is_updated or has_adapters or is_changing:
-            await self.restarts.check(server, was_away=was_away and not is_first)
+        server.pause.waits_for_peers = True
+        server.update_frozen()
+
+        model = server.model
+        has_adapters = listing.paths or model.adapters.revision
+        is_resting = server.engine.is_asleep or server.engine.is_frozen
+        if model.is_updated or model.open_update or has_adapters or is_resting:
+            await self._caller.check_for_restart(server, was_away=was_away and not is_first)
         elif was_away:
-            self.restarts.assume(server)  # Nothing depends on it, so it is not worth a question.
-        await asyncio.gather(self._read_version(server, known), self._read_pause(server, known))
-        self._servers[server] = known
-        if is_first and (known.routes or listing.paths):
-            await self._wait_for_first_readings()
-        await self._settle(server)
-        self._follow()
+            server.on_restart()  # A restart would lose nothing, so it is not worth a question.
+        await asyncio.gather(self._read_version(server), self._read_pause(server))
+        server.has_been_read = True
+        if is_first and (server.routes or listing.paths):
+            # Servers that appear together are judged together, since any one may be the newest.
+            if not self._first_round or self._first_round.done():
+                self._first_round = supervise("first readings", self._wait_for_first_readings)
+            await asyncio.shield(self._first_round)
+        await self._judge(server)
+        self._follow_fleet()
 
     async def _wait_for_first_readings(self) -> None:
-        """Servers that appear together are judged together, since any one may be the newest."""
+        def is_awaited(server: Server) -> bool:
+            state = server.engine.state
+            is_unchecked = state is State.STARTING and not server.engine.trouble
+            return not server.has_been_read and (is_unchecked or state is State.LISTING)
 
-        def is_awaited(server: Engine) -> bool:
-            is_first_probe = server.state is State.STARTING and not server.trouble
-            return server not in self._servers and (is_first_probe or server.state is State.LISTING)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PEERS_TIMEOUT):
+                while any(map(is_awaited, self.servers.values())):  # noqa: ASYNC110
+                    await asyncio.sleep(_POLL_INTERVAL)
 
-        async def wait() -> None:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_WAIT_FOR_PEERS):
-                    while any(is_awaited(ranks[0]) for ranks in self._fleet.servers.values()):  # noqa: ASYNC110
-                        await asyncio.sleep(_LOOK_EVERY)
-
-        if not self._first_round or self._first_round.done():
-            self._first_round = supervise("first readings", wait)
-        await asyncio.shield(self._first_round)
-
-    def _follow(self) -> None:
-        servers = (ranks[0] for ranks in self._fleet.servers.values())
-        self._watchers.run_for(server for server in servers if server in self._servers)
-
-    async def _watch(self, server: Engine) -> None:
+    async def _watch(self, server: Server) -> None:
         """Reads apart from the health checks, since vLLM answers these only between its steps."""
-        interval = _READ_EVERY * self._fleet.time_unit
+        interval = _READ_EVERY * self.fleet.time_unit
         await asyncio.sleep(random.uniform(0, interval))  # This spreads a large fleet's readings.
         while True:
-            if server.state not in ABSENT:
-                known = self._servers[server]
-                await self._read_pause(server, known)
-                await self._read_version(server, known)
-                await self._settle(server)
-                if self.weights.correction(server) and not self.updates.is_open(known.model):
-                    await self.restarts.check(server)
-                    await self.weights.restate(server)
+            if not server.is_away:
+                await self._read_pause(server)
+                await self._read_version(server)
+                await self._judge(server)
+                if correction(server) and not server.model.open_update:
+                    await self._caller.check_for_restart(server)
+                    await self.weights.correct(server)
             await asyncio.sleep(interval)
 
-    async def _settle(self, server: Engine) -> None:
-        """Acts on a server's reading, and on what that means for its peers."""
-        model = self._servers[server].model
-        if self.weights.has_news(model):
+    async def _judge(self, server: Server) -> None:
+        """Judges a server by its reading, and its peers too if that reading changed the newest."""
+        model = server.model
+        if model.needs_judging:
             # Its peers have probably taken the same update, and were read too early to show it.
             # If they were judged by those readings, this one server would get all the traffic.
             if model not in self._rounds:
                 self._rounds[model] = supervise("weight versions", lambda: self._read_all(model))
             await asyncio.shield(self._rounds[model])
-        self.weights.judge_server(server)
+        server.judge()
 
-    async def _read_all(self, model: Model) -> None:
-        peers = [
-            self._read_version(server, known)
-            for server, known in self._servers.items()
-            if known.model == model and server.state not in (*ABSENT, State.LEAVING)
-        ]
+    async def _read_all(self, model: ServedModel) -> None:
+        servers = [server for server in model.present_servers if server.has_been_read]
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_WAIT_FOR_PEERS):
-                    await asyncio.gather(*peers)
+                async with asyncio.timeout(_PEERS_TIMEOUT):
+                    await asyncio.gather(*map(self._read_version, servers))
         finally:
             self._rounds.pop(model, None)
-        self.weights.judge(model)
+        model.judge()
 
-    async def _read_version(self, server: Engine, known: _Server) -> None:
-        asked = time.monotonic()
-        try:
-            version = await self._ask(server, known, "/weight_info", "weight_version", str)
-        except _NoReading:
-            return
-        if self.weights.on_statement(server, version, asked):
-            self.weights.judge_server(server)
-            await self.restarts.check(server)
-
-    async def _read_pause(self, server: Engine, known: _Server) -> None:
+    async def _read_version(self, server: Server) -> None:
         with suppress(_NoReading):
             asked = time.monotonic()
-            is_paused = await self._ask(server, known, "/is_paused", "is_paused", bool)
-            self.pauses.on_statement(server, is_paused, asked)
-            # With no gauge, only this shows that a call to another router has woken it.
-            if server.is_asleep and is_paused is False and not known.has_sleep_gauge:
-                known.routes.add("/is_sleeping")
-                is_asleep = await self._ask(server, known, "/is_sleeping", "is_sleeping", bool)
-                self.pauses.on_sleep_statement(server, is_asleep, asked)
+            version = await self._ask(server, "/weight_info", "weight_version", str)
+            is_back_at_default = server.on_version(version, asked)
+            if is_back_at_default:
+                server.judge()
+                await self._caller.check_for_restart(server)
 
-    async def _ask(self, server: Engine, known: _Server, route: str, name: str, kind: type) -> Any:
-        """Returns that field of its reply, or None if it has no such route."""
-        if route not in known.routes:
+    async def _read_pause(self, server: Server) -> None:
+        """Follows a pause or a sleep that did not come through this router."""
+        engine = server.engine
+        pause = server.pause
+        with suppress(_NoReading):
+            asked = time.monotonic()
+            is_paused = await self._ask(server, "/is_paused", "is_paused", bool)
+            pause.has_route = is_paused is not None
+            if not pause.open_calls and asked >= pause.known_at:
+                pause.known_at = asked
+                if is_paused is False:
+                    pause.is_called = False
+                # vLLM also pauses its scheduler in order to sleep, which the status tells apart.
+                pause.is_stated = bool(is_paused) and not engine.is_asleep
+            server.update_frozen()
+
+            # With no gauge, only this route shows that a call to another router has woken it.
+            if engine.is_asleep and is_paused is False and not server.has_sleep_gauge:
+                server.routes.add("/is_sleeping")
+                is_asleep = await self._ask(server, "/is_sleeping", "is_sleeping", bool)
+                if asked > engine.sleep_called_at:
+                    with self.fleet.one_change():
+                        for rank in server.ranks:
+                            self.fleet.set_asleep(rank, is_asleep)
+
+    async def _ask(self, server: Server, route: str, name: str, kind: type) -> Any:
+        """Returns that field of the server's reply, or None if it has no such route."""
+        if route not in server.routes:
             return None
-        result = await self._reader.call(server, "GET", route)
-        if result.is_unreachable and self.weights.is_updated(known.model):
+        result = await self._caller.read(server, route)
+        if result.is_unreachable and server.model.is_updated:
             # It may be restarting, and could be back before a slow health check notices. Once it
             # is down, it is read again before it gets a request.
-            with self._fleet.one_change():
-                for rank in self._fleet.ranks_of(server):
-                    self._fleet.mark_down(rank, str(result.error))
+            with self.fleet.one_change():
+                for rank in server.ranks:
+                    self.fleet.mark_down(rank, str(result.error))
         if result.error and result.status not in _NO_ROUTE:
             raise _NoReading
-        value = result.body.get(name) if isinstance(result.body, dict) else None
-        if result.error or not isinstance(value, kind):
-            known.routes.discard(route)
+        if result.error or not isinstance(result.field(name), kind):
+            server.routes.discard(route)
             return None
-        return value
+        return result.field(name)

@@ -10,7 +10,7 @@ import msgspec
 
 from ..dialects.metrics import OWNERS, EngineKind
 
-Model = frozenset[str]  # A base model is known by all of its names.
+ModelNames = frozenset[str]  # A base model is known by all of its names.
 
 
 @dataclass(eq=False)
@@ -25,7 +25,7 @@ class Listing:
     body: bytes = b""  # the latest that one of them sent
 
     @cached_property
-    def bases(self) -> Model:
+    def bases(self) -> ModelNames:
         """Its models, less vLLM's adapters. vLLM refuses one that it lacks, or has it loaded."""
         is_vllm = self.kind == "vllm"
         return frozenset(name for name, adapter in self.models.items() if not (is_vllm and adapter))

@@ -5,6 +5,7 @@ from aiohttp import web
 
 from tests.bodies import chat
 from tests.router.rig import ADMIN_KEY, placed
+from tests.router.trainable import call, start
 from tests.waiting import until
 
 
@@ -120,6 +121,40 @@ async def test_a_cache_reset_reaches_every_engine_and_reports_each_answer(rig):
     assert (status, document["success"], fine) == (502, False, None)
     for error, cause in zip(errors, ["development mode", "declined", "refused"], strict=True):
         assert cause in error
+
+
+@pytest.mark.parametrize(
+    ("paths", "is_emptied"),
+    [
+        (["/admin/reset-caches"], True),
+        (["/reset_prefix_cache"], True),
+        (["/sleep", "/wake_up"], True),
+        (["/pause", "/resume"], True),
+        (["/release_kv_cache_memory"], True),
+        (["/sleep?level=0", "/wake_up"], False),
+        (["/pause?clear_cache=False", "/resume"], False),
+        (["/reset_mm_cache", "/update_weights"], False),
+    ],
+    ids=str,
+)
+async def test_placement_forgets_what_a_call_took_out_of_a_prefix_cache(rig, paths, is_emptied):
+    home, _ = await start(rig, "mm")
+    await home.until_asked("/metrics", 2)
+    manual = chat(text="A long manual. " * 2000)
+    await rig.admin("POST", "engines/e0/drain")
+    assert placed(await rig.post(manual)) == ("e1", "drained")
+    await rig.admin("POST", "engines/e0/resume")
+    for path in paths:
+        assert (await call(rig, path))[0] == 200
+
+    # The manual's home is a little busy, and is passed over only for an engine that holds it.
+    home.gate.clear()
+    rig.post_soon(chat(next(rig.images_at_home_on(home))))
+    await until(lambda: home.open_requests)
+    again = rig.post_soon(manual)
+    await until(lambda: again.done() or home.open_requests == 2)
+    home.gate.set()
+    assert placed(await again)[0] == ("e0" if is_emptied else "e1")
 
 
 async def test_a_models_pause_waits_for_its_own_work_and_outlasts_a_restart(rig):

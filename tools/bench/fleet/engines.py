@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from limpet.router.admin.cache_reset import RESET_ROUTES
+from limpet.router.admin.calls import RESET_ROUTES
 from limpet.router.dialects.metrics import Exposition
 
 from ..contenders import BenchError, server_process
