@@ -163,8 +163,7 @@ def _anchor(images: Sequence[ImageRecord], history: ImageHistory) -> int:
         return smallest
     leader = history.touch(anchor)
     leader.leads += 1
-    # An anchor that leads very many requests joins unrelated images, and not one
-    # document.
+    # An anchor that leads very many requests joins unrelated images, so it is not a document.
     return smallest if history.is_common(leader.leads) else anchor
 
 

@@ -173,9 +173,9 @@ class LeastCost(Plan):
         cached = quote.held.get(engine.name, 0)
         if is_home:
             cached = max(cached, quote.at_home * (_ANY_ORDER if load.hits_out_of_order else 1))
-        # Queued: the prompt tokens that the engine must compute first. Each of our requests adds 0
-        # to about 17 typical prices. Other routers' add a typical price for each that waits here
-        # beyond the fleet's mean, so the term is negative on an unusually quiet engine.
+        # Queued: the prompt tokens that the engine must compute first. Each of our requests adds
+        # from 0 to 17 typical prices. Other routers' waiting requests add one typical price for
+        # each above the fleet's mean, and subtract for those below it, so the term can be negative.
         queued = (load.queued_tokens if engine.in_flight else 0) + typical * load.extra_waiting
         # Running: the slowdown from sharing the GPU, at a tenth of a typical price, in tokens, for
         # each request. It has no upper bound, and can be negative for the same reason.

@@ -30,7 +30,7 @@ class FleetLoad(dict[str, EngineLoad]):
     """Each engine's `EngineLoad`, by name, and this router's share of all the work."""
 
     def __init__(self) -> None:
-        # from 0 to 1, or None until an engine has reported load
+        # This router's share of all requests, from 0 to 1. None until an engine reports load.
         self.own_share: float | None = None
         self.is_alone = False  # needs evidence, since routers that assume it choose differently
         self._read = 0  # how many engines have gauges

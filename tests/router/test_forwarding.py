@@ -26,11 +26,12 @@ async def test_an_image_goes_home_whatever_the_question(rig):
     [
         b'{ "new" :1.00,"messages":[{"role":"x","content":[{"type":"hologram"}]}], "a":"\\/"}',
         encode(chat(image(1, 3_000_000))),
+        encode(chat(image(1, 15_000_000))),
         b'{"messages": [',
         b"\xff\xfe\x00",
         b"",
     ],
-    ids=["unknown fields", "large", "cut short", "binary", "empty"],
+    ids=["unknown fields", "large", "over 16 MiB", "cut short", "binary", "empty"],
 )
 async def test_a_body_arrives_byte_for_byte(rig, body):
     await rig.start(1)
