@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from importlib.resources import files
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,17 +19,32 @@ from .fleet.fleet import Fleet
 from .fleet.listing import Listings
 from .http.errors import Refusal
 from .http.headers import for_lookup
-from .http.routes import FLEET_CALLS, ONE_MODEL, PAGE_PATHS
+from .http.routes import FLEET_CALLS, ONE_MODEL, PAGE_FILES, PAGE_PATHS
 from .messages import AdminReply, AdminRequest
 from .scheduler.scheduler import Scheduler
 from .telemetry.metrics import Metrics
 from .telemetry.status import StatusReporter
-from .telemetry.status_page import load_page
 from .telemetry.status_schema import encode_status
 from .upstream.call import fetch
 from .upstream.pool import ConnectionPool
 
 _LIST_TIMEOUT = 5  # seconds
+_CONTENT_TYPES = {
+    "html": "text/html",
+    "svg": "image/svg+xml",
+    "css": "text/css",
+    "js": "text/javascript",
+}
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
+)
+_PAGE_HEADERS = (
+    ("Content-Security-Policy", _PAGE_POLICY),
+    ("X-Content-Type-Options", "nosniff"),
+    ("Cache-Control", "no-cache"),
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +58,7 @@ class OwnRoutes:
     status: StatusReporter
     metrics: Metrics
     is_ready: Callable[[], bool]
-    page: Mapping[str, AdminReply] = field(default_factory=load_page)
+    _page: Mapping[str, AdminReply] = field(default_factory=lambda: _load_page(), init=False)
 
     async def answer(self, request: AdminRequest) -> AdminReply:
         fleet = self.scheduler.fleet
@@ -62,7 +78,7 @@ class OwnRoutes:
             case "/status.json":
                 return AdminReply(encode_status(self.status.report(request.viewer)))
             case path if path in PAGE_PATHS and request.method in ("GET", "HEAD"):
-                return self.page[path]
+                return self._page[path]
             case path if path.startswith("/admin/") or FLEET_CALLS.get(path) == request.method:
                 answer = await self.admin.answer(request)
                 return answer if isinstance(answer, AdminReply) else _json(*answer)
@@ -123,6 +139,22 @@ async def _list_models(
         if card := allowed.get(model) or allowed.get(f"{model}:latest"):
             listed[alias] = card | {"id": alias}
     return listed
+
+
+def _load_page() -> dict[str, AdminReply]:
+    """Returns the reply for each of `PAGE_PATHS`. The page holds no data, so it needs no key."""
+    replies = {f"/status/{name}": _page_file(name) for name in PAGE_FILES}
+    replies["/status"] = _page_file("index.html")
+    # Like every URL in the page, these are relative, so a proxy may put the router under a prefix.
+    for path, location in (("/", "status"), ("/status/", "../status")):
+        replies[path] = AdminReply(b"", 302, "text/plain", (("Location", location),))
+    return replies
+
+
+def _page_file(name: str) -> AdminReply:
+    body = (files(__package__) / "telemetry" / "page" / name).read_bytes()
+    content_type = _CONTENT_TYPES[name.rpartition(".")[2]]
+    return AdminReply(body, 200, f"{content_type}; charset=utf-8", _PAGE_HEADERS)
 
 
 def _json(document: object, status: int = 200) -> AdminReply:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import Metric
@@ -58,7 +58,6 @@ class Metrics(Observer, Collector):
         self._usage = usage
         self._config_fault = config_fault
         self._worker_pids = worker_pids
-        self._registry = CollectorRegistry()
         self._engine_names: set[str] = set()
         self._decisions = Counters("decisions", "Choices of an engine.", "engine", "reason")
         self._retries = Counters(
@@ -74,7 +73,6 @@ class Metrics(Observer, Collector):
         self._wait = Histograms("priority_wait", "Time spent waiting for an engine.", "priority")
         self._wait.series.update({priority: Histogram() for priority in Priority})
         self._counters = self._decisions, self._retries, self._requests
-        self._registry.register(self)
         self._on_fleet_change()
         self._fleet.observers.append(self._on_fleet_change)
 
@@ -99,7 +97,7 @@ class Metrics(Observer, Collector):
         any_wait.series[""] = Histogram.merged(self._wait.series.values())
         families = *self._counters, self._first_byte, self._duration, any_wait, self._wait
         counted = "".join(line for family in families for line in family.lines())
-        text = counted.encode() + generate_latest(self._registry)
+        text = counted.encode() + generate_latest(self)
         text += generate_latest(_ClientMetrics(self._usage, viewer))
         self._drop_departed_series()
         return text
