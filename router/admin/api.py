@@ -19,7 +19,6 @@ from ..http.errors import Refusal
 from ..http.headers import RANK
 from ..http.routes import FLEET_CALLS
 from ..messages import AdminReply, AdminRequest
-from ..scheduler.queue import RequestQueue
 from ..scheduler.scheduler import Scheduler
 from ..upstream.call import fetch
 from ..upstream.errors import Died, Unreachable
@@ -30,12 +29,20 @@ from .changeover import Changeover
 
 log = logging.getLogger(__name__)
 
-_LOOK_EVERY = 0.02
+_POLL_INTERVAL = 0.02
 _DIRECT = re.compile(r"/admin/engines/([^/]+)/direct(/.+)")
+# `limpet check` needs these from each engine, and may be able to reach only the router.
+_DIRECT_ROUTES = {
+    ("GET", "/metrics"),
+    ("GET", "/version"),
+    ("GET", "/v1/models"),
+    ("POST", "/v1/chat/completions"),
+}
+_DIRECT_TIMEOUT = 300
 
 
 class Admin:
-    """Answers `/admin/…`. Its caller has checked the key."""
+    """Answers `/admin/…` and the calls for a whole model. The data path has checked the key."""
 
     def __init__(
         self,
@@ -46,47 +53,50 @@ class Admin:
         calls: ModelCalls,
         changeover: Changeover,
     ) -> None:
-        self._fleet, self._queue = scheduler.fleet, scheduler.queue
+        self._fleet = scheduler.fleet
+        self._queue = scheduler.queue
         self._catalog = scheduler.catalog
-        self._membership, self._pool, self._clients = membership, pool, clients
+        self._membership = membership
+        self._pool = pool
+        self._clients = clients
         self._calls = calls
         self._inventory = calls.inventory
         self._changeover = changeover
 
-    async def answer(self, question: AdminRequest) -> Answer | AdminReply:
-        if fleet_call := self._as_fleet_call(question):
+    async def answer(self, request: AdminRequest) -> Answer | AdminReply:
+        if fleet_call := self._as_fleet_call(request):
             return await self._calls.answer(fleet_call)
-        if direct := _DIRECT.fullmatch(question.path):
-            engine, is_paused = self._named(unquote(direct[1]))[0], self._queue.is_paused
-            return await ask_directly(self._pool, engine, direct[2], question, is_paused=is_paused)
-        return await self._steer(question)
+        if direct := _DIRECT.fullmatch(request.path):
+            return await self._ask_engine(self._named(unquote(direct[1]))[0], direct[2], request)
+        return await self._answer_own_call(request)
 
-    def _as_fleet_call(self, question: AdminRequest) -> FleetCall | None:
+    def _as_fleet_call(self, request: AdminRequest) -> FleetCall | None:
         """`/admin/models/MODEL` can stand as a script's base URL, in a fleet of several models."""
         for route, method in FLEET_CALLS.items():
-            found = re.fullmatch(f"(?:/admin/models/(.+))?{route}", question.path)
-            if found and method == question.method:
+            found = re.fullmatch(f"(?:/admin/models/(.+))?{route}", request.path)
+            if found and method == request.method:
                 model = found[1] and unquote(found[1])
                 model = self._clients.aliases.get(model, model)
-                return FleetCall(method, route, question.query, question.body, model)
+                return FleetCall(method, route, request.query, request.body, model)
         return None
 
-    async def _steer(self, question: AdminRequest) -> Answer:
-        call, body = (question.method, *map(unquote, question.path.split("/")[2:])), question.body
+    async def _answer_own_call(self, request: AdminRequest) -> Answer:
+        """Answers a call that the router carries out itself, and does not pass on."""
+        call = (request.method, *map(unquote, request.path.split("/")[2:]))
         model = None
-        for name, value in parse_qsl(question.query, keep_blank_values=True):
+        for name, value in parse_qsl(request.query, keep_blank_values=True):
             # If it were ignored, `pause?modle=x` would pause the whole fleet.
             if name != "model" or model is not None or call[1:] not in (("pause",), ("resume",)):
                 message = f"This call of the admin API has no parameter {shown(name)}."
                 raise Refusal(400, "unknown_parameter", message)
             model = self._clients.aliases.get(value, value)
-        if call != ("POST", "engines") and body.strip() not in (b"", b"{}"):
+        if call != ("POST", "engines") and request.body.strip() not in (b"", b"{}"):
             raise Refusal(400, "unknown_parameter", "This call of the admin API takes no body.")
         match call:
             case "GET", "engines":
                 return self._list()
             case "POST", "engines":
-                self._add(body)
+                self._add(request.body)
                 return self._list(status=201)
             case "DELETE", "engines", name:
                 self._remove(name)
@@ -110,12 +120,32 @@ class Admin:
             case "POST", "resume" if model is not None:
                 return self._resume_model(model)
             case "POST", "pause":
-                return await _pause(self._queue)
+                return await self._pause_fleet()
             case "POST", "resume":
                 log.info("The admin API resumes the fleet")
                 self._queue.resume()
                 return {"paused": False}, 200
         raise Refusal(404, "unknown_path", "The admin API has no such method and path.")
+
+    async def _ask_engine(self, engine: Engine, route: str, request: AdminRequest) -> AdminReply:
+        """Calls one engine without waiting in the queue, so that the engine alone is timed."""
+        if (request.method, route) not in _DIRECT_ROUTES:
+            raise Refusal(404, "unknown_path", "The admin API has no such method and path.")
+        if request.method == "POST" and (self._queue.is_paused or not engine.capacity):
+            raise Refusal(409, "engine_is_out", f"{engine.name} takes no requests now.")
+        given = request.headers or CIMultiDict()
+        own = {RANK: given[RANK]} if RANK in given else {}
+        key = {"Authorization": given["Authorization"]} if "Authorization" in given else {}
+        target = _Target(engine.endpoint, engine.base_path, key | engine.headers | own)
+        try:
+            status, body = await fetch(
+                self._pool, target, route, _DIRECT_TIMEOUT, method=request.method, body=request.body
+            )
+        except (Unreachable, Died, TimeoutError) as error:
+            message = str(error) or "It did not answer in time."
+            raise Refusal(502, "engine_failed", message) from None
+        # As plain text, a page from an engine cannot run as one of the router's own.
+        return AdminReply(body, status, "text/plain; charset=utf-8")
 
     def _list(self, status: int = 200) -> Answer:
         engines = [*self._fleet.engines, *self._fleet.leaving]
@@ -172,6 +202,12 @@ class Admin:
             return engines
         raise Refusal(404, "unknown_engine", f"There is no engine {name[:200]!r}.")
 
+    async def _pause_fleet(self) -> Answer:
+        log.info("The admin API pauses the fleet")
+        if not await self._queue.pause():
+            raise Refusal(409, "resumed", "The fleet was resumed before it was idle.")
+        return {"paused": True, "queued_requests": self._queue.waiting}, 200
+
     async def _pause_model(self, model: str) -> Answer:
         if model not in self._catalog.listed:
             raise self._catalog.not_found(model)
@@ -179,7 +215,7 @@ class Admin:
         self._fleet.set_paused(model, True)
         engines = self._catalog.listed[model]
         while any(engine.in_flight for engine in engines):
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(_POLL_INTERVAL)
             if model not in self._fleet.paused_models:
                 raise Refusal(409, "resumed", "The model was resumed before it was idle.")
         return {"paused": True, "model": model}, 200
@@ -190,13 +226,6 @@ class Admin:
         log.info("The admin API resumes %r", model)
         self._fleet.set_paused(model, False)
         return {"paused": False, "model": model}, 200
-
-
-async def _pause(queue: RequestQueue) -> Answer:
-    log.info("The admin API pauses the fleet")
-    if not await queue.pause():
-        raise Refusal(409, "resumed", "The fleet was resumed before it was idle.")
-    return {"paused": True, "queued_requests": queue.waiting}, 200
 
 
 def _describe_fully(engine: Engine) -> dict[str, Any]:
@@ -213,41 +242,9 @@ def _describe_fully(engine: Engine) -> dict[str, Any]:
     }
 
 
-# Part: Lets the admin key ask one engine what `limpet check` needs, as engines are out of reach.
-_ROUTES = {
-    ("GET", "/metrics"),
-    ("GET", "/version"),
-    ("GET", "/v1/models"),
-    ("POST", "/v1/chat/completions"),
-}
-_TIMEOUT = 300
-
-
 class _Target(NamedTuple):
-    """An engine, but with other headers."""
+    """An engine's address, with the headers for one direct call."""
 
     endpoint: Endpoint
     base_path: str
     headers: dict[str, str]
-
-
-async def ask_directly(
-    pool: ConnectionPool, engine: Engine, route: str, question: AdminRequest, *, is_paused: bool
-) -> AdminReply:
-    """It passes the queue, so that what is timed is the engine alone."""
-    if (question.method, route) not in _ROUTES:
-        raise Refusal(404, "unknown_path", "The admin API has no such method and path.")
-    if question.method == "POST" and (is_paused or not engine.capacity):
-        raise Refusal(409, "engine_is_out", f"{engine.name} takes no requests now.")
-    given = question.headers or CIMultiDict()
-    own = {RANK: given[RANK]} if RANK in given else {}
-    key = {"Authorization": given["Authorization"]} if "Authorization" in given else {}
-    target = _Target(engine.endpoint, engine.base_path, key | engine.headers | own)
-    try:
-        status, body = await fetch(
-            pool, target, route, _TIMEOUT, method=question.method, body=question.body
-        )
-    except (Unreachable, Died, TimeoutError) as error:
-        raise Refusal(502, "engine_failed", str(error) or "It did not answer in time.") from None
-    # An engine's page must not run as one of the router's.
-    return AdminReply(body, status, "text/plain; charset=utf-8")

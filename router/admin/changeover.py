@@ -14,44 +14,46 @@ from ..scheduler.record import Request
 from ..scheduler.scheduler import Scheduler
 from .inventory import Inventory
 
-_LOOK_EVERY = 0.05
+_POLL_INTERVAL = 0.05
 
 
 @dataclass(frozen=True)
 class RolloutProgress:
-    """How far a change has come. One that was `undone` stands until the next edit."""
+    """How far a rollout has come. The state `undone` is shown until the next edit."""
 
     state: Literal["waiting", "rolling", "undoing", "undone"]
     done: int = 0
     total: int = 0
-    engine: str | None = None  # that is being replaced now
-    cause: str | None = None  # of the undoing
-    command: str | None = None  # that confirms a change which is `waiting`
+    engine: str | None = None  # This engine is being replaced now.
+    cause: str | None = None  # This says why the rollout is being undone.
+    command: str | None = None  # The operator runs this to confirm a `waiting` rollout.
 
 
 @dataclass
 class Changeover:
-    """Once it has been given aliases, those of the config file no longer apply by themselves."""
+    """All that `limpet up` may ask of the router, or change in it, during a rollout."""
 
     scheduler: Scheduler
     membership: Membership
     clients: ClientRegistry
     inventory: Inventory
-    publish: Callable[[], None]  # tells the data path of a change in `clients`
+    publish: Callable[[], None]  # It tells the data path of a change in `clients`.
     client_timeout: float
     progress: RolloutProgress | None = None
     _aliases: dict[str, str] | None = None
     _coming: dict[str, str] | None = None
 
     def configure(self, aliases: dict[str, str]) -> None:
+        """Applies the config file's aliases, unless `set_aliases` has taken charge of them."""
         in_force = aliases if self._aliases is None else self._aliases
         self.clients.set_aliases(in_force, self._coming)
         self.publish()
         self.scheduler.set_aliases(in_force, are_settled=self._coming is None)
 
     def set_aliases(self, aliases: dict[str, str], coming: dict[str, str] | None = None) -> None:
-        """While others are `coming`, new requests wait to learn what their aliases stand for."""
-        self._aliases, self._coming = aliases, coming
+        """While other aliases are `coming`, a new request waits to learn its alias's model."""
+        self._aliases = aliases
+        self._coming = coming
         self.configure(aliases)
 
     def set_engines(self, addresses: Sequence[EngineAddress]) -> None:
@@ -62,7 +64,7 @@ class Changeover:
         return self.progress is not None and self.progress.state == "waiting"
 
     def confirm(self) -> bool:
-        """Lets the change that waits go on, and no later one. False if none waits."""
+        """Lets the waiting rollout go on, but no later one. Returns False if none waits."""
         if not (self.progress and self.awaits_confirmation):
             return False
         self.progress = replace(self.progress, state="rolling", command=None)
@@ -73,7 +75,7 @@ class Changeover:
         return self.scheduler.outliers.records[engine].served > since
 
     async def read_weights(self, server: Engine) -> None:
-        """Asks it now, since a trainer may have updated it directly since the last reading."""
+        """Reads the server now, as a trainer may have updated it since the last reading."""
         await self.inventory.refresh(server)
 
     def holds_update(self, models: Collection[str]) -> bool:
@@ -88,7 +90,7 @@ class Changeover:
             model.judge()
 
     async def retire(self, models: Collection[str]) -> None:
-        """Refuses further requests for these, and returns when the earlier ones are answered."""
+        """Refuses new requests for these models, and returns when earlier ones are answered."""
         scheduler = self.scheduler
         since = time.monotonic()
         scheduler.retired |= dict.fromkeys(models, since)
@@ -98,10 +100,11 @@ class Changeover:
                 return False
             if request.hints:
                 return request.hints.model in models
-            return time.monotonic() < since + self.client_timeout  # its body is on its way
+            # Its body is still on its way, so its model is not known yet.
+            return time.monotonic() < since + self.client_timeout
 
         while any(map(is_awaited, scheduler.requests)):  # noqa: ASYNC110
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(_POLL_INTERVAL)
 
     def reinstate(self, models: Collection[str]) -> None:
         for model in models:

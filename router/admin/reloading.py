@@ -23,59 +23,9 @@ from ..config.file import ConfigFile, check_names, parse_config, read_bytes
 from ..config.settings import KEYS, Addresses, Aliases, RouterSettings
 from ..fleet.membership import Membership
 
-# Part: Says which edits of the config file a running router does not act on, and why.
-_RELOADED = {"engines", "clients", "aliases", *KEYS}
-
-
-def unapplied_edits(
-    settings: RouterSettings, first: ConfigFile, edited: ConfigFile, left_to_others: Collection[str]
-) -> list[str]:
-    """A sentence for each setting that changed since the start, but not in the running router.
-
-    No sentence quotes a value, which may be a key.
-    """
-    sentences = []
-    overrides = settings.overrides
-    for name in sorted({*first.values, *edited.values}.difference(left_to_others)):
-        written = edited.values.get(name)
-        if written == first.values.get(name) or (name in _RELOADED and name not in overrides):
-            continue
-        if name in overrides and written is None:
-            continue  # the file no longer contradicts the flag
-        try:
-            if name in RouterSettings.model_fields and _is_in_force(settings, name, written):
-                continue
-        except (ValidationError, OSError):
-            sentences.append(_not_in_force(name, "its value is not valid"))
-            continue
-        if name in overrides:
-            sentences.append(overridden_edit(name, overrides[name]))
-        else:
-            sentences.append(_not_in_force(name, "it needs a restart"))
-    return sentences
-
-
-def overridden_edit(name: str, source: str) -> str:
-    return _not_in_force(name, f"{source} overrides the file")
-
-
-def _not_in_force(name: str, cause: str) -> str:
-    return f"The edit of {name} is not in force, since {cause}."
-
-
-def _is_in_force(settings: RouterSettings, name: str, written: Any) -> bool:
-    """Compares what the text means, so that writing out a default changes nothing."""
-    field = RouterSettings.model_fields[name]
-    if written is None:
-        return bool(getattr(settings, name) == field.default)
-    if isinstance(field.default, list) and isinstance(written, str):
-        written = [written]
-    kind: Any = Annotated[field.annotation, field]
-    return bool(getattr(settings, name) == TypeAdapter(kind).validate_python(written))
-
-
 log = logging.getLogger(__name__)
 
+_RELOADED = {"engines", "clients", "aliases", *KEYS}
 _NOT_IN_A_FILE = {"engine", "config", "config_ignores", "config_overrides"}
 _NAMES = {*RouterSettings.model_fields, "engines"} - _NOT_IN_A_FILE
 
@@ -93,23 +43,23 @@ class _Aliases(BaseModel):
 
 
 class Follower(Protocol):
-    """Somebody else who acts on edits of the config file, and who starts the engines."""
+    """A part outside the router, such as `limpet up`, that starts engines and acts on edits."""
 
     @property
     def names(self) -> Collection[str]:
-        """The settings that it follows."""
+        """The settings that the follower acts on, in place of the router."""
 
     @property
     def unapplied(self) -> list[str]:
-        """A sentence for each edit of those that it does not act on, as of the last `on_edit`."""
+        """A sentence for each edit of those settings that is not in force."""
 
     def on_edit(self, file: ConfigFile, aliases: dict[str, str]) -> None:
-        """Also called at the start. Raises SettingsError to refuse the whole edit."""
+        """Is called at the start and after each edit. Raises SettingsError to refuse an edit."""
 
 
 @dataclass(frozen=True)
 class _Snapshot:
-    """What the files held at one moment or, for one that could not be read, why not."""
+    """What the files held at one moment. A file that could not be read has its error here."""
 
     config: bytes | str = field(repr=False)
     keys: dict[Path, str] = field(repr=False)
@@ -151,8 +101,9 @@ class Reloader:
         self._has_engines = False
         self._has_asked_for_key = False
         content = read_bytes(self._path) if self._path else b""
-        self._running = file = self._parse(content)
-        # Kept here, so that a restarted `watch` carries on.
+        file = self._parse(content)
+        self._running = file
+        # This is a field, so that a `watch` that failed and is started again carries on from it.
         self._handled = _Snapshot(content, _read_keys(key_files(settings, file)))
         self._first = self._check(file)
         self._apply(self._first)
@@ -179,7 +130,8 @@ class Reloader:
         try:
             self._apply(await asyncio.to_thread(self._load, content))
         except SettingsError as error:
-            with suppress(SettingsError):  # a broken edit must not hold up a key file's rotation
+            # A broken edit must not hold up the rotation of a key file.
+            with suppress(SettingsError):
                 running = await asyncio.to_thread(self._check, self._running)
                 self._on_clients(running.keyring, running.aliases)
             log.error("Keeping the running engines and clients: %s", error)
@@ -201,14 +153,14 @@ class Reloader:
         return parse_config(self._path, content) if self._path else None
 
     def _follow_key_files(self, edited: ConfigFile | None) -> None:
-        """Also those of an edit that may fail, since what it lacks may be a file yet to come."""
+        """Also watches the key files of an edit that fails, since one may be yet to come."""
         paths = {*key_files(self._settings, self._running), *key_files(self._settings, edited)}
         known = self._handled.keys
         keys = {path: known[path] for path in paths & known.keys()}
         self._handled = _Snapshot(self._handled.config, keys | _read_keys(paths - known.keys()))
 
     def _check(self, file: ConfigFile | None) -> _Config:
-        """Changes nothing. Raises SettingsError for the first fault."""
+        """Checks the files and applies nothing. Raises SettingsError for the first fault."""
         ignored = self._settings.config_ignores
         if file:
             check_names(file, _NAMES | ignored)
@@ -224,7 +176,7 @@ class Reloader:
         if config.file and self._follower:
             self._follower.on_edit(config.file, config.aliases)
         self._on_clients(config.keyring, config.aliases)
-        if not self._follower:  # which gives each engine its key as it starts it
+        if not self._follower:  # A follower gives each engine its key as it starts it.
             self._membership.set_engine_key(config.engine_key)
         if config.engines is not None:
             self._has_engines = True
@@ -239,7 +191,7 @@ class Reloader:
         settings = self._settings
         follower = self._follower
         left_to_others = follower.names if follower else settings.config_ignores
-        yield from unapplied_edits(settings, self._first.file, config.file, left_to_others)
+        yield from _unapplied_edits(settings, self._first.file, config.file, left_to_others)
 
         flagged = {each.name: each for each in settings.engine}
         for engine in config.engines or ():
@@ -280,6 +232,53 @@ class Reloader:
             return _Engines.model_validate(file.values).engines
         except ValidationError as error:
             raise file.explain(error) from None
+
+
+def _unapplied_edits(
+    settings: RouterSettings, first: ConfigFile, edited: ConfigFile, left_to_others: Collection[str]
+) -> list[str]:
+    """Returns a sentence for each setting that was edited, but is not in force.
+
+    No sentence quotes a value, which may be a key.
+    """
+    sentences = []
+    overrides = settings.overrides
+    for name in sorted({*first.values, *edited.values}.difference(left_to_others)):
+        written = edited.values.get(name)
+        if written == first.values.get(name) or (name in _RELOADED and name not in overrides):
+            continue
+        if name in overrides and written is None:
+            continue  # The file no longer contradicts the flag.
+        try:
+            if name in RouterSettings.model_fields and _is_in_force(settings, name, written):
+                continue
+        except (ValidationError, OSError):
+            sentences.append(_not_in_force(name, "its value is not valid"))
+            continue
+        if name in overrides:
+            sentences.append(overridden_edit(name, overrides[name]))
+        else:
+            sentences.append(_not_in_force(name, "it needs a restart"))
+    return sentences
+
+
+def overridden_edit(name: str, source: str) -> str:
+    return _not_in_force(name, f"{source} overrides the file")
+
+
+def _not_in_force(name: str, cause: str) -> str:
+    return f"The edit of {name} is not in force, since {cause}."
+
+
+def _is_in_force(settings: RouterSettings, name: str, written: Any) -> bool:
+    """Compares what the text means, so that writing out a default changes nothing."""
+    field = RouterSettings.model_fields[name]
+    if written is None:
+        return bool(getattr(settings, name) == field.default)
+    if isinstance(field.default, list) and isinstance(written, str):
+        written = [written]
+    kind: Any = Annotated[field.annotation, field]
+    return bool(getattr(settings, name) == TypeAdapter(kind).validate_python(written))
 
 
 def _read_keys(paths: Iterable[Path]) -> dict[Path, str]:

@@ -1,1 +1,1 @@
-"""Which engines there are, what they serve, and whether they are up."""
+"""Which engines there are, what they serve and hold, and whether they are up."""

@@ -1,7 +1,13 @@
 """Tells which load of each of a model's adapters is the newest. It has no I/O.
 
-A path with a mark was loaded through a router, and the mark tells when. A path without one was
-given by the operator, as with `--lora-modules`, unless this router loaded it from a hub.
+vLLM files cached prompts under an adapter's name and path, so new weights in the old folder would
+be answered from the old weights' cache. So each load's path gets a mark: a run of `/` and `/.`,
+which leads to the same folder but is another path to the cache. Its steps are the bits of a stamp,
+which is the time and then some random bits. Engines list their adapters' paths, so any router can
+tell which of two loads came later.
+
+A path without a mark was given by the operator, as with `--lora-modules`, unless this router loaded
+it from a hub.
 """
 
 import re
@@ -11,47 +17,12 @@ from dataclasses import dataclass, field
 from secrets import randbits
 from typing import Any
 
-# Part: Gives each load of an adapter a path that no other load has had, and that tells its time.
-#
-# vLLM files cached prompts under an adapter's name and path. So new weights in the old folder would
-# be answered from the old weights' cache. A mark made of `/` and `/.` leads to the same folder, but
-# is another path to the cache. Its steps are the bits of a stamp: the time, and then some random
-# bits. Engines list their adapters' paths, so any router can tell which of two loads came later.
+Paths = Mapping[str, str]  # Each adapter's path, by its name.
+
 _STEPS = 64
 _RANDOM_BITS = 20
 # Earlier releases gave marks of half the length, with no time in them. Engines may still hold one.
 _MARK = re.compile(rf"(?:/\.?){{{_STEPS}}}$|(?:/\.?){{{_STEPS // 2}}}$")
-
-
-def stamp_at(seconds: float) -> int:
-    """Returns the lowest stamp of that moment, which is given in seconds since 1970."""
-    return int(seconds * 1000) << _RANDOM_BITS
-
-
-def new_stamp(after: int) -> int:
-    """Returns a stamp later than `after`, even if that came from a clock that is ahead."""
-    milliseconds = max(stamp_at(time.time()), after + (1 << _RANDOM_BITS)) >> _RANDOM_BITS
-    return milliseconds << _RANDOM_BITS | randbits(_RANDOM_BITS)
-
-
-def marked(path: str, stamp: int) -> str:
-    return unmarked(path) + "".join("/." if bit == "1" else "/" for bit in f"{stamp:0{_STEPS}b}")
-
-
-def unmarked(path: str) -> str:
-    return _MARK.sub("", path)
-
-
-def stamp_of(path: str) -> int | None:
-    """Returns None if the path has no mark, and 0 if its mark has no time."""
-    if not (mark := _MARK.search(path)):
-        return None
-    bits = mark[0].replace("/.", "1").replace("/", "0")
-    return int(bits, 2) if len(bits) == _STEPS else 0
-
-
-Paths = Mapping[str, str]  # Each adapter's path, by its name.
-
 _UNLOADS_KEPT = 4096
 
 
@@ -76,7 +47,10 @@ class AdapterHistory:
         self._changes: dict[str, _Change] = {}
 
     def new_stamp(self, name: str) -> int:
-        return new_stamp(after=self._changes.get(name, _Change()).stamp)
+        """Returns a stamp later than the adapter's last, even if that one's clock was ahead."""
+        last = self._changes.get(name, _Change()).stamp
+        milliseconds = max(stamp_at(time.time()), last + (1 << _RANDOM_BITS)) >> _RANDOM_BITS
+        return milliseconds << _RANDOM_BITS | randbits(_RANDOM_BITS)
 
     def was_replaced(self, name: str, path: str) -> bool:
         return name in self._changes and path in self._changes[name].replaced
@@ -103,8 +77,8 @@ class AdapterHistory:
     def on_listed(self, name: str, path: str, before: Paths | None, since: int | None) -> None:
         """Records that a server lists that path.
 
-        `before` is its last list, unless it has restarted since. `since` is the stamp of its start,
-        if the router has never read it before.
+        `before` is that server's last list, unless it has restarted since. `since` is the stamp of
+        its start, if the router has never read it before.
         """
         change = self._changes.get(name)
         earlier = before.get(name) if before else None
@@ -148,3 +122,24 @@ class AdapterHistory:
         if (stamp := stamp_of(path)) is None:
             return path in change.replaced
         return stamp < change.stamp or (stamp == change.stamp and change.path is None)
+
+
+def stamp_at(seconds: float) -> int:
+    """Returns the lowest stamp of that moment, which is given in seconds since 1970."""
+    return int(seconds * 1000) << _RANDOM_BITS
+
+
+def marked(path: str, stamp: int) -> str:
+    return unmarked(path) + "".join("/." if bit == "1" else "/" for bit in f"{stamp:0{_STEPS}b}")
+
+
+def unmarked(path: str) -> str:
+    return _MARK.sub("", path)
+
+
+def stamp_of(path: str) -> int | None:
+    """Returns None if the path has no mark, and 0 if its mark has no time."""
+    if not (mark := _MARK.search(path)):
+        return None
+    bits = mark[0].replace("/.", "1").replace("/", "0")
+    return int(bits, 2) if len(bits) == _STEPS else 0

@@ -1,4 +1,4 @@
-"""Follows the ready pods of a Kubernetes Service, through its EndpointSlices."""
+"""Finds and follows the servers behind a DNS name, or the ready pods of a Kubernetes Service."""
 
 import asyncio
 import logging
@@ -16,8 +16,15 @@ from yarl import URL
 
 from .engine import Found
 
-# Part: Follows the addresses of a DNS name.
 log = logging.getLogger(__name__)
+
+ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+# These four are in seconds.
+API_TIMEOUT = 10
+_WATCH_FOR = 60  # Then the pods are listed again, which also ends a watch that has silently died.
+_SHORTEST_PAUSE = 0.1
+_LONGEST_PAUSE = 2.0
+_LONGEST_EVENT = 4 * 2**20
 
 
 async def look_up(name: str) -> list[Found]:
@@ -33,95 +40,40 @@ async def follow_name(name: str, interval: float, on_change: Callable[[list[Foun
     has_failed = False
     while True:
         try:
-            ips, has_failed = await look_up(name), False
+            ips = await look_up(name)
         except (OSError, UnicodeError) as error:
             if not has_failed:
                 log.warning(
                     "Cannot look up %s (%s); keeping its %d addresses", name, error, len(known)
                 )
-            ips, has_failed = known, True
-        if ips and ips != known:
-            on_change(known := ips)
+            has_failed = True
+        else:
+            has_failed = False
+            if ips and ips != known:
+                known = ips
+                on_change(ips)
         await asyncio.sleep(interval)
-
-
-ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-
-_TIMEOUT = 10
-_WATCH_FOR = 60  # seconds. Then it lists again, which also ends a watch that has silently died.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
-_LONGEST_EVENT = 4 * 2**20
 
 
 class DiscoveryError(Exception):
     """Says why the pods are not known, and what to do about it."""
 
 
-class _Conditions(msgspec.Struct):
-    """What Kubernetes leaves out counts as ready."""
+class KubernetesService(NamedTuple):
+    """Reads a Service's pods from its EndpointSlices."""
 
-    ready: bool | None = None
-    terminating: bool | None = None
-
-
-class _Named(msgspec.Struct, rename="camel"):
-    """An object's metadata, or a reference to an object."""
-
-    name: str = ""
-    resource_version: str = ""
-
-
-class _Endpoint(msgspec.Struct, rename="camel"):
-    """One pod."""
-
-    addresses: list[str]
-    conditions: _Conditions = msgspec.field(default_factory=_Conditions)
-    target_ref: _Named = msgspec.field(default_factory=_Named)
-
-
-class _Port(msgspec.Struct):
-    """One on which the pods listen."""
-
-    port: int | None = None
-
-
-class _Slice(msgspec.Struct, rename="camel"):
-    """Some of a Service's pods, by one kind of address."""
-
-    metadata: _Named
-    address_type: str = ""
-    endpoints: list[_Endpoint] | None = None
-    ports: list[_Port] | None = None
-
-
-class _List(msgspec.Struct):
-    """All of a Service's slices."""
-
-    metadata: _Named
-    items: list[_Slice]
-
-
-class _Event(msgspec.Struct):
-    """One line of a watch."""
-
-    type: str
-    object: msgspec.Raw
-
-
-class Service(NamedTuple):
-    """`host` is `SERVICE` or `SERVICE.NAMESPACE`, as in the cluster's DNS."""
-
-    host: str
+    host: str  # This is `SERVICE` or `SERVICE.NAMESPACE`, as in the cluster's DNS.
     port: int
+    timeout: float = API_TIMEOUT
 
     async def look_up(self) -> list[Found]:
-        """Raises DiscoveryError."""
+        """Returns the pods that are ready now. Raises DiscoveryError."""
         return self._ready_pods((await self._list()).items)
 
     async def follow(
         self, on_change: Callable[[list[Found]], None], on_fault: Callable[[str | None], None]
     ) -> None:
-        """While the API server gives no answer, the last pods stand."""
+        """Reports the ready pods at each change. While the API fails, the last ones stand."""
         pause = _SHORTEST_PAUSE
         while True:
             try:
@@ -134,16 +86,16 @@ class Service(NamedTuple):
                 pause = min(2 * pause, _LONGEST_PAUSE)
             await asyncio.sleep(pause)
 
-    async def _watch(self) -> AsyncIterator[Iterable[_Slice]]:
+    async def _watch(self) -> AsyncIterator[Iterable["_Slice"]]:
         listed = await self._list()
         slices = {each.metadata.name: each for each in listed.items}
         since = listed.metadata.resource_version
         yield slices.values()
         watch = {"watch": "true", "resourceVersion": since, "timeoutSeconds": _WATCH_FOR}
-        async with self._ask(watch, _WATCH_FOR + _TIMEOUT) as reply:
+        async with self._ask(watch, _WATCH_FOR + self.timeout) as reply:
             async for line in reply.content:
                 event = msgspec.json.decode(line, type=_Event)
-                if event.type == "ERROR":  # such as a version that has expired
+                if event.type == "ERROR":  # The version has expired, say, so it lists again.
                     return
                 changed = msgspec.json.decode(event.object, type=_Slice)
                 slices[changed.metadata.name] = changed
@@ -151,18 +103,19 @@ class Service(NamedTuple):
                     del slices[changed.metadata.name]
                 yield slices.values()
 
-    async def _list(self) -> _List:
-        async with self._ask({}, _TIMEOUT) as reply:
-            return msgspec.json.decode(await reply.read(), type=_List)
+    async def _list(self) -> "_SliceList":
+        async with self._ask({}, self.timeout) as reply:
+            return msgspec.json.decode(await reply.read(), type=_SliceList)
 
     @asynccontextmanager
     async def _ask(
         self, query: dict[str, Any], timeout: float
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        account, (name, *rest) = _read_account(), self.host.split(".")
+        account = _read_account()
+        name, *rest = self.host.split(".")
         namespace = rest[0] if rest else account.namespace
         url = account.server / f"apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices"
-        limits = aiohttp.ClientTimeout(total=timeout, sock_connect=_TIMEOUT)
+        limits = aiohttp.ClientTimeout(total=timeout, sock_connect=self.timeout)
         try:
             async with (
                 aiohttp.ClientSession(timeout=limits, read_bufsize=_LONGEST_EVENT) as session,
@@ -186,19 +139,71 @@ class Service(NamedTuple):
             cause = type(error).__name__
             raise DiscoveryError(f"the API server gave no usable answer ({cause})") from None
 
-    def _ready_pods(self, slices: Iterable[_Slice]) -> list[Found]:
+    def _ready_pods(self, slices: Iterable["_Slice"]) -> list[Found]:
         """A pod with both kinds of address is one engine, at its IPv4 address."""
         pods: dict[str, Found] = {}
         for each in sorted(slices, key=lambda each: each.address_type != "IPv4"):
             # A Service may lead from its own port to another, which is then the only one listed.
             ports = [port.port for port in each.ports or ()]
-            port = (len(ports) == 1 and ports[0]) or self.port
+            port = ports[0] if len(ports) == 1 and ports[0] else self.port
             for endpoint in each.endpoints or ():
-                state, name = endpoint.conditions, endpoint.target_ref.name
+                state = endpoint.conditions
+                name = endpoint.target_ref.name
                 if endpoint.addresses and state.ready is not False and not state.terminating:
                     ip = endpoint.addresses[0]
                     pods.setdefault(name or ip, Found(ip, port, name))
         return sorted(pods.values(), key=lambda pod: (len(pod.name), pod.name, pod.ip))
+
+
+class _Conditions(msgspec.Struct):
+    """A pod's state. If Kubernetes leaves a field out, the pod counts as ready."""
+
+    ready: bool | None = None
+    terminating: bool | None = None
+
+
+class _Named(msgspec.Struct, rename="camel"):
+    """An object's metadata, or a reference to an object."""
+
+    name: str = ""
+    resource_version: str = ""
+
+
+class _Endpoint(msgspec.Struct, rename="camel"):
+    """One pod."""
+
+    addresses: list[str]
+    conditions: _Conditions = msgspec.field(default_factory=_Conditions)
+    target_ref: _Named = msgspec.field(default_factory=_Named)
+
+
+class _Port(msgspec.Struct):
+    """A port on which the pods listen."""
+
+    port: int | None = None
+
+
+class _Slice(msgspec.Struct, rename="camel"):
+    """Some of a Service's pods, by one kind of address."""
+
+    metadata: _Named
+    address_type: str = ""
+    endpoints: list[_Endpoint] | None = None
+    ports: list[_Port] | None = None
+
+
+class _SliceList(msgspec.Struct):
+    """All of a Service's slices."""
+
+    metadata: _Named
+    items: list[_Slice]
+
+
+class _Event(msgspec.Struct):
+    """One line of a watch."""
+
+    type: str
+    object: msgspec.Raw
 
 
 class _Account(NamedTuple):
@@ -211,7 +216,7 @@ class _Account(NamedTuple):
 
 
 def _read_account() -> _Account:
-    """For each call, since the token and the authority are rotated."""
+    """This is read for each call, since Kubernetes rotates the token and the certificate."""
     try:
         host, port = (os.environ[f"KUBERNETES_SERVICE_{name}"] for name in ("HOST", "PORT"))
         return _Account(

@@ -1,4 +1,4 @@
-"""What a router knows of one engine."""
+"""What a router knows of one engine: where it is, and what state it is in."""
 
 import time
 from base64 import b64encode
@@ -16,12 +16,31 @@ from ..http.headers import RANK
 from ..upstream.pool import Endpoint
 from .listing import Listing
 
-# Part: One server: an address with its DNS name resolved and the router's defaults filled in.
 Source = Literal["admin", "flag", "config"]
+
+_FIRST_PACE = 50.0
+_FEWEST_TIMED_TOKENS = 32  # A shorter answer's time is mostly spent on its prompt.
+
+
+class State(StrEnum):
+    """Where an engine is in its life. Only `UP` and `ON_TRIAL` take requests."""
+
+    STARTING = "starting"  # It has never been up.
+    LISTING = "listing"  # It passes its health check, and has been asked for its models.
+    UP = "up"
+    DOWN = "down"
+    ASLEEP = "asleep"  # A `/sleep` or its gauge says so. It would queue requests, and run none.
+    STALE = "stale"  # It lacks the weights or an adapter that its peers have.
+    EJECTED = "ejected"  # It passes its health check, but fails requests.
+    ON_TRIAL = "on-trial"  # After an ejection, it gets one request at a time until one succeeds.
+    LEAVING = "leaving"  # It is no longer a member, but still has requests.
+
+
+_ANSWERING = (State.UP, State.ON_TRIAL, State.ASLEEP, State.STALE)
 
 
 class Found(NamedTuple):
-    """A server behind an address that stands for many. Only Kubernetes tells the last two."""
+    """One of the many servers behind an address. Only Kubernetes gives a port and a name."""
 
     ip: str
     port: int | None = None
@@ -34,19 +53,21 @@ class Location:
 
     name: str
     source: Source
-    url: URL  # with no password, so that it can be shown
+    url: URL  # It has no password, so that it can be shown.
     endpoint: Endpoint
     weight: float
     ranks: int | None
-    # What every request to it carries, in place of a client's own.
+    # Every request to the server carries these headers, in place of a client's own.
     headers: dict[str, str] = field(repr=False)
 
 
 def locate(
     address: EngineAddress, source: Source, settings: RouterSettings, found: Found | None = None
 ) -> Location:
+    """Fills in the router's defaults, and the IP address of a server that discovery found."""
     named = address.url.with_scheme(address.url.scheme.rpartition("+")[2]).with_user(None)
-    url, name = named, address.name
+    url = named
+    name = address.name
     if found:
         url = named.with_host(found.ip).with_port(found.port or named.port)
         is_unnamed = name == default_name(named)
@@ -68,27 +89,6 @@ def _authorization(address: EngineAddress, settings: RouterSettings) -> str | No
     return f"Bearer {key.get_secret_value()}" if key else None
 
 
-_FIRST_PACE = 50.0
-_TELLING_ANSWER = 32  # tokens; a shorter one's time is mostly its prompt's
-
-
-class State(StrEnum):
-    """Where an engine is in its life. Only `UP` and `ON_TRIAL` take requests."""
-
-    STARTING = "starting"  # never yet seen up
-    LISTING = "listing"  # it passes its health check, and has been asked for its models
-    UP = "up"
-    DOWN = "down"
-    ASLEEP = "asleep"  # by a `/sleep` or its own gauge. It would queue requests, and run none.
-    STALE = "stale"  # it lacks the weights or an adapter that its peers have
-    EJECTED = "ejected"  # it passes its health check, but not requests
-    ON_TRIAL = "on-trial"  # after an ejection: one request at a time, until one succeeds
-    LEAVING = "leaving"  # no longer a member, but it still has requests
-
-
-_ANSWERING = (State.UP, State.ON_TRIAL, State.ASLEEP, State.STALE)
-
-
 class Engine:
     """A server, or one rank of a data-parallel server."""
 
@@ -97,18 +97,18 @@ class Engine:
         self.name = location.name if rank is None else f"{location.name}@{rank}"
         self.state = State.STARTING
         self.listing: Listing | None = None
-        self.kind: EngineKind | None = None  # by its list of models, or else by its metrics
-        self.pace = _FIRST_PACE  # tokens a second that one answer gains
-        self.trouble = ""  # why it is not up
-        self.since = time.monotonic()  # when it last stopped being up, or else joined
-        self.is_drained = False  # by the operator
-        self.holds = 0  # by those who are about to restart it, say. Requests wait for it meanwhile.
-        self.lacks: dict[str, str] = {}  # what makes it stale, and why
+        self.kind: EngineKind | None = None  # Its list of models tells this, or else its metrics.
+        self.pace = _FIRST_PACE  # One answer grows by this many tokens a second.
+        self.trouble = ""  # This says why it is not up.
+        self.since = time.monotonic()  # It last stopped being up, or else joined, at this time.
+        self.is_drained = False  # The operator has drained it.
+        self.holds = 0  # A restart or a `/sleep` holds it, and requests wait for it meanwhile.
+        self.lacks: dict[str, str] = {}  # If it is stale, "weights" or "adapters" has the cause.
         self.is_frozen = False  # Its server has taken a `/pause`, so its requests stand still.
         self.is_paused = False  # It is frozen, or the admin API has paused one of its models.
         self.is_asleep = False  # This outlasts its state, so that it is still asleep when back up.
         self.sleep_called_at = -inf  # A reading from before then cannot tell whether it sleeps.
-        self.capacity: float = 0  # a hard limit, from its state and `--max-in-flight`
+        self.capacity: float = 0  # Its state and `--max-in-flight` set this hard limit.
         self.in_flight = 0
         self.check_sent_at = inf  # When the health check that it has yet to answer was sent.
         self.ejections = 0
@@ -126,13 +126,13 @@ class Engine:
         self.headers = location.headers | pin
 
     def learn_pace(self, tokens: float, seconds: float) -> None:
-        if tokens >= _TELLING_ANSWER and seconds > 0:
-            # Averaged as seconds for each token, so that one instant answer cannot swamp the rest.
+        if tokens >= _FEWEST_TIMED_TOKENS and seconds > 0:
+            # The mean is of seconds for each token, so one instant answer cannot swamp the rest.
             self.pace = 1 / (0.9 / self.pace + 0.1 * seconds / tokens)
 
     @property
     def is_withdrawn(self) -> bool:
-        """Whether somebody wants it to get no requests."""
+        """Whether it is drained or held, and so gets no requests although it may be up."""
         return self.is_drained or self.holds > 0
 
     @property
@@ -146,7 +146,7 @@ class Engine:
 
     @property
     def context(self) -> float:
-        """In tokens. One that states none may have any."""
+        """Its context length in tokens, which is infinite if it states none."""
         return (self.listing and self.listing.context) or inf
 
     @property

@@ -14,8 +14,8 @@ from .listing import Listing
 log = logging.getLogger(__name__)
 
 HEALTH_CHECK_TIMED_OUT = "its health check timed out"
-_LOOK_EVERY = 0.02
-_PASSING_PROBES = (State.UP, State.ASLEEP, State.STALE, State.EJECTED, State.ON_TRIAL)
+_POLL_INTERVAL = 0.02
+_PASSING_CHECKS = (State.UP, State.ASLEEP, State.STALE, State.EJECTED, State.ON_TRIAL)
 
 
 class Fleet:
@@ -23,12 +23,12 @@ class Fleet:
 
     def __init__(self, max_in_flight: int | None, time_unit: float = 1) -> None:
         self.engines: list[Engine] = []
-        self.servers: dict[str, list[Engine]] = {}  # a server's engines are its ranks
+        self.servers: dict[str, list[Engine]] = {}  # A server's engines are its ranks.
         self.observers: list[Callable[[], None]] = []
         self.paused_models: set[str] = set()
-        self.expected_models: set[str] = set()  # their Service is between two pods
+        self.expected_models: set[str] = set()  # Their Kubernetes Service is between two pods.
         self.on_trial: dict[Engine, None] = {}
-        # The queue and the judge count in these: seconds, unless the whole router is sped up.
+        # The router's own timers count in this unit. It is a second, unless they are sped up.
         self.time_unit = time_unit
         self._leaving: list[Engine] = []
         self._is_changing = False
@@ -51,11 +51,11 @@ class Fleet:
         return [engine for engine in self._leaving if engine.in_flight]
 
     def ranks_of(self, server: Engine) -> list[Engine]:
-        """None, if it has left."""
+        """Returns all engines of that engine's server, or none if the server has left."""
         return [] if server.state is State.LEAVING else self.servers[server.location.name]
 
     def become(self, locations: Iterable[Location]) -> None:
-        """An engine that stays keeps its state. One that leaves finishes what it has."""
+        """Sets the members. An engine that stays keeps its state, and one that leaves drains."""
         before = self.engines
         self.servers = {location.name: self._engines_at(location) for location in locations}
         self.engines = [engine for ranks in self.servers.values() for engine in ranks]
@@ -68,8 +68,9 @@ class Fleet:
 
     @contextmanager
     def one_change(self) -> Iterator[None]:
-        """Tells the observers once of all that the block changes, as each walks the fleet."""
-        was_changing, self._is_changing = self._is_changing, True
+        """Calls the observers once for the whole block, since each of them walks the fleet."""
+        was_changing = self._is_changing
+        self._is_changing = True
         try:
             yield
         finally:
@@ -93,9 +94,10 @@ class Fleet:
     def mark_listed(self, engine: Engine, listing: Listing | None) -> None:
         """Records its models, or None if it would not list them.
 
-        An ejected engine stays ejected, since it passed its probes all along.
+        An ejected engine stays ejected, since it passed its health checks all along.
         """
-        before, engine.listing = engine.listing, listing
+        before = engine.listing
+        engine.listing = listing
         engine.kind = (listing and listing.kind) or engine.kind
         if listing is None:
             self._move(engine, engine.state, "it does not list its models")
@@ -116,7 +118,7 @@ class Fleet:
 
     @contextmanager
     def holding(self, engines: Sequence[Engine]) -> Iterator[None]:
-        """They get no new requests meanwhile. Those that no other can take wait, however long."""
+        """Gives the engines no new requests. A request that needs one waits with no timeout."""
         self._add_holds(engines, 1)
         try:
             yield
@@ -124,18 +126,19 @@ class Fleet:
             self._add_holds(engines, -1)
 
     def set_lack(self, server: Engine, what: str, cause: str | None) -> None:
-        """All of a server's ranks are stale for as long as it lacks anything. None ends a lack."""
+        """Makes all of a server's ranks stale while it lacks anything. No `cause` ends a lack."""
         if server.lacks.get(what) == cause:
             return
         with self.one_change():
             for engine in self.ranks_of(server):
                 engine.lacks.pop(what, None)
-                engine.lacks |= {what: cause} if cause else {}
-                if engine.state in _PASSING_PROBES:
+                if cause:
+                    engine.lacks[what] = cause
+                if engine.state in _PASSING_CHECKS:
                     self.bring_up(engine)
 
     def set_paused(self, model: str, is_paused: bool) -> None:
-        """Its engines take no request meanwhile, since their other models share its weights."""
+        """A paused model's engines take no request, as their other models share its weights."""
         (self.paused_models.add if is_paused else self.paused_models.discard)(model)
         with self.one_change():
             for engine in self.engines:
@@ -156,7 +159,7 @@ class Fleet:
         if is_asleep is None or is_asleep == engine.is_asleep:
             return
         engine.is_asleep = is_asleep
-        if engine.state in _PASSING_PROBES:
+        if engine.state in _PASSING_CHECKS:
             self.bring_up(engine)
 
     def eject(self, engine: Engine, cause: str) -> None:
@@ -167,6 +170,7 @@ class Fleet:
         self._move(engine, State.ON_TRIAL)
 
     def bring_up(self, engine: Engine) -> None:
+        """Puts an engine that passes its health check in the best state that it can have."""
         if engine.is_asleep:
             self._move(engine, State.ASLEEP, "it has been put to sleep")
         elif cause := next(iter(engine.lacks.values()), ""):
@@ -223,6 +227,7 @@ class Fleet:
         self._notify()
 
     def _notify(self) -> None:
+        """Calls the observers now, or else at the end of the open `one_change` block."""
         self._has_changed = self._is_changing
         if not self._is_changing:
             for observe in self.observers:
@@ -230,8 +235,9 @@ class Fleet:
 
 
 async def until_idle(engines: Sequence[Engine]) -> None:
-    while any(engine.in_flight for engine in engines):  # noqa: ASYNC110 (an event would cost each request)
-        await asyncio.sleep(_LOOK_EVERY)
+    """This polls, since setting an event would add to the cost of every request."""
+    while any(engine.in_flight for engine in engines):  # noqa: ASYNC110
+        await asyncio.sleep(_POLL_INTERVAL)
 
 
 def _terms(listing: Listing) -> object:

@@ -1,4 +1,4 @@
-"""An engine's list of models."""
+"""Reads an engine's reply to `/v1/models`."""
 
 import json
 from dataclasses import dataclass, field
@@ -15,29 +15,29 @@ ModelNames = frozenset[str]  # A base model is known by all of its names.
 
 @dataclass(eq=False)
 class Listing:
-    """Engines that list the same models and paths share one. One that names none may serve any."""
+    """The models that an engine lists. An engine with an empty listing may serve any model."""
 
-    models: dict[str, bool] = field(default_factory=dict)  # each with whether it is an adapter
-    needs_clients_key: bool = False
+    models: dict[str, bool] = field(default_factory=dict)  # The value is True for an adapter.
+    needs_clients_key: bool = False  # The engine shows its list only to a client's own key.
     kind: EngineKind | None = None
-    context: int | None = None  # in tokens, for a prompt and its answer
-    paths: dict[str, str] = field(default_factory=dict)  # of vLLM's adapters, by their names
-    body: bytes = b""  # the latest that one of them sent
+    context: int | None = None  # A prompt and its answer may have this many tokens.
+    paths: dict[str, str] = field(default_factory=dict)  # Each vLLM adapter's path, by name.
+    body: bytes = b""  # The latest reply from any engine that shares this listing.
 
     @cached_property
     def bases(self) -> ModelNames:
-        """Its models, less vLLM's adapters. vLLM refuses one that it lacks, or has it loaded."""
+        """The names of its base model. Other engines' adapters count too, but not vLLM's."""
         is_vllm = self.kind == "vllm"
         return frozenset(name for name, adapter in self.models.items() if not (is_vllm and adapter))
 
     def cards(self) -> dict[str, Any]:
-        """All that the engine said of each model. Only a client's question needs that."""
+        """Parses all that the engine said of each model, which only a client asks for."""
         cards = json.loads(self.body)["data"] if self.models else ()
         return {card["id"]: card for card in cards if isinstance(card["id"], str)}
 
 
 class _Card(msgspec.Struct, gc=False):
-    """The rest is skipped, since each probe may bring hundreds of adapters."""
+    """One model. Other fields are skipped, since each list may bring hundreds of adapters."""
 
     id: Any
     parent: Any = None
@@ -46,21 +46,21 @@ class _Card(msgspec.Struct, gc=False):
     max_model_len: Any = None
 
 
-class _List(msgspec.Struct):
+class _CardList(msgspec.Struct):
     """The reply to `/v1/models`."""
 
     data: list[_Card]
 
 
 class Listings:
-    """Reads each list, and gives the same object for the same models."""
+    """Parses lists. Engines that list the same models and paths get the same `Listing`."""
 
     def __init__(self) -> None:
         self._known = WeakValueDictionary[object, Listing]()
 
     def read(self, body: bytes) -> Listing:
         try:
-            cards = msgspec.json.decode(body, type=_List).data
+            cards = msgspec.json.decode(body, type=_CardList).data
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             cards = []
         models = {card.id: bool(card.parent) for card in cards if isinstance(card.id, str)}

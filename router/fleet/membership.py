@@ -9,21 +9,22 @@ from yarl import URL
 
 from ..config.address import EngineAddress
 from ..config.settings import RouterSettings
-from .discovery import Service, follow_name
+from .discovery import API_TIMEOUT, KubernetesService, follow_name
 from .engine import Found, Location, Source, locate
 from .fleet import Fleet
 from .supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-_LOOKUP_INTERVAL = 2  # seconds
+_LOOKUP_INTERVAL = 2  # This is in the fleet's time units.
+_SHORTEST_API_TIMEOUT = 2  # This is in seconds, however much the router is sped up.
 
 
 class Membership:
     """Merges the sources of addresses, and keeps the fleet equal to the result."""
 
     def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
-        self.faults: dict[URL, str] = {}  # why a Service's pods cannot be followed
+        self.faults: dict[URL, str] = {}  # Each says why a Service's pods cannot be followed.
         self._fleet = fleet
         self._settings = settings
         # Of two addresses with one name, the first counts.
@@ -33,9 +34,10 @@ class Membership:
             "config": [],
         }
         self._removed: set[str] = set()
-        # Both are by the origin of an address that stands for many servers.
+        # An address may stand for many servers. These are those servers, by its origin.
         self._found: dict[URL, list[Found]] = {}
-        self._last_models: dict[URL, set[str]] = {}  # of one that has no server now
+        # If such an address has no server now, these are the models that its last ones served.
+        self._last_models: dict[URL, set[str]] = {}
         self._lookups = Supervisor(self._follow)
         self._update()
 
@@ -48,7 +50,7 @@ class Membership:
         self._update()
 
     def set_engine_key(self, key: SecretStr | None) -> None:
-        """For every engine that has none in its own address, from its next request on."""
+        """Sets the key of each engine that has none in its address, from its next request on."""
         if key != self._settings.engine_api_key:
             self._settings = self._settings.model_copy(update={"engine_api_key": key})
             self._update()
@@ -59,7 +61,7 @@ class Membership:
         self._update()
 
     def remove(self, name: str) -> None:
-        """It stays out until `add`, or until its source drops it and lists it again."""
+        """The server stays out until `add`, or until its source drops it and lists it again."""
         self._addresses["admin"] = [a for a in self._addresses["admin"] if a.name != name]
         self._removed.add(name)
         self._update()
@@ -71,20 +73,23 @@ class Membership:
         host = origin.raw_host or ""
 
         def on_change(found: list[Found]) -> None:
-            if found != (before := self._found.get(origin, [])):
+            before = self._found.get(origin, [])
+            if found != before:
                 self._last_models[origin] = set() if found else self._models_at(before)
                 self._found[origin] = found
                 self._update()
 
         def on_fault(cause: str | None) -> None:
-            fault = cause and f"Cannot follow the pods of {host}, so the last ones stand: {cause}."
-            if fault and fault != self.faults.get(origin):
+            fault = f"Cannot follow the pods of {host}, so the last ones stand: {cause}."
+            if not cause:
+                self.faults.pop(origin, None)
+            elif fault != self.faults.get(origin):
                 log.error("%s", fault)
-            self.faults.pop(origin, None)
-            self.faults |= {origin: fault} if fault else {}
+                self.faults[origin] = fault
 
         if origin.scheme.startswith("k8s+"):
-            await Service(host, origin.port or 0).follow(on_change, on_fault)
+            timeout = max(_SHORTEST_API_TIMEOUT, API_TIMEOUT * self._fleet.time_unit)
+            await KubernetesService(host, origin.port or 0, timeout).follow(on_change, on_fault)
         else:
             await follow_name(host, _LOOKUP_INTERVAL * self._fleet.time_unit, on_change)
 

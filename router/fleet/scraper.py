@@ -15,7 +15,7 @@ from .engine import Engine, State
 from .fleet import Fleet
 from .supervisor import Supervisor
 
-Listener = Callable[[Engine, Scrape], None]
+OnReading = Callable[[Engine, Scrape], None]
 
 _PATHS = ("/metrics", "/v1/metrics")  # NVIDIA's NIM has the second.
 # All times are in seconds.
@@ -67,8 +67,8 @@ class Scraper:
         fleet: Fleet,
         pool: ConnectionPool,
         schedule: ScrapeSchedule,
-        listeners: Sequence[Listener],
-        on_fresh_reading: Listener,
+        listeners: Sequence[OnReading],
+        on_fresh_reading: OnReading,
     ) -> None:
         self._pool = pool
         self._schedule = schedule

@@ -10,7 +10,8 @@ log = logging.getLogger(__name__)
 
 Member = TypeVar("Member", bound=Hashable)
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 30.0
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 30.0
 
 
 def supervise(name: str, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:

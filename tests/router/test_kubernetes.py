@@ -137,8 +137,7 @@ async def test_a_terminating_pod_finishes_its_requests_and_its_successor_has_its
 
 
 @pytest.mark.parametrize("trouble", ["is down", "is slow", "has a new token"])
-async def test_the_last_pods_stand_while_the_api_server_fails(rig, api, monkeypatch, trouble):
-    monkeypatch.setattr(kubernetes, "_TIMEOUT", 0.5)
+async def test_the_last_pods_stand_while_the_api_server_fails(rig, api, trouble):
     await start(rig, api)
     api.status, api.hangs = 503 if trouble == "is down" else 200, trouble == "is slow"
     api.token = "second" if trouble == "has a new token" else api.token

@@ -39,7 +39,7 @@ class Vllm(FakeEngine):
         return await self.start()
 
     def reset(self, **lora_modules):
-        """Restarts too quickly for any probe to notice."""
+        """Restarts too quickly for any health check to notice."""
         self.paths = lora_modules
         self.weights = 0
         self.weight_version = "default"
