@@ -105,7 +105,9 @@ class Admin:
                 await self._set_drained(name, verb == "drain")
                 return self._list()
             case "POST", "engines", name, "vouch":
-                await self._vouch_for(name)
+                server = self._inventory.servers[self._server_of(name)]
+                log.info("The admin API vouches for the weights of %s", server.name)
+                await self._inventory.weights.vouch_for(server)
                 return self._list()
             case "POST", "confirm-edit":
                 if not self._changeover.confirm():
@@ -188,11 +190,6 @@ class Admin:
         with self._fleet.one_change():
             for engine in engines:
                 self._fleet.set_drained(engine, is_drained)
-
-    async def _vouch_for(self, name: str) -> None:
-        server = self._server_of(name)
-        log.info("The admin API vouches for the weights of %s", server.location.name)
-        await self._inventory.weights.vouch_for(self._inventory.servers[server])
 
     def _server_of(self, name: str) -> Engine:
         return self._fleet.ranks_of(self._named(name)[0])[0]

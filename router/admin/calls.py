@@ -55,14 +55,8 @@ class ModelCalls:
         if call.method == "POST":
             log.info("The admin API sends %s to %d engines", call.route, len(servers))
 
-        async def make() -> list[Result]:
-            results = await self._dispatch(call, model, servers)
-            for result in results:
-                self._forget_emptied_cache(call, result)
-            return results
-
         # The call goes on if its caller leaves, or nobody would know which engines have changed.
-        task = asyncio.create_task(make())
+        task = asyncio.create_task(self._make(call, model, servers))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return report(await asyncio.shield(task))
@@ -85,7 +79,7 @@ class ModelCalls:
         is_done = all(each["success"] for each in reports)
         return {"success": is_done, "engines": reports}, 200 if is_done else 502
 
-    async def _dispatch(
+    async def _make(
         self, call: FleetCall, model: ServedModel, servers: list[Server]
     ) -> list[Result]:
         if call.route in (LOAD_ADAPTER, UNLOAD_ADAPTER):
@@ -101,7 +95,10 @@ class ModelCalls:
             "/wake_up": self._pauses.wake_up,
             "/init_weight_transfer_engine": self.inventory.weights.join_transfer,
         }
-        return await handlers.get(call.route, self._caller.pass_on)(call, servers)
+        results = await handlers.get(call.route, self._caller.pass_on)(call, servers)
+        for result in results:
+            self._forget_emptied_cache(call, result)
+        return results
 
     def _forget_emptied_cache(self, call: FleetCall, result: Result) -> None:
         """Placement must not keep a request waiting for a cache that no longer holds its prompt."""
@@ -114,7 +111,7 @@ class ModelCalls:
         if not models:
             raise Refusal(503, "not_ready", "No engine has started.", {"Retry-After": "2"})
         name = call.model or call.text("lora_name") or ""
-        chosen = [model for model in models if model.is_called(name)]
+        chosen = [model for model in models if model.answers_to(name)]
         if call.model and not chosen:
             raise Refusal(404, "model_not_found", f"No engine serves {call.model[:200]!r}.")
         chosen = chosen or models

@@ -30,16 +30,11 @@ _NOT_IN_A_FILE = {"engine", "config", "config_ignores", "config_overrides"}
 _NAMES = {*RouterSettings.model_fields, "engines"} - _NOT_IN_A_FILE
 
 
-class _Engines(BaseModel):
-    """The engines of a config file."""
+class _Sections(BaseModel):
+    """The parts of a config file that are checked again at each edit, one at a time."""
 
-    engines: Addresses
-
-
-class _Aliases(BaseModel):
-    """The aliases of a config file."""
-
-    aliases: Aliases
+    engines: Addresses = []
+    aliases: Aliases = {}
 
 
 class Follower(Protocol):
@@ -216,8 +211,8 @@ class Reloader:
         if not file or (listed := file.values.get("aliases")) is None:
             return self._settings.aliases
         try:
-            own = _Aliases.model_validate({"aliases": listed}).aliases
-            return _Aliases(aliases=own | self._settings.aliases).aliases
+            own = _Sections.model_validate({"aliases": listed}).aliases
+            return _Sections(aliases=own | self._settings.aliases).aliases
         except ValidationError as error:
             raise file.explain(error) from None
 
@@ -229,7 +224,7 @@ class Reloader:
                 )
             return None
         try:
-            return _Engines.model_validate(file.values).engines
+            return _Sections.model_validate({"engines": file.values["engines"]}).engines
         except ValidationError as error:
             raise file.explain(error) from None
 

@@ -25,6 +25,7 @@ class ServedModel:
     """The servers that list the same base model, and the newest weights and adapters for it.
 
     The record outlasts its servers, so one that comes back with old weights is still found stale.
+    A model is known by all of its names together, since two sets of weights may share one name.
     """
 
     def __init__(self, fleet: Fleet, names: ModelNames) -> None:
@@ -61,7 +62,7 @@ class ServedModel:
         """Whether the newest versions have changed since the servers were last judged."""
         return self._has_lost_update() or self.versions.newest != self._judged
 
-    def is_called(self, name: str) -> bool:
+    def answers_to(self, name: str) -> bool:
         """Whether that is one of its names, or the name of an adapter that a server lists."""
         listings = (server.engine.listing for server in self.servers)
         return name in self.names or any(each and each.models.get(name) for each in listings)

@@ -241,3 +241,16 @@ async def test_an_engine_outside_development_mode_is_asked_once(rig):
     await rig.new_router()
     await engine.until_asked("/health", 5)
     assert [engine.asked[route] for route in engine.lacks] == [1, 1]
+
+
+async def test_two_models_that_share_a_name_keep_their_weights_apart(rig):
+    rig.engines = [await add(rig, name, name) for name in ("x", "y")]
+    for engine in rig.engines:
+        engine.models.append("default")
+    rig.router = await rig.new_router(admin_key=ADMIN_KEY)
+    reload = {"method": "reload_weights"}
+    assert (await call(rig, "/admin/models/default/collective_rpc", reload))[0] == 400
+    assert (await call(rig, "/admin/models/x/collective_rpc", reload))[0] == 200
+    await rig.engines[1].until_asked("/weight_info")
+    assert [await state_of(rig, number) for number in (0, 1)] == ["up", "up"]
+    assert not rig.engines[1].bodies("/collective_rpc")

@@ -79,7 +79,8 @@ class Vllm(FakeEngine):
             return await super()._handle(request)
         base = self.models[0]
         cards = [{"id": name, "root": path, "parent": base} for name, path in self.paths.items()]
-        return web.json_response({"data": [{"id": base, "owned_by": "vllm"}, *cards]})
+        bases = [{"id": name, "owned_by": "vllm"} for name in self.models]
+        return web.json_response({"data": [*bases, *cards]})
 
     async def serve(self, request):
         path = request.path
