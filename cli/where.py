@@ -83,15 +83,15 @@ def _engines_for(model: str | None, engines: list[EngineStatus]) -> Sequence[Eng
         problem = "the engines differ, so name one"
     elif (serving := index.get(model)) is not None:
         return serving
-    elif len(index.models) == 1 and index.is_all_listed:
+    elif len(index.models) == 1 and not index.wildcards:
         return engines  # The engines may accept names for their one model that they do not list.
     else:
         problem = "no engine serves it"
     raise click.UsageError(f"--model: {problem}. {printable(index.describe_models())}")
 
 
-def _models_of(engine: EngineStatus) -> list[str] | None:
-    return None if engine.state == State.STARTING else engine.models
+def _models_of(engine: EngineStatus) -> frozenset[str] | None:
+    return None if engine.state == State.STARTING else frozenset(engine.models)
 
 
 def _ranking(

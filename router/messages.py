@@ -1,12 +1,13 @@
 """All that passes between the router's two halves.
 
-The data path moves bytes, and the scheduler decides. In one process these are plain calls. With
-workers the same calls cross a socket, so no record here holds a body or a connection.
+The data path moves bytes, and the scheduler decides. For each request, each half holds a handle on
+the other. In one process their methods are plain calls. With workers the same calls cross a
+socket, so no record here holds a body or a connection.
 """
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol
 
 from multidict import CIMultiDict
 
@@ -18,14 +19,12 @@ from .media.hints import Demand, RoutingHints
 from .upstream.errors import Symptom
 from .upstream.pool import Endpoint
 
-CLIENT_LEFT = 499
-
-Handle = TypeVar("Handle")
+CLIENT_LEFT = 499  # nginx's status for a request whose client hung up
 
 
 @dataclass(eq=False)
 class Arrival:
-    """A request for an engine, as far as its head tells."""
+    """A request for an engine, as far as its headers tell."""
 
     id: str
     arrived: float
@@ -37,53 +36,45 @@ class Arrival:
     scheme: str
     peer: str | None
     stored_response: str | None  # the id in its path
-    has_our_key: bool  # which must not reach an engine
-    former_client: str | None  # whose key it carries, if an edit has removed that
+    former_client: str | None  # whose key it carries, if an edit has removed that key
 
 
 class Contents(NamedTuple):
-    """What its body holds. Only a named client's is read further than the hints."""
+    """What a request's body holds. Only a named client's is read further than the hints."""
 
     hints: RoutingHints
     size: int = 0  # bytes of the budget
     demand: Demand | None = None
     prefix: BodyPrefix | None = None
-    adapters: tuple[str | None, ...] = ()
+    adapters: tuple[str | None, ...] = ()  # that it selects in some other way than by `model`
     alias: str | None = None  # the name that its client wrote, if `hints.model` has replaced it
 
 
 class Assignment(NamedTuple):
-    """Where to send it, and with what."""
+    """Where to send one attempt, and with what."""
 
     engine: str
     endpoint: Endpoint
     base_path: str
-    headers: dict[str, str]  # in place of the client's own. An empty one only removes that.
+    headers: dict[str, str]  # These replace the client's own. An empty one only removes that.
     prefix: bytes = b""  # what goes before a named client's body
     reason: str = ""
     turn: Priority = Priority.NORMAL  # its place in the engine's own queue
-    wants_copy: bool = False  # for an engine on trial, if the request proves sound
-    attempt: int = 0  # its number, since a hedged request has two at once
+    wants_copy: bool = False  # An engine is on trial, and could be tried on this request.
+    attempt: int = 0  # its number, since a hedged request has two attempts at once
     model: str | None = None  # the name that the body must carry
 
 
-class Step(Enum):
-    """What follows a fault, other than a new `Assignment`."""
-
-    RELAY = auto()  # the engine's reply goes to the client as it is
-    DROP = auto()  # this attempt is over, and the request's other attempt goes on
-
-
 class Fault(NamedTuple):
-    """An attempt that went wrong before a byte was relayed."""
+    """What went wrong with an attempt before a byte was relayed."""
 
     kind: Literal[
         "unreachable",
-        "died",  # the engine hung up with no reply
-        "cut",  # it hung up part-way through one
+        "died",  # The engine hung up with no reply.
+        "cut",  # It hung up part-way through one.
         "timeout",
-        "stuck",  # it stays open, and the request wants a second attempt beside it
-        "aborted",  # by the router
+        "stuck",  # The attempt stays open, and the request wants a hedge beside it.
+        "aborted",  # by the scheduler
         "busy",
         "cache_miss",
         "too_long",  # for that engine's context
@@ -91,6 +82,13 @@ class Fault(NamedTuple):
     ]
     status: int | None = None  # even if a 200 hid it
     cause: str = ""
+
+
+class Step(Enum):
+    """What may follow a fault, other than a new `Assignment`."""
+
+    RELAY = auto()  # The engine's reply goes to the client as it is.
+    DROP = auto()  # This attempt is over, and the request's other attempt goes on.
 
 
 class Relayed(NamedTuple):
@@ -101,79 +99,23 @@ class Relayed(NamedTuple):
     events: int = 0
     size: int = 0
     saw_last_event: bool = False
-    symptom: Symptom | None = None  # if the engine broke it
 
 
-class Outcome(NamedTuple):
+class RequestEnd(NamedTuple):
     """How a request ended."""
 
-    id: str  # which its body may have changed
     status: int
+    id: str | None = None  # which its body may have changed
     relayed: Relayed | None = None
+    symptom: Symptom | None = None  # if the engine broke its reply
     was_abandoned: bool = False
-
-
-class Offer(NamedTuple):
-    """A request that an engine has begun to answer, and so is fit to copy to one on trial."""
-
-    model: str | None
-    is_streamed: bool
-    seconds: float  # which that engine took
-    prefix: BodyPrefix | None
-
-
-class Trial(NamedTuple):
-    """Where to send the copy, and how long to wait for it."""
-
-    order: Assignment
-    timeout: float
-
-
-class AdminRequest(NamedTuple):
-    """A request for one of the router's own routes, from someone who may ask it."""
-
-    method: str
-    path: str
-    viewer: Viewer = Viewer()
-    headers: CIMultiDict[str] | None = None  # for engines that want the client's own key
-    query: str = ""
-    body: bytes = b""
-
-
-class AdminReply(NamedTuple):
-    """The answer to a question."""
-
-    body: bytes
-    status: int = 200
-    content_type: str = "application/json; charset=utf-8"
-    headers: tuple[tuple[str, str], ...] = ()  # These replace any defaults of the same name.
-
-
-class Stream(Protocol):
-    """What the scheduler may know of an attempt while it lasts. It looks twice a second."""
-
-    @property
-    def output(self) -> int:
-        """A count that grows while an engine's answer flows to the client."""
-
-    @property
-    def is_backed_up(self) -> bool:
-        """Whether it waits for a client that reads slowly."""
-
-    def hedge(self, attempt: int) -> None:
-        """Starts a second attempt beside this one. It does nothing if the reply has begun."""
-
-    def restart_timeout(self, attempt: int) -> None:
-        """Keeps the engine's silence so far from counting against `--request-timeout`."""
-
-    def abort(self, attempt: int, is_answered: bool) -> None:
-        """Ends this attempt. It does nothing if the reply began after the scheduler decided."""
+    output: int = 0  # the last value of `ForwarderHandle.output`
 
 
 class Room(Protocol):
-    """One request's part of the byte budget. It is given back when the request is finished."""
+    """One request's part of the byte budget. Closing the request gives it back."""
 
-    expected: int  # the length that its body claims. Set it before the first growth.
+    expected: int  # the length that the body claims. Set it before the first growth.
 
     @property
     def size(self) -> int: ...
@@ -187,34 +129,96 @@ class Room(Protocol):
     def shrink_to(self, size: int) -> None: ...
 
 
-class Scheduling(Protocol[Handle]):
-    """The scheduler, as the data path sees it. Any call that is awaited may raise a Refusal.
+class RequestHandle(Protocol):
+    """One request in the scheduler, as the data path sees it.
 
-    A request goes `arrived`, `place`, `answered`, `finished`. Whatever happens between the first
-    and the last, `finished` gives back all that it held.
+    The usual request makes three calls: `place`, `answered` and `close`. Any call that is awaited
+    may raise a Refusal or be cancelled. Whatever happens, `close` gives back all that it held.
     """
 
-    async def arrived(self, arrival: Arrival) -> Handle: ...
+    @property
+    def room(self) -> Room: ...
 
-    async def admit(self, request: Handle, is_short_of_sockets: bool) -> None:
-        """Before the body is read. Only a named client's request, or one in a crowd, need ask."""
+    async def admit(self, is_short_of_sockets: bool) -> None:
+        """Refuses it before its body is read. Only a named client, or one in a crowd, need ask."""
 
-    def room_for(self, request: Handle) -> Room: ...
+    async def may_spool(self, model: str | None, size: int) -> bool:
+        """Whether its body should wait in a file. Ask only while `room.is_in_demand`."""
 
-    async def may_spool(self, request: Handle, model: str | None, size: int) -> bool:
-        """Whether its body had better wait in a file, so that other models' can be read."""
-
-    async def place(self, request: Handle, contents: Contents, stream: Stream) -> Assignment:
+    async def place(self, contents: Contents) -> Assignment:
         """Waits for its turn and a slot."""
 
-    async def retry(self, request: Handle, attempt: int, fault: Fault) -> Assignment | Step:
+    async def retry(self, attempt: int, fault: Fault) -> Assignment | Step:
         """Decides what follows a fault and, if that is another attempt, waits for its slot."""
 
-    def answered(self, request: Handle, attempt: int, status: int, response_id: str | None) -> None:
-        """That attempt's reply is about to be relayed. Any other attempt has been closed."""
+    def answered(self, attempt: int, status: int, response_id: str | None) -> None:
+        """That attempt's reply is about to be relayed, and any other attempt has been closed."""
 
-    def finished(self, request: Handle, outcome: Outcome) -> None: ...
+    def close(self, end: RequestEnd) -> None: ...
 
-    async def begin_trial(self, offer: Offer) -> Trial | None: ...
 
-    def end_trial(self, engine: str, status: int | None, symptom: Symptom | None) -> None: ...
+class ForwarderHandle(Protocol):
+    """One request in the data path, as the scheduler sees it. It looks twice a second."""
+
+    @property
+    def output(self) -> int:
+        """A count that grows while an engine's answer flows to the client."""
+
+    @property
+    def is_backed_up(self) -> bool:
+        """Whether the answer waits for a client that reads slowly."""
+
+    def hedge(self, attempt: int) -> None:
+        """Starts a second attempt beside this one. It does nothing if the reply has begun."""
+
+    def restart_timeout(self, attempt: int) -> None:
+        """Keeps the engine's silence so far from counting against `--request-timeout`."""
+
+    def abort(self, attempt: int, is_answered: bool) -> None:
+        """Ends this attempt. It does nothing if the reply began after the scheduler decided."""
+
+
+class TrialOffer(NamedTuple):
+    """A request that one engine has begun to answer, and so is fit to try another engine on."""
+
+    model: str | None
+    is_streamed: bool
+    seconds: float  # which the first engine took
+    prefix: BodyPrefix | None
+
+
+class TrialHandle(Protocol):
+    """One copy of a request for an engine on trial. It must be closed, even if it is not sent."""
+
+    async def place(self) -> tuple[Assignment, float] | None:
+        """Where to send the copy and how many seconds to give it, or None if no engine is due."""
+
+    def close(self, end: RequestEnd) -> None: ...
+
+
+class Scheduling(Protocol):
+    """The scheduler, as the data path sees it."""
+
+    async def open(self, arrival: Arrival, forwarder: ForwarderHandle) -> RequestHandle: ...
+
+    def open_trial(self, offer: TrialOffer) -> TrialHandle: ...
+
+
+class AdminRequest(NamedTuple):
+    """A request for one of the router's own routes, from someone whose key allows it."""
+
+    method: str
+    path: str
+    viewer: Viewer = Viewer()
+    headers: CIMultiDict[str] | None = None  # for engines that want the client's own key
+    query: str = ""
+    body: bytes = b""
+
+
+class AdminReply(NamedTuple):
+    """The router's own reply to such a request."""
+
+    body: bytes
+    status: int = 200
+    content_type: str = "application/json; charset=utf-8"
+    headers: tuple[tuple[str, str], ...] = ()  # These replace any defaults of the same name.

@@ -19,24 +19,24 @@ from .admin.inventory import Inventory
 from .admin.reloading import Follower, Reloader
 from .clients.registry import ClientRegistry, Keyring
 from .clients.usage import UsageLedger
+from .clock import Clock
 from .config.settings import RouterSettings, engine_tls_context, listener_tls_context
 from .datapath.acceptor import listen
 from .datapath.handler import DataPath
 from .fleet.fleet import Fleet
 from .fleet.health_checks import HealthChecker, ModelLister
 from .fleet.membership import Membership
+from .fleet.pool import OTHER_MODEL
 from .fleet.scraper import Scraper, ScrapeSchedule
 from .fleet.supervisor import supervise
-from .health.outliers import OutlierDetector
 from .own_routes import OwnRoutes
-from .scheduler.record import Request
+from .scheduler.request import LocalScheduling
 from .scheduler.scheduler import Scheduler
 from .telemetry.access_log import AccessLog
 from .telemetry.cache_stats import FleetCacheStats
 from .telemetry.history import History
 from .telemetry.metrics import Metrics
 from .telemetry.model_health import LOOK_EVERY, ModelHealth
-from .telemetry.model_load import OTHER_MODEL
 from .telemetry.status import StatusReporter
 from .telemetry.tracing_setup import tracing_from_environment
 from .upstream.pool import ConnectionPool
@@ -64,7 +64,7 @@ class Router:
         self._clients = ClientRegistry(settings)
         self._is_awaiting_all, self._is_draining = await_all, False
         self._reloader: Reloader | None = None
-        self._front: DataPath[Request] | Workers | None = None
+        self._front: DataPath | Workers | None = None
 
     @property
     def ready(self) -> bool:
@@ -96,7 +96,7 @@ class Router:
             sockets = [stack.enter_context(each) for each in await self._listen()]
             self._front = self._make_front(sockets, routes, pool)
             await stack.enter_async_context(self._front)
-            sweep = partial(_sweep, routes.scheduler.outliers, self._front, pool)
+            sweep = partial(_sweep, routes.scheduler, self._front, pool)
             stack.callback(supervise("health sweeps", sweep).cancel)
             self._stack = stack.pop_all()
         return self
@@ -113,7 +113,9 @@ class Router:
         lister = ModelLister(fleet, pool, lambda: clients.requires_key, inventory.prepare)
         stack.callback(lister.close)
         scrapes = ScrapeSchedule()
-        scheduler = Scheduler(settings, fleet, pool, scrapes.ask_for_reading, lister.relist)
+        scheduler = Scheduler(
+            settings, fleet, Clock(), pool, scrapes.ask_for_reading, lister.relist
+        )
         records = scheduler.outliers.records
         checker = HealthChecker(
             fleet, pool, settings, lister, lambda engine: records[engine].last_sign_of_life
@@ -197,14 +199,18 @@ class Router:
 
     def _make_front(
         self, sockets: list[socket.socket], routes: OwnRoutes, pool: ConnectionPool
-    ) -> DataPath[Request] | Workers:
+    ) -> DataPath | Workers:
         settings, scheduler, clients = self._settings, routes.scheduler, self._clients
         listening = settings, sockets, lambda: len(self.fleet.engines)
         if (settings.workers or 1) == 1:
             return DataPath(
-                *listening, scheduler=scheduler, ask=routes.answer, clients=clients, pool=pool
+                *listening,
+                scheduler=LocalScheduling(scheduler),
+                answer_own=routes.answer,
+                clients=clients,
+                connections=pool,
             )
-        return Workers(*listening, scheduler=scheduler, ask=routes.answer, clients=clients)
+        return Workers(*listening, scheduler=scheduler, answer_own=routes.answer, clients=clients)
 
     def _worker_pids(self) -> dict[str, int] | None:
         return self._front.processes() if isinstance(self._front, Workers) else None
@@ -219,14 +225,12 @@ async def _look(health: ModelHealth, unit: float) -> None:
         health.look()
 
 
-async def _sweep(
-    outliers: OutlierDetector, front: DataPath[Request] | Workers, pool: ConnectionPool
-) -> None:
+async def _sweep(scheduler: Scheduler, front: DataPath | Workers, pool: ConnectionPool) -> None:
     while True:
         before = time.monotonic()
-        await asyncio.sleep(outliers.unit / 2)
+        await asyncio.sleep(scheduler.outliers.unit / 2)
         # A request that waits here for a socket, or a reply that waits for a router that was
         # itself stalled, looks just like one that an engine ignores.
         now = time.monotonic()
-        was_stalled = now - before > 2 * outliers.unit
-        outliers.sweep(now, is_held_up=was_stalled or pool.is_short or front.is_held_up)
+        was_stalled = now - before > 2 * scheduler.outliers.unit
+        scheduler.sweep(is_held_up=was_stalled or pool.is_short or front.is_held_up)

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from importlib import import_module
 from pathlib import Path
 
 import click
@@ -96,3 +97,11 @@ def test_the_architecture_names_real_files():
     assert named
     for name in named:
         assert any((ROOT / folder / name).exists() for folder in ("", "router", "engine")), name
+
+
+def test_the_walk_names_real_methods_in_six_files():
+    steps = re.findall(r"^\| \d+ \| `(.*?)` \| `(\w+)\.(\w+)`", text_of("architecture"), re.M)
+    assert len({file for file, *_ in steps}) == 6
+    for file, owner, method in steps:
+        module = import_module(f"limpet.router.{file.removesuffix('.py').replace('/', '.')}")
+        assert method in vars(getattr(module, owner))

@@ -210,7 +210,7 @@ class Admin:
             raise self._catalog.not_found(model)
         log.info("The admin API pauses %r", model)
         self._fleet.set_paused(model, True)
-        engines = self._catalog.listed[model]
+        engines = self._catalog.listed[model].listed_by
         while any(engine.in_flight for engine in engines):
             await asyncio.sleep(_POLL_INTERVAL)
             if model not in self._fleet.paused_models:

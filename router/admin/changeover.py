@@ -72,7 +72,7 @@ class Changeover:
 
     def has_served(self, engine: Engine, since: float) -> bool:
         """Whether a client has had an answer, or part of one, from the engine since then."""
-        return self.scheduler.outliers.records[engine].served > since
+        return self.scheduler.outliers.records[engine].served_at > since
 
     async def read_weights(self, server: Engine) -> None:
         """Reads the server now, as a trainer may have updated it since the last reading."""
@@ -93,7 +93,7 @@ class Changeover:
         """Refuses new requests for these models, and returns when earlier ones are answered."""
         scheduler = self.scheduler
         since = time.monotonic()
-        scheduler.retired |= dict.fromkeys(models, since)
+        scheduler.models.retired |= dict.fromkeys(models, since)
 
         def is_awaited(request: Request) -> bool:
             if request.arrived > since or request.awaits_aliases:
@@ -108,4 +108,4 @@ class Changeover:
 
     def reinstate(self, models: Collection[str]) -> None:
         for model in models:
-            self.scheduler.retired.pop(model, None)
+            self.scheduler.models.retired.pop(model, None)

@@ -3,16 +3,18 @@
 import asyncio
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ..http.errors import Refusal
 from ..media.hints import Demand
-from ..scheduler.record import Request
+from .client import Client
+
+_SHORTEST_GUESS = 256  # tokens, for an answer that states no limit
+_FADING = 0.9  # The longest recent answer counts this much less with each answer after it.
 
 
-# Part: Holds a client to its tokens a minute.
 class TokenBucket:
     """Holds a minute's tokens, and refills evenly. It reads no clock: callers give the time.
 
@@ -21,7 +23,7 @@ class TokenBucket:
 
     def __init__(self) -> None:
         self._per_minute: int | None = None
-        self._spent = 0.0  # and not the balance, so that it means the same under a new limit
+        self._spent = 0.0  # Unlike a balance, this means the same under a new limit.
         self._updated = 0.0
 
     def set_limit(self, per_minute: int | None, now: float) -> None:
@@ -42,11 +44,8 @@ class TokenBucket:
 
     def _refill(self, now: float) -> None:
         earned = (now - self._updated) * (self._per_minute or 0) / 60
-        self._spent, self._updated = max(0.0, self._spent - earned), now
-
-
-_SHORTEST_GUESS = 256  # tokens, for an answer with no stated limit
-_FADING = 0.9  # of the longest recent answer, with each one after it
+        self._spent = max(0.0, self._spent - earned)
+        self._updated = now
 
 
 @dataclass(slots=True)
@@ -54,79 +53,77 @@ class _Account:
     """What one client is using."""
 
     bucket: TokenBucket = field(default_factory=TokenBucket)
-    # Its open requests by `id`. Those about a stored response count apart, so that background work
-    # that fills the limit can still be fetched and cancelled.
-    open: dict[bool, set[int]] = field(default_factory=lambda: {False: set(), True: set()})
-    advances: dict[int, int] = field(default_factory=dict)  # the tokens that each has paid so far
-    advanced: int = 0  # their sum
-    longest_answer: float = 0  # lately
+    # Its open requests, by whether they are about a stored response. Those count apart, so that
+    # background work which fills the limit can still be fetched and cancelled.
+    open: Counter[bool] = field(default_factory=Counter)
+    advanced: int = 0  # tokens that open requests have paid in advance
+    longest_answer: float = 0
     line: asyncio.Lock = field(default_factory=asyncio.Lock)  # held by the first that waits
     settled: asyncio.Event = field(default_factory=asyncio.Event)
 
     def check_tokens(self) -> None:
-        """Refuses only for tokens that are surely spent: any advance may come back."""
+        """Refuses only for tokens that are surely spent, since any advance may come back."""
         if wait := self.bucket.wait(time.monotonic(), refund=self.advanced):
             seconds = math.ceil(wait)
             message = f"This key is past its tokens a minute. Try again in {seconds} s."
             raise Refusal(429, "rate_limit_exceeded", message, {"Retry-After": str(seconds)})
 
-    def guess_cost(self, demand: Demand) -> int:
-        answer = demand.longest_answer or max(_SHORTEST_GUESS, round(self.longest_answer))
-        return demand.prompt + demand.answers * answer
+
+class Charge:
+    """One request's part of its client's quotas. It must be settled exactly once."""
+
+    def __init__(self, account: _Account, is_about_stored: bool) -> None:
+        self._account = account
+        self._is_about_stored = is_about_stored
+        self._demand: Demand | None = None
+        self._advance = 0
+        account.open[is_about_stored] += 1
+
+    async def pay_advance(self, demand: Demand) -> None:
+        """Charges the most that the request is likely to cost, so that a burst cannot overspend.
+
+        While earlier advances leave no tokens, it waits for them to be settled. Raises a Refusal
+        if they then turn out to be spent.
+        """
+        account = self._account
+        async with account.line:
+            while wait := account.bucket.wait(time.monotonic()):
+                account.check_tokens()
+                account.settled.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(wait):
+                        await account.settled.wait()
+            answer = demand.longest_answer or max(_SHORTEST_GUESS, round(account.longest_answer))
+            self._demand = demand
+            self._advance = demand.prompt + demand.answers * answer
+            account.advanced += self._advance
+            account.bucket.spend(self._advance, time.monotonic())
+
+    def settle(self, tokens: int, output_tokens: int) -> None:
+        account = self._account
+        account.open[self._is_about_stored] -= 1
+        if self._demand is None:
+            return
+        account.advanced -= self._advance
+        account.bucket.spend(tokens - self._advance, time.monotonic())
+        answer = output_tokens / self._demand.answers
+        account.longest_answer = max(answer, _FADING * account.longest_answer)
+        account.settled.set()
 
 
 class Quotas:
-    """Counts a request from `admit` to `settle`. Accounts go by name, and outlast a reload."""
+    """Accounts go by a client's name, and so outlast a reload of the config."""
 
     def __init__(self) -> None:
-        self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
+        self._accounts = defaultdict[str, _Account](_Account)
 
-    def admit(self, request: Request) -> None:
+    def admit(self, client: Client, *, runs_model: bool, is_about_stored: bool) -> Charge:
         """Raises a Refusal if the client is past a quota. It needs no body."""
-        if not (client := request.client).scope:
-            return
         account = self._accounts[client.name]
         account.bucket.set_limit(client.tokens_per_minute, time.monotonic())
-        if request.runs_model:
+        if runs_model:
             account.check_tokens()
-        requests = account.open[bool(request.stored_response)]
-        if client.max_concurrent and len(requests) >= client.max_concurrent:
+        if client.max_concurrent and account.open[is_about_stored] >= client.max_concurrent:
             message = f"This key is at its limit of {client.max_concurrent} requests at once."
             raise Refusal(429, "concurrency_limit_exceeded", message, {"Retry-After": "1"})
-        requests.add(id(request))
-
-    async def take_advance(self, request: Request) -> None:
-        """Charges the most that a request is likely to cost, so that a burst cannot overspend.
-
-        While earlier advances leave no tokens, it waits for them to settle. Raises a Refusal if
-        they then turn out to be spent.
-        """
-        if not (request.client.tokens_per_minute and request.demand and request.runs_model):
-            return
-        account, began = self._accounts[request.client.name], time.monotonic()
-        try:
-            async with account.line:
-                while wait := account.bucket.wait(time.monotonic()):
-                    account.check_tokens()
-                    account.settled.clear()
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(wait):
-                            await account.settled.wait()
-                account.advances[id(request)] = advance = account.guess_cost(request.demand)
-                account.advanced += advance
-                account.bucket.spend(advance, time.monotonic())
-        finally:
-            request.queued_for += time.monotonic() - began
-
-    def settle(self, request: Request) -> None:
-        if not request.client.scope:
-            return
-        account = self._accounts[request.client.name]
-        account.open[bool(request.stored_response)].discard(id(request))
-        if (advance := account.advances.pop(id(request), None)) is None:
-            return
-        account.advanced -= advance
-        account.bucket.spend(request.tokens - advance, time.monotonic())
-        answer = request.output_tokens / (request.demand.answers if request.demand else 1)
-        account.longest_answer = max(answer, _FADING * account.longest_answer)
-        account.settled.set()
+        return Charge(account, is_about_stored)

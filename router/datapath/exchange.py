@@ -7,28 +7,30 @@ from aiohttp import web
 from ..clients.client import ANONYMOUS, Client
 from ..http.headers import Priority
 from ..messages import CLIENT_LEFT, Assignment, Relayed
+from ..upstream.errors import Symptom
 
 
 @dataclass(slots=True, eq=False)
 class Exchange:
-    """The sockets on either side, and what has passed between them so far."""
+    """What is known of the request so far, and what its client has been sent."""
 
     request: web.BaseRequest
     id: str
     path: str  # with no stray slash
-    query: str = ""  # as an engine is to get it
-    route: str = ""  # set once it is known to be for an engine
+    route: str = ""  # set once the request is known to be for an engine
+    query: str = ""  # as an engine may see it
     stored_response: str | None = None  # the id in its path
-    has_our_key: bool = False  # which must not reach an engine
-    permissions: dict[str, str] | None = None  # CORS headers
+    cors_headers: dict[str, str] | None = None
     client: Client = ANONYMOUS
-    former_client: str | None = None  # whose key it carries, if an edit has removed that
+    former_client: str | None = None  # whose key it carries, if an edit has removed that key
+    has_our_key: bool = False  # which must not reach an engine
     priority: Priority = Priority.NORMAL
-    is_background: bool = False  # an engine works on it whatever becomes of the connection
-    is_event_stream: bool = False  # its client has asked for server-sent events
+    is_background: bool = False  # An engine works on it whatever becomes of the connection.
+    is_event_stream: bool = False  # Its client has asked for server-sent events.
 
-    order: Assignment | None = None  # of the attempt that is under way, or that gave the answer
-    opened: web.StreamResponse | None = None  # ahead of an answer, to keep the stream alive
+    assignment: Assignment | None = None  # of the attempt that is under way, or that answered
+    opened: web.StreamResponse | None = None  # a stream begun ahead of an answer, to keep it alive
     is_answered: bool = False
     relayed: Relayed | None = None
+    symptom: Symptom | None = None  # if the engine broke its reply
     status: int = CLIENT_LEFT

@@ -1,147 +1,202 @@
-"""Moves one request's bytes: reads its body, sends it where the scheduler says, and relays."""
+"""Sends one request to one engine after another, as the scheduler says, and relays the answer."""
 
+import asyncio
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import closing
-from functools import partial
-from typing import Generic
+import time
+from dataclasses import replace
+from typing import NamedTuple
 
+import aiohttp
 from aiohttp import web
-from multidict import CIMultiDict
 
-from ..config.settings import RouterSettings
-from ..dialects.answers import as_refusal
-from ..dialects.usage import UsageReader
-from ..health.trial_sender import Copies
-from ..http.headers import REQUEST_ID
-from ..http.routes import EVENT_PATHS
-from ..media.skeleton import Piece
-from ..messages import Contents, Handle, Offer, Relayed, Scheduling
-from ..upstream.call import Call, Outgoing
-from ..upstream.errors import Symptom
+from ..dialects.answers import BUSY, is_cache_miss, is_caused_by_request, is_too_long
+from ..health.trial_sender import TrialSender
+from ..http.headers import Priority
+from ..media.aliases import rename_model
+from ..messages import Assignment, Contents, Fault, ForwarderHandle, RequestHandle, Step, TrialOffer
+from ..upstream.call import Call, Outgoing, true_status
+from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import ConnectionPool
 from . import headers
-from .attempts import Attempts
-from .body_reader import BodyReader, Spool
 from .exchange import Exchange
-from .inspection import Inspector
-from .relay import WENT_SILENT, KeepAlive, relay
+from .relay import KeepAlive, relay
 
-_ID_FIELD = re.compile(rb'"id"\s*:\s*"([\w-]+)"')  # the first is the response's own
+_ID_FIELD = re.compile(rb'"id"\s*:\s*"([\w-]+)"')  # The first is the response's own.
 _ID_IS_WITHIN = 4096
 
 
-class Forwarder(Generic[Handle]):
-    """It decides nothing. A request can be sent again until a byte of a reply is relayed."""
+class _Answer(NamedTuple):
+    """A reply that has begun, and that the client will get."""
+
+    assignment: Assignment
+    call: Call
+    status: int  # which it stands for, even if a 200 hides that
+    seconds: float  # which its engine took to begin it
+
+
+class Forwarder(ForwarderHandle):
+    """Owns one request's calls to engines. It reports what happens, and decides nothing.
+
+    The request can be sent again until a byte of a reply is relayed. Usually one call is open at a
+    time. If that one is stuck on a silent engine, the scheduler may ask for a *hedge*: a second
+    attempt elsewhere, in a task of its own. The first success wins.
+    """
+
+    # `forward` sets these.
+    _handle: RequestHandle
+    _outgoing: Outgoing
+    _contents: Contents
+    _model: str | None  # which the body names now
 
     def __init__(
-        self, settings: RouterSettings, scheduler: Scheduling[Handle], pool: ConnectionPool
+        self, exchange: Exchange, connections: ConnectionPool, timeout: float, trials: TrialSender
     ) -> None:
-        self.copies = Copies(scheduler, pool)
-        self._scheduler = scheduler
-        self._new_call = partial(Call, pool, timeout=settings.request_timeout)
-        self._reader = BodyReader(settings)
-        self._inspector = Inspector(settings)
-        self._spool = Spool()
+        self._exchange = exchange
+        self._connections = connections
+        self._timeout = timeout
+        self._trials = trials
+        self._calls: dict[int, Call] = {}  # the open ones, by their attempt's number
+        self._aborted: int | None = None
+        self._hedge: asyncio.Task[_Answer | None] | None = None
+        self._answer: Call | None = None
 
     async def forward(
-        self,
-        exchange: Exchange,
-        handle: Handle,
-        given: CIMultiDict[str],
-        aliases: Mapping[str, str],
+        self, handle: RequestHandle, outgoing: Outgoing, contents: Contents
     ) -> web.StreamResponse:
-        """`given` are the headers for the engine."""
-        scheduler, request = self._scheduler, exchange.request
-        query = exchange.query
-        outgoing = Outgoing(request.method, exchange.path + (query and f"?{query}"), given)
-        room = scheduler.room_for(handle)
-        contents = await self._read(exchange, handle, outgoing, aliases)
-        hints = contents.hints
-        attempts = Attempts(scheduler, handle, exchange, outgoing, contents, self._new_call)
-        with closing(attempts):
-            if room.is_in_demand and await scheduler.may_spool(handle, hints.model, outgoing.size):
-                outgoing.body = await self._spool.move(outgoing.body, room)
+        """Raises a Refusal if no engine will answer."""
+        exchange = self._exchange
+        self._handle = handle
+        self._outgoing = outgoing
+        self._contents = contents
+        self._model = contents.hints.model
+        try:
             with KeepAlive(exchange):
-                answer = await attempts.until_answered()
-            order, call, status = answer.order, answer.call, answer.status
-            exchange.order = order
-            scheduler.answered(handle, order.attempt, status, _response_id(exchange, call))
-            if order.wants_copy and status < 400:
-                offer = Offer(order.model, hints.is_streamed, answer.seconds, contents.prefix)
-                self.copies.offer(offer, attempts.outgoing)
-            # No retry can follow, and the reply may stream for long.
-            outgoing.body = attempts.outgoing.body = ()
-            room.shrink_to(0)
-            return await _answer(exchange, call, status, hints.is_streamed)
+                assignment, call, status, seconds = await self._first_answer()
+            exchange.assignment = assignment
+            handle.answered(assignment.attempt, status, _response_id(exchange, call))
+            is_streamed = contents.hints.is_streamed
+            if assignment.wants_copy and status < 400:
+                offer = TrialOffer(assignment.model, is_streamed, seconds, contents.prefix)
+                self._trials.offer(offer, self._outgoing)
+            # No retry can follow, and the answer may stream for a long time.
+            outgoing.body = self._outgoing.body = ()
+            handle.room.shrink_to(0)
+            return await relay(exchange, call, status, is_streamed)
+        finally:
+            # A traceback or a cycle would keep these alive until the next garbage collection.
+            outgoing.body = self._outgoing.body = ()
+            del self._handle
+            while self._calls:
+                self._calls.popitem()[1].close()
 
-    async def _read(
-        self,
-        exchange: Exchange,
-        handle: Handle,
-        outgoing: Outgoing,
-        aliases: Mapping[str, str],
-    ) -> Contents:
-        """Gives `outgoing` its body: the client's own bytes, or else those scoped to the client."""
-        request, scope = exchange.request, exchange.client.scope
-        room = self._scheduler.room_for(handle)
-        body, given = await self._reader.read(request, room), request.headers
-        alias = None
-        pieces: Sequence[Piece]
-        if aliases and (renamed := await self._inspector.rename(given, body, room, aliases)):
-            headers.describe_plain_body(outgoing.headers)
-            alias, body = renamed
-            given = headers.without_coding(given)
-        if scope and body:
-            scoped = await self._inspector.scope(given, body, room, exchange.route, scope)
-            hints, demand, adapters, prefix, pieces = scoped
-            headers.describe_scoped_body(outgoing.headers, is_form=bool(prefix.delimiter))
-            contents = Contents(hints, room.size, demand, prefix, tuple(adapters), alias)
-        else:
-            pieces = [body]
-            hints = await self._inspector.read_hints(given, body, room)
-            contents = Contents(hints, room.size, alias=alias)
+    @property
+    def output(self) -> int:
+        call = self._answer
+        return max(0, call.events - call.opening_events) + call.pieces if call else 0
 
-        outgoing.body = pieces
-        if hints.is_streamed and exchange.route in EVENT_PATHS:
-            exchange.is_event_stream = True
-            if "accept-encoding" in outgoing.headers:
-                # The router must read the events, and be able to put its own between them.
-                outgoing.headers["Accept-Encoding"] = "identity"
-        if hints.is_background and exchange.route == "/v1/responses":
-            outgoing.at_most_once = exchange.is_background = True
-        if (own_id := hints.request_id) and REQUEST_ID not in request.headers:
-            # vLLM prefers the header, so the one that the router made up would replace this id.
-            del outgoing.headers[REQUEST_ID]
-            exchange.id = own_id if own_id.isascii() and own_id.isprintable() else exchange.id
-        return contents
+    @property
+    def is_backed_up(self) -> bool:
+        return bool(self._answer and self._answer.content.is_paused)
+
+    def hedge(self, attempt: int) -> None:
+        is_hedging = self._hedge and not self._hedge.done()
+        if self._calls.keys() == {attempt} and not (self._answer or is_hedging):
+            self._hedge = asyncio.create_task(self._send_hedge(attempt))
+
+    def restart_timeout(self, attempt: int) -> None:
+        if attempt in self._calls:
+            self._calls[attempt].restart_timeout()
+
+    def abort(self, attempt: int, is_answered: bool) -> None:
+        if attempt in self._calls and is_answered == bool(self._answer):
+            self._aborted = attempt
+            self._calls[attempt].time_out()
+
+    async def _first_answer(self) -> _Answer:
+        assignment = await self._handle.place(self._contents)
+        try:
+            answer = await self._send_until_answered(assignment)
+            if answer is None and self._hedge:
+                answer = await self._hedge
+        finally:
+            if self._hedge:
+                self._hedge.cancel()
+                await asyncio.gather(self._hedge, return_exceptions=True)
+        assert answer, "the scheduler drops an attempt only while the other goes on"
+        self._answer = answer.call
+        if len(self._calls) > 1:
+            for loser in self._calls.keys() - {answer.assignment.attempt}:
+                self._calls.pop(loser).close()
+        return answer
+
+    async def _send_hedge(self, stuck: int) -> _Answer | None:
+        step = await self._handle.retry(stuck, Fault("stuck"))
+        if answer := await self._send_until_answered(step):
+            self.abort(stuck, is_answered=False)  # This wakes the request's own task.
+        return answer
+
+    async def _send_until_answered(self, step: Assignment | Step) -> _Answer | None:
+        """Returns None if the request's other attempt is to go on in place of this one."""
+        while isinstance(assignment := step, Assignment):
+            sent = time.monotonic()
+            call = Call(self._connections, assignment, self._adapt(assignment), self._timeout)
+            self._calls[assignment.attempt] = call
+            self._exchange.assignment = assignment
+            status, fault = await self._begin(call, assignment.attempt, sent)
+            if fault:
+                self._exchange.assignment = None
+                call.close_if_ended()  # The wait for another slot may be long.
+                step = await self._handle.retry(assignment.attempt, fault)
+            if not fault or step is Step.RELAY:
+                return _Answer(assignment, call, status, time.monotonic() - sent)
+            self._calls.pop(assignment.attempt).close()
+        return None
+
+    def _adapt(self, assignment: Assignment) -> Outgoing:
+        """Returns the request as this attempt's engine must get it."""
+        exchange = self._exchange
+        outgoing = self._outgoing
+        if exchange.priority is not Priority.NORMAL and not self._contents.hints.has_priority:
+            headers.pass_on_priority(outgoing.headers, exchange, assignment.turn)
+        if assignment.model != self._model and assignment.model and self._model:
+            # Its alias has moved while it waited. A stuck attempt may still need the old body.
+            body = b"".join((assignment.prefix, *outgoing.body))
+            content_type = outgoing.headers.get("content-type", "")
+            renamed = rename_model(body, content_type, self._model, assignment.model)
+            outgoing = replace(outgoing, body=[memoryview(renamed)[len(assignment.prefix) :]])
+            self._outgoing = outgoing
+            self._model = assignment.model
+        outgoing.prefix = assignment.prefix
+        return outgoing
+
+    async def _begin(self, call: Call, attempt: int, sent: float) -> tuple[int, Fault | None]:
+        """Reads until it knows the status that the reply stands for, and what is wrong with it."""
+        exchange = self._exchange
+        has_begun = False
+        try:
+            await call.begin()
+            has_begun = True
+            if exchange.is_background or exchange.stored_response:
+                status = call.status  # Such a response may be cancelled, and that is its answer.
+            else:
+                status = await true_status(call, is_kept_alive=exchange.is_event_stream)
+        except Unreachable as error:
+            return 0, Fault("unreachable", cause=str(error))
+        except Died:
+            return 0, Fault("cut" if has_begun else "died")
+        except aiohttp.SocketTimeoutError:
+            return 0, Fault("aborted" if self._aborted == attempt else "timeout")
+
+        if status < 400:
+            return status, None
+        if is_cache_miss(call.start):
+            return status, Fault("cache_miss", status)
+        if is_too_long(status, call.start):
+            return status, Fault("too_long", status)
+        is_busy = status == BUSY and not is_caused_by_request(call.start, time.monotonic() - sent)
+        return status, Fault("busy" if is_busy or status == 429 else "error", status)
 
 
 def _response_id(exchange: Exchange, call: Call) -> str | None:
     found = exchange.route == "/v1/responses" and _ID_FIELD.search(call.start, 0, _ID_IS_WITHIN)
     return found[1].decode() if found else None
-
-
-async def _answer(
-    exchange: Exchange, call: Call, status: int, is_streamed: bool
-) -> web.StreamResponse:
-    if exchange.opened is not None and not call.has_events:
-        raise as_refusal(status, call.start)
-    exchange.is_answered = True
-    passed = headers.for_client(call.headers)
-    headers.describe(passed, exchange)
-    reader, fault, is_over = UsageReader(is_stream=is_streamed), None, False
-    try:
-        response, fault = await relay(exchange.request, call, passed, reader, exchange.opened)
-        exchange.status, is_over = fault.status if fault else status, True
-        return response
-    finally:
-        symptom = None
-        if fault or call.failure:
-            symptom = Symptom.STALLS if fault is WENT_SILENT else Symptom.CUTS
-        is_whole = not symptom and (is_over or call.saw_last_event)
-        exchange.status = status if is_whole else call.failure or exchange.status
-        usage = reader.finish()
-        exchange.relayed = Relayed(
-            usage, is_whole, call.events, reader.size, call.saw_last_event, symptom
-        )

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from random import getrandbits
 from socket import socket
-from typing import Generic
 
 from aiohttp import web
 from multidict import CIMultiDict
@@ -16,6 +15,7 @@ from ..clients.registry import ClientRegistry, wrong_key
 from ..clients.scope import model_not_allowed
 from ..clients.scoped_body import ADAPTER_HEADER
 from ..config.settings import MIB, RouterSettings
+from ..health.trial_sender import TrialSender
 from ..http import browsers as cors
 from ..http.browsers import refuse_foreign_pages
 from ..http.errors import Refusal, own_fault
@@ -29,7 +29,7 @@ from ..http.routes import (
     STORED_RESPONSE,
     without_stray_slashes,
 )
-from ..messages import AdminReply, AdminRequest, Arrival, Handle, Outcome, Scheduling
+from ..messages import AdminReply, AdminRequest, Arrival, RequestEnd, Scheduling
 from ..upstream.pool import ConnectionPool
 from . import headers
 from .body_reader import read_unbudgeted
@@ -37,11 +37,18 @@ from .exchange import Exchange
 from .forwarder import Forwarder
 from .headers import query_for_engine
 from .listener import Listener
+from .preparation import Preparer
 from .relay import end_with
 
+_LARGEST_ADMIN_BODY = 16 * 1024
+_LARGEST_BODY_FOR_ENGINES = 64 * MIB  # for an admin's call that is passed on to them
 
-class DataPath(Listener, Generic[Handle]):
-    """Answers every request, errors included, and reports each one meant for an engine once."""
+
+class DataPath(Listener):
+    """Answers every request, errors included, and closes each handle that it opens.
+
+    `answer_own` answers the router's own routes, in the scheduler's process.
+    """
 
     def __init__(
         self,
@@ -49,19 +56,24 @@ class DataPath(Listener, Generic[Handle]):
         sockets: list[socket],
         count_engines: Callable[[], int],
         *,
-        scheduler: Scheduling[Handle],
-        ask: Callable[[AdminRequest], Awaitable[AdminReply]],
+        scheduler: Scheduling,
+        answer_own: Callable[[AdminRequest], Awaitable[AdminReply]],
         clients: ClientRegistry,
-        pool: ConnectionPool,
+        connections: ConnectionPool,
     ) -> None:
         super().__init__(settings, sockets, count_engines)
-        self._scheduler, self._ask, self._clients, self._pool = scheduler, ask, clients, pool
-        self._forwarder = Forwarder(settings, scheduler, pool)
+        self._scheduler = scheduler
+        self._answer_own = answer_own
+        self._clients = clients
+        self._pool = connections
+        self._preparer = Preparer(settings)
+        self._trials = TrialSender(scheduler, connections)
+        self._timeout = settings.request_timeout
         self._paths = INFERENCE_PATHS.union(settings.extra_path)
         self._origins = settings.allowed_origins
 
     async def __aexit__(self, *_: object) -> None:
-        async with aclosing(self._forwarder.copies):
+        async with aclosing(self._trials):
             await super().__aexit__()
 
     @property
@@ -73,58 +85,69 @@ class DataPath(Listener, Generic[Handle]):
         self._clients = clients
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        request_id = request.headers.get(REQUEST_ID)
-        if not request_id or self._clients.holds_own_key(request_id):  # it is sent on, and logged
-            request_id = f"{getrandbits(128):032x}"
-        if (path := request.rel_url.raw_path) not in self._paths and path not in PAGE_PATHS:
-            path = without_stray_slashes(path)
-        exchange = Exchange(request, request_id, path)
-        if self._origins:
-            exchange.permissions = cors.permissions(request, self._origins)
-        handle, was_abandoned = None, False
+        exchange = self._new_exchange(request)
+        forwarder = Forwarder(exchange, self._pool, self._timeout, self._trials)
+        handle = None
+        was_abandoned = False
         try:
             if not self._clients.requires_key:
                 refuse_foreign_pages(request, self._origins)
-            if self._is_for_an_engine(exchange):
-                try:
-                    self._identify(exchange)
-                    asked = request.headers.get(PRIORITY)
-                    exchange.priority = exchange.client.grant_priority(asked)
-                except Refusal:
-                    exchange.former_client = self._clients.former_holder(request.headers)
-                    raise
-                finally:  # one that is refused here is counted too
-                    arrival = _arrival(exchange, self._clients)
-                    handle = await self._scheduler.arrived(arrival)
-                self._check_rights(exchange)
-                if (is_short := self.is_nearly_full) or exchange.client.scope:
-                    await self._scheduler.admit(handle, is_short)
-                aliases = self._clients.known_aliases
-                return await self._forwarder.forward(exchange, handle, arrival.headers, aliases)
-            return _described(await self._answer(exchange), exchange)
+            if not self._is_for_an_engine(exchange):
+                return _described(await self._own_route(exchange), exchange)
+            try:
+                self._identify(exchange)
+                exchange.priority = exchange.client.grant_priority(request.headers.get(PRIORITY))
+            except Refusal:
+                exchange.former_client = self._clients.former_holder(request.headers)
+                raise
+            finally:  # A request that is refused here is counted too.
+                arrival = _arrival(exchange, self._clients)
+                handle = await self._scheduler.open(arrival, forwarder)
+            self._check_rights(exchange)
+            if (is_short := self.is_nearly_full) or exchange.client.scope:
+                await handle.admit(is_short)
+            aliases = self._clients.known_aliases
+            prepared = await self._preparer.prepare(exchange, handle, arrival.headers, aliases)
+            return await forwarder.forward(handle, *prepared)
         except Refusal as error:
-            exchange.status, refusal = error.status, error
+            refusal = error
+            exchange.status = refusal.status
         except asyncio.CancelledError:
             was_abandoned = True
             if not self.is_out_of_grace or exchange.is_answered:
                 raise
-            exchange.status, refusal = 503, _stopped(exchange)
+            refusal = _stopped(exchange)
+            exchange.status = refusal.status
         except ConnectionError:
             was_abandoned = True
-            return web.Response(status=exchange.status)  # never sent: the client has left
+            return web.Response(status=exchange.status)  # It is never sent: the client has left.
         except Exception as error:
-            exchange.status, refusal = 500, own_fault(error)
+            refusal = own_fault(error)
+            exchange.status = refusal.status
             if exchange.is_answered and request.writer.output_size and request.transport:
-                request.transport.abort()  # a reply has begun, and must not look complete
+                request.transport.abort()  # A reply has begun, and must not look complete.
         finally:
             if handle is not None:
-                outcome = Outcome(exchange.id, exchange.status, exchange.relayed, was_abandoned)
-                self._scheduler.finished(handle, outcome)
-        refusal.__traceback__ = None  # or it and this frame would keep each other, and the body
+                ending = exchange.status, exchange.id, exchange.relayed, exchange.symptom
+                handle.close(RequestEnd(*ending, was_abandoned, forwarder.output))
+        # The traceback and this frame would keep each other alive, and the body with them.
+        refusal.__traceback__ = None
         if exchange.opened is None:
             return _described(refusal.response(), exchange)
         await end_with(refusal, exchange, exchange.opened)
         return exchange.opened
+
+    def _new_exchange(self, request: web.BaseRequest) -> Exchange:
+        request_id = request.headers.get(REQUEST_ID)
+        if not request_id or self._clients.holds_own_key(request_id):  # An id is logged.
+            request_id = f"{getrandbits(128):032x}"
+        path = request.rel_url.raw_path
+        if path not in self._paths and path not in PAGE_PATHS:
+            path = without_stray_slashes(path)
+        exchange = Exchange(request, request_id, path)
+        if self._origins:
+            exchange.cors_headers = cors.permissions(request, self._origins)
+        return exchange
 
     def _is_for_an_engine(self, exchange: Exchange) -> bool:
         path = exchange.path
@@ -133,7 +156,8 @@ class DataPath(Listener, Generic[Handle]):
         if path in self._paths or (path in READ_ONLY_PATHS and exchange.request.method == "GET"):
             exchange.route = path
         elif stored := STORED_RESPONSE.fullmatch(path):
-            exchange.route, exchange.stored_response = "/v1/responses/{id}", stored[1]
+            exchange.route = "/v1/responses/{id}"
+            exchange.stored_response = stored[1]
         return bool(exchange.route)
 
     def _identify(self, exchange: Exchange) -> None:
@@ -147,7 +171,7 @@ class DataPath(Listener, Generic[Handle]):
         exchange.query = headers.query_for_engine(exchange.request, self._clients)
 
     def _check_rights(self, exchange: Exchange) -> None:
-        """Refuses what its key and its path alone rule out."""
+        """Refuses a request that its key and its headers already rule out."""
         if self.is_out_of_grace:
             raise _stopped(exchange)
         if (models := exchange.client.models) is not None:
@@ -160,20 +184,21 @@ class DataPath(Listener, Generic[Handle]):
         if exchange.stored_response:
             exchange.client.require_response(exchange.stored_response)
 
-    async def _answer(self, exchange: Exchange) -> web.Response:
+    async def _own_route(self, exchange: Exchange) -> web.Response:
         request = exchange.request
-        method, path = request.method, exchange.path
+        method = request.method
+        path = exchange.path
         if cors.is_preflight(request):
             return web.Response(status=204)
         if path in PAGE_PATHS:
             # The page's links are relative, so it is not served under a path with stray slashes.
             path = request.rel_url.raw_path
 
-        question = AdminRequest(method, path)
+        own_request = AdminRequest(method, path)
         if path == "/v1/models" or (path.startswith(ONE_MODEL) and method == "GET"):
             self._identify(exchange)
             viewer = Viewer(client=exchange.client)
-            question = AdminRequest(
+            own_request = AdminRequest(
                 method, path, viewer, headers.for_engine(exchange, self._clients)
             )
         elif path in ("/metrics", "/status.json"):
@@ -183,13 +208,13 @@ class DataPath(Listener, Generic[Handle]):
             viewer = Viewer(sees_all=True)
             if self._clients.has_named and not is_operator:
                 viewer = Viewer(client=self._clients.find(request.headers))
-            question = AdminRequest(method, path, viewer)
-        elif is_for_operators(method, path):
-            question = await read_admin_request(request, path, self._clients)
-        page = await self._ask(question)
-        about = {"Content-Type": page.content_type, "Cache-Control": "no-store"}
-        about.update(page.headers)
-        return web.Response(body=page.body, status=page.status, headers=about)
+            own_request = AdminRequest(method, path, viewer)
+        elif _is_for_operators(method, path):
+            own_request = await _read_admin_request(request, path, self._clients)
+        reply = await self._answer_own(own_request)
+        about = {"Content-Type": reply.content_type, "Cache-Control": "no-store"}
+        about.update(reply.headers)
+        return web.Response(body=reply.body, status=reply.status, headers=about)
 
 
 def _described(response: web.Response, exchange: Exchange) -> web.Response:
@@ -212,28 +237,23 @@ def _arrival(exchange: Exchange, clients: ClientRegistry) -> Arrival:
         request.scheme,
         request.remote,
         exchange.stored_response,
-        exchange.has_our_key,
         exchange.former_client,
     )
 
 
 def _stopped(exchange: Exchange) -> Refusal:
-    """For a request that is still without a reply when the grace period ends."""
+    """The refusal of a request that is still without a reply when the grace period ends."""
     advice = {"Retry-After": "1"}
-    if exchange.order and exchange.is_background:
-        advice["x-should-retry"] = "false"  # the engine may be at work on it
+    if exchange.assignment and exchange.is_background:
+        advice["x-should-retry"] = "false"  # The engine may be at work on it.
     return Refusal(503, "router_stopped", "The router stopped before it could answer.", advice)
 
 
-# Part: Reads a request that needs the admin key.
-_SMALL_BODY, _BODY_FOR_ENGINES = 16 * 1024, 64 * MIB
-
-
-def is_for_operators(method: str, path: str) -> bool:
+def _is_for_operators(method: str, path: str) -> bool:
     return path.startswith("/admin/") or FLEET_CALLS.get(path) == method
 
 
-async def read_admin_request(
+async def _read_admin_request(
     request: web.BaseRequest, path: str, clients: ClientRegistry
 ) -> AdminRequest:
     if not clients.has_admin_key:
@@ -247,6 +267,8 @@ async def read_admin_request(
         passed_on.append(("Authorization", authorization))
     headers = CIMultiDict(each for each in passed_on if not clients.holds_own_key(each[1]))
     goes_on = path.endswith((*FLEET_CALLS, "/v1/chat/completions"))
-    body = await read_unbudgeted(request, _BODY_FOR_ENGINES if goes_on else _SMALL_BODY)
+    body = await read_unbudgeted(
+        request, _LARGEST_BODY_FOR_ENGINES if goes_on else _LARGEST_ADMIN_BODY
+    )
     query = query_for_engine(request, clients)
     return AdminRequest(request.method, path, headers=headers, query=query, body=body)

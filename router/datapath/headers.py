@@ -18,8 +18,8 @@ from ..http.headers import (
 )
 from .exchange import Exchange
 
-# The router has the whole body by the time that it sends, and addresses the engine itself.
-# A further router would grant the priority on the strength of this one's key.
+# The router has the whole body by the time that it sends, and addresses the engine itself. The
+# priority stays behind because a further router would grant it on the strength of this one's key.
 _NOT_FOR_ENGINES = HOP_BY_HOP | {"host", "expect", "content-length", PRIORITY.lower()}
 _NOT_FOR_ENGINES_WITH_KEYS = _NOT_FOR_ENGINES.union(KEY_HEADERS)
 # An engine needs these to read a body, even if a key is as plain a word as `json`.
@@ -31,16 +31,17 @@ _NOT_FOR_CLIENTS = HOP_BY_HOP | {"access-control-allow-origin", "access-control-
 def describe(headers: CIMultiDict[str], exchange: Exchange) -> None:
     """Adds what the router did with a request to its reply."""
     headers[REQUEST_ID] = exchange.id
-    if order := exchange.order:
-        headers[ENGINE], headers[REASON] = order.engine, order.reason
-    if exchange.permissions:
-        headers.extend(exchange.permissions)
+    if assignment := exchange.assignment:
+        headers[ENGINE] = assignment.engine
+        headers[REASON] = assignment.reason
+    if exchange.cors_headers:
+        headers.extend(exchange.cors_headers)
 
 
 def for_engine(exchange: Exchange, clients: ClientRegistry) -> CIMultiDict[str]:
     """SDKs and gateways copy a key into headers of their own, so each header is searched."""
     withheld = _NOT_FOR_ENGINES_WITH_KEYS if exchange.has_our_key else _NOT_FOR_ENGINES
-    if is_from_a_browser(exchange.request):  # or an engine with no key would refuse it in its turn
+    if is_from_a_browser(exchange.request):  # An engine with no key would refuse a browser.
         withheld |= BROWSER_MARKS
     headers = _without(exchange.request.headers, withheld)
     for name in [name for name, value in headers.items() if clients.holds_own_key(value)]:
@@ -48,7 +49,7 @@ def for_engine(exchange: Exchange, clients: ClientRegistry) -> CIMultiDict[str]:
             headers.popall(name, None)
     headers[REQUEST_ID] = exchange.id
     if scope := exchange.client.scope:
-        headers.popall("accept-encoding", None)  # the usage in a compressed reply could not be read
+        headers.popall("accept-encoding", None)  # A compressed reply would hide its usage.
         if scope.priority is not Priority.HIGH:
             headers.popall(SGLANG_PRIORITY, None)
             if asked := headers.get(VLLM_PRIORITY):
@@ -65,7 +66,7 @@ def query_for_engine(request: web.BaseRequest, clients: ClientRegistry) -> str:
 
 
 def pass_on_priority(headers: CIMultiDict[str], exchange: Exchange, priority: Priority) -> None:
-    """So that vLLM orders its own queue alike, unless the request has its own place in that."""
+    """Has vLLM order its own queue as the router does, unless the client has set that header."""
     if VLLM_PRIORITY in exchange.request.headers:
         return
     if priority is Priority.NORMAL:
@@ -75,18 +76,19 @@ def pass_on_priority(headers: CIMultiDict[str], exchange: Exchange, priority: Pr
 
 
 def describe_plain_body(headers: CIMultiDict[str]) -> None:
-    """For one that the router has inflated and changed."""
+    """Removes what no longer holds for a body that the router has inflated and changed."""
     for name in ("content-encoding", "content-md5", "content-digest", "digest"):
         headers.popall(name, None)
 
 
 def without_coding(headers: CIMultiDictProxy[str]) -> CIMultiDictProxy[str]:
-    describe_plain_body(plain := headers.copy())
+    plain = headers.copy()
+    describe_plain_body(plain)
     return CIMultiDictProxy(plain)
 
 
 def describe_scoped_body(headers: CIMultiDict[str], *, is_form: bool) -> None:
-    """So that an engine reads it just as the router wrote it."""
+    """Makes an engine read a named client's body just as the router wrote it."""
     describe_plain_body(headers)
     headers["Content-Type"] = headers.get("content-type", "") if is_form else "application/json"
 

@@ -1,4 +1,7 @@
-"""Passes an engine's reply on to the client. A reply that is cut never looks complete."""
+"""Passes an engine's reply on to the client, and keeps a stream alive while it is silent.
+
+A reply that the engine cut short never looks complete to the client.
+"""
 
 import asyncio
 import socket
@@ -8,22 +11,52 @@ from contextlib import suppress
 from aiohttp import HttpVersion11, web
 from multidict import CIMultiDict
 
-from ..dialects.answers import failure_in
+from ..dialects.answers import as_refusal, failure_in
 from ..dialects.usage import UsageReader
 from ..http.errors import Refusal
 from ..http.headers import NO_BUFFERING, REQUEST_ID
 from ..http.sse import COMMENT, COMMENT_INTERVAL, EventSplitter
+from ..messages import Relayed
 from ..upstream.call import Call
-from ..upstream.errors import BROKEN, Died
+from ..upstream.errors import BROKEN, Died, Symptom
 from .exchange import Exchange
+from .headers import describe, for_client
 
-WAS_CUT = Refusal(502, "stream_cut", "The engine stopped part-way through its answer.")
-WENT_SILENT = Refusal(504, "engine_timeout", "The engine went silent part-way through its answer.")
-_MOST_UNSENT = 64 * 1024  # past this, the engine is not read until the client has caught up
+_WAS_CUT = Refusal(502, "stream_cut", "The engine stopped part-way through its answer.")
+_WENT_SILENT = Refusal(504, "engine_timeout", "The engine went silent part-way through its answer.")
+_MOST_UNSENT = 64 * 1024  # Past this, the engine is not read until the client has caught up.
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # for SO_LINGER: on, for no time
+# Opening a stream early costs its reply the status and the engine's name, so that comes late.
+_OPEN_EARLY_AFTER = 25
 
 
 async def relay(
+    exchange: Exchange, call: Call, status: int, is_streamed: bool
+) -> web.StreamResponse:
+    """Sends the reply that stands for this status, and notes on the exchange how that went."""
+    if exchange.opened is not None and not call.has_events:
+        raise as_refusal(status, call.start)
+    exchange.is_answered = True
+    headers = for_client(call.headers)
+    describe(headers, exchange)
+    usage = UsageReader(is_stream=is_streamed)
+    fault = None
+    is_over = False
+    try:
+        response, fault = await _send(exchange.request, call, headers, usage, exchange.opened)
+        exchange.status = fault.status if fault else status
+        is_over = True
+        return response
+    finally:  # This also runs when the client hangs up.
+        if fault or call.failure:
+            exchange.symptom = Symptom.STALLS if fault is _WENT_SILENT else Symptom.CUTS
+        is_whole = not exchange.symptom and (is_over or call.saw_last_event)
+        exchange.status = status if is_whole else call.failure or exchange.status
+        counts = usage.finish()
+        exchange.relayed = Relayed(counts, is_whole, call.events, usage.size, call.saw_last_event)
+
+
+async def _send(
     request: web.BaseRequest,
     call: Call,
     headers: CIMultiDict[str],
@@ -39,7 +72,7 @@ async def relay(
     events = EventSplitter() if call.has_events and not has_length else None
     if not has_length:
         headers.update(NO_BUFFERING)
-    response = await start_stream(request, call.status, headers) if opened is None else opened
+    response = await _start_stream(request, call.status, headers) if opened is None else opened
     ends_with_connection = not has_length and request.version < HttpVersion11
     if (transport := request.transport) is None:
         raise ConnectionResetError("the client has left")
@@ -57,7 +90,7 @@ async def relay(
             is_framed="transfer-encoding" in call.headers or "content-length" in call.headers
         )
         if rest is None:
-            fault = WAS_CUT
+            fault = _WAS_CUT
         elif rest:
             await response.write(rest)
     if fault and events:
@@ -65,11 +98,11 @@ async def relay(
     if fault and ends_with_connection and not events:
         _reset(transport)
     elif fault:
-        transport.close()  # without the last chunk, for clients that read no events
+        transport.close()  # With no last chunk, even a client that reads no events sees a failure.
     return response, fault
 
 
-async def start_stream(
+async def _start_stream(
     request: web.BaseRequest, status: int, headers: CIMultiDict[str]
 ) -> web.StreamResponse:
     response = web.StreamResponse(status=status, headers=headers)
@@ -121,7 +154,7 @@ class _BodyWriter:
             self._call.pieces += bool(piece)
         if transport.is_closing():
             raise ConnectionResetError("the client has left")
-        if piece:  # an empty chunk would end the body
+        if piece:  # An empty chunk would end the body.
             self._send(piece)
             self._has_written = True
         return transport.get_write_buffer_size() > _MOST_UNSENT
@@ -143,7 +176,7 @@ async def _copy(call: Call, body: _BodyWriter, request: web.BaseRequest) -> Refu
     try:
         await call.content.pipe(body.write, request.writer.drain)
     except BROKEN as error:
-        return WAS_CUT if isinstance(error, Died) else WENT_SILENT
+        return _WAS_CUT if isinstance(error, Died) else _WENT_SILENT
     return None
 
 
@@ -155,13 +188,11 @@ def _reset(transport: asyncio.Transport) -> None:
         transport.abort()
 
 
-# Part: Keeps a stream that has no answer yet from being cut by a proxy, as most are after a minute.
-# The first comment costs the reply its status and its engine's name, so it comes late.
-_FIRST_AFTER = 25
-
-
 class KeepAlive:
-    """Writes comments, which clients skip, while its block lasts. The request can still move."""
+    """Opens a stream that has no answer yet, and writes comments while its block lasts.
+
+    Most proxies cut a connection that is silent for a minute. The request can still move meanwhile.
+    """
 
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
@@ -169,7 +200,7 @@ class KeepAlive:
 
     def __enter__(self) -> None:
         if self._exchange.is_event_stream:
-            self._pending = asyncio.get_running_loop().call_later(_FIRST_AFTER, self._begin)
+            self._pending = asyncio.get_running_loop().call_later(_OPEN_EARLY_AFTER, self._begin)
 
     def __exit__(self, *_: object) -> None:
         if self._pending:
@@ -181,16 +212,19 @@ class KeepAlive:
     async def _keep_commenting(self) -> None:
         exchange = self._exchange
         headers = CIMultiDict({"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
-        headers.extend({REQUEST_ID: exchange.id, **NO_BUFFERING, **(exchange.permissions or {})})
-        with suppress(ConnectionError):  # the request's own task hears of that too
-            exchange.opened = await start_stream(exchange.request, 200, headers)
+        headers.extend({REQUEST_ID: exchange.id, **NO_BUFFERING, **(exchange.cors_headers or {})})
+        with suppress(ConnectionError):  # The request's own task hears of that too.
+            exchange.opened = await _start_stream(exchange.request, 200, headers)
             while True:
                 await exchange.opened.write(COMMENT)
                 await asyncio.sleep(COMMENT_INTERVAL)
 
 
 async def end_with(refusal: Refusal, exchange: Exchange, opened: web.StreamResponse) -> None:
-    """It is too late for a status. With no last chunk, even a client that reads no events fails."""
+    """Ends a stream that was opened early with an error, since it is too late for a status.
+
+    The last chunk is left out, so that even a client which reads no events sees a failure.
+    """
     with suppress(ConnectionError):
         await opened.write(EventSplitter().error_event(refusal))
     if transport := exchange.request.transport:

@@ -25,6 +25,10 @@ class Listing:
     body: bytes = b""  # The latest reply from any engine that shares this listing.
 
     @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(self.models)
+
+    @cached_property
     def bases(self) -> ModelNames:
         """The names of its base model. Other engines' adapters count too, but not vLLM's."""
         is_vllm = self.kind == "vllm"

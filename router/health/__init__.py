@@ -1,1 +1,1 @@
-"""Finds the engines that pass their health checks and still fail requests. No I/O and no clock."""
+"""Ejects the engines that pass health checks and still fail requests, and tries them again."""

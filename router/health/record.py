@@ -1,4 +1,4 @@
-"""What lately became of one engine's requests."""
+"""What has lately become of one engine's requests. It only keeps notes, and judges nothing."""
 
 from collections import deque
 from collections.abc import Hashable
@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple, Protocol
 
+from ..messages import ForwarderHandle
 from ..placement.policy import Gauges
 from ..upstream.errors import Symptom
 
-_OUTCOMES = 10
-_HALF_LIFE = 1800  # seconds, of the memory of a stall
+_OUTCOMES_KEPT = 10
+_STALL_HALF_LIFE = 1800  # seconds, in which the memory of a long silence fades by half
 
 
 class Failure(NamedTuple):
@@ -19,28 +20,16 @@ class Failure(NamedTuple):
     symptom: Symptom
     sent: float
     ended: float
-    key: Hashable  # what placed it there. None if the request is known to be sound.
+    key: Hashable  # what placed the request there, or None if another engine then served it
 
 
-class Attempt(Protocol):
-    """A request that an engine has now."""
+class OpenAttempt(Protocol):
+    """A request that the engine has now."""
 
-    @property
-    def sent(self) -> float: ...
-
-    @property
-    def is_streamed(self) -> bool: ...
-
-    @property
-    def output(self) -> int:
-        """The events of its stream, once it has more than those that any stream opens with."""
-
-    @property
-    def is_backed_up(self) -> bool:
-        """Whether its stream waits for a client that reads slowly."""
-
-    def restart_timeout(self) -> None:
-        """Its engine is paused, so its silence must not time it out."""
+    number: int
+    sent: float
+    is_streamed: bool
+    forwarder: ForwarderHandle
 
     def rescue(self, *, is_overdue: bool) -> None:
         """Its engine is silent. Hedges it if that is safe, or gives it up if it is overdue."""
@@ -48,7 +37,7 @@ class Attempt(Protocol):
 
 @dataclass(slots=True)
 class StreamProgress:
-    """How much output an attempt had when it was last seen to grow."""
+    """How much output an attempt had when it was last seen to grow, and when that was."""
 
     output: int = 0
     since: float = inf
@@ -58,22 +47,27 @@ class EngineRecord:
     """One engine's open requests, latest outcomes and signs of work, in bounded memory."""
 
     def __init__(self) -> None:
-        self.attempts: dict[Attempt, StreamProgress] = {}  # the oldest first
-        self.outcomes: deque[Failure | None] = deque(maxlen=_OUTCOMES)  # None is a success
-        self.cleared = -inf  # nothing that was sent before then is held against it
-        self.finished = -inf  # when it last finished a request
-        self.served = -inf  # the same, or it advanced a stream
-        self.worked = -inf  # the same, or its counters rose, or it answered a probe
-        self.progressed = -inf  # its counters last rose by its clients' work, and not by a probe
-        self.read_at = -inf  # when its gauges were last read
-        self.silent_since = inf  # it has had work to do since then, and shown none
-        self.probed = inf  # when the first probe went out that it has yet to answer
-        self.heard = -inf  # when a reply of any kind last began
-        self.probe_ended = self.trial_ended = -inf
-        self.failed_probe: Symptom | None = None  # until it next serves a request
-        self.longest_stall = 0.0  # for which it kept a probe waiting, and then went on working
+        self.attempts: dict[OpenAttempt, StreamProgress] = {}  # the oldest first
+        self.outcomes: deque[Failure | None] = deque(maxlen=_OUTCOMES_KEPT)  # None is a success.
         self.gauges: Gauges | None = None
-        self.ejected_until, self.ejected_for = -inf, 0.0
+        self.read_at = -inf
+        self.cleared_at = -inf  # Nothing that was sent before this is held against the engine.
+
+        # Each of these three includes the one before it.
+        self.finished_at = -inf  # It finished a request.
+        self.served_at = -inf  # Or one of its streams advanced.
+        self.worked_at = -inf  # Or its counters rose, or it answered a probe.
+        self.counted_at = -inf  # Its counters rose while no probe could have raised them.
+        self.replied_at = -inf  # A reply of any kind began.
+        self.silent_since = inf  # It has had work to do since then, and has shown none.
+        self.longest_stall = 0.0  # seconds for which it kept a probe waiting, and then went on
+
+        self.probed_since = inf  # when the first probe of its present silence went out
+        self.probe_ended_at = -inf  # It is infinite while a probe is under way.
+        self.failed_probe: Symptom | None = None  # This stands until it next serves a request.
+        self.trial_ended_at = -inf
+        self.ejected_until = -inf
+        self.ejected_for = 0.0
 
     @property
     def failures(self) -> list[Failure]:
@@ -81,65 +75,80 @@ class EngineRecord:
 
     @property
     def last_sign_of_life(self) -> float:
-        return max(self.worked, self.heard)
+        return max(self.worked_at, self.replied_at)
 
     @property
     def has_counter(self) -> bool:
+        """Whether it has a counter that rises with each token."""
         return self.gauges is not None and self.gauges.tokens is not None
 
-    def on_send(self, attempt: Attempt) -> None:
+    @property
+    def may_be_writing(self) -> bool:
+        """Whether it could be writing a long answer, with no stream or counter to show that."""
+        return not (self.has_counter or all(attempt.is_streamed for attempt in self.attempts))
+
+    def on_send(self, attempt: OpenAttempt) -> None:
         self.attempts[attempt] = StreamProgress()
         self.silent_since = min(self.silent_since, attempt.sent)
 
-    def on_success(self, attempt: Attempt, now: float) -> None:
+    def on_success(self, attempt: OpenAttempt, now: float) -> None:
         del self.attempts[attempt]
         self.outcomes.append(None)
-        self.finished, self.served, self.failed_probe = now, now, None
+        self.finished_at = self.served_at = now
+        self.failed_probe = None
         self.on_work(now)
 
-    def on_refusal(self, attempt: Attempt, status: int, now: float) -> None:
-        """An API server may refuse a bad request without asking its model, which shows nothing."""
+    def on_refusal(self, attempt: OpenAttempt, status: int, now: float) -> None:
+        """An API server can refuse a bad request while its model hangs, so a 400 ends no silence.
+
+        The exception is a silence that only this request had begun.
+        """
         del self.attempts[attempt]
         if status >= 429 or not (self.attempts or self.silent_since < attempt.sent):
-            self.on_reply(now)
+            self.end_silence(now)
 
     def on_failure(self, failure: Failure) -> None:
-        if failure.sent >= self.cleared:
+        if failure.sent >= self.cleared_at:
             self.outcomes.append(failure)
 
     def forgive_doubtful(self) -> None:
-        """The failures that their own requests may have caused."""
+        """Forgets the failures that their own requests may have caused."""
         kept = [each for each in self.outcomes if not each or each.key is None]
-        self.outcomes = deque(kept, _OUTCOMES)
+        self.outcomes = deque(kept, _OUTCOMES_KEPT)
 
     def on_work(self, now: float) -> None:
-        self.longest_stall *= 0.5 ** ((now - self.worked) / _HALF_LIFE)
-        self.worked, self.longest_stall = now, max(self.longest_stall, now - self.probed)
-        self.on_reply(now)
+        self.longest_stall *= 0.5 ** ((now - self.worked_at) / _STALL_HALF_LIFE)
+        self.longest_stall = max(self.longest_stall, now - self.probed_since)
+        self.worked_at = now
+        self.end_silence(now)
 
-    def on_reply(self, now: float) -> None:
-        """Even a refusal shows that it is not hung."""
-        self.silent_since, self.probed = now if self.attempts else inf, inf
+    def end_silence(self, now: float) -> None:
+        self.silent_since = now if self.attempts else inf
+        self.probed_since = inf
 
-    def on_gauges(self, now: float, gauges: Gauges | None) -> bool:
-        """Returns whether they show work since the last reading."""
-        before, self.gauges = self.gauges, gauges
+    def on_gauges(self, now: float, gauges: Gauges | None, probe_lag: float) -> None:
+        """`probe_lag` is how long after a probe's end its tokens may still reach the counters."""
+        before = self.gauges
+        was_probed = self.probe_ended_at >= self.read_at - probe_lag
+        self.gauges = gauges
+        self.read_at = now
         if not (before and gauges):
-            return False
+            return
         # A long prompt adds to no counter until its end, but takes KV memory as it goes.
         takes_memory = (gauges.kv_usage or 0) > (before.kv_usage or 1)
         has_counted = (gauges.tokens or 0) > (before.tokens or 0)
-        if has_worked := has_counted or (takes_memory and gauges.running == before.running):
+        if has_counted or (takes_memory and gauges.running == before.running):
             self.on_work(now)
-        return has_worked
+            if not was_probed:
+                self.counted_at = now
 
-    def watch(self, attempt: Attempt, progress: StreamProgress, now: float) -> None:
-        if (output := attempt.output) > progress.output:
-            progress.output, progress.since, self.served = output, now, now
+    def on_output(self, progress: StreamProgress, output: int, now: float) -> None:
+        if output > progress.output:
+            progress.output = output
+            progress.since = self.served_at = now
             self.on_work(now)
-        elif attempt.is_backed_up:
-            progress.since = now
 
     def clear(self, now: float) -> None:
-        self.cleared, self.failed_probe = now, None
+        self.cleared_at = now
+        self.failed_probe = None
         self.outcomes.clear()

@@ -1,1 +1,1 @@
-"""The half that decides: who may, whose turn it is, which engine, and whether to retry."""
+"""The half that decides: who may send, whose turn it is, which engine, and whether to retry."""

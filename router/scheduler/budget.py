@@ -8,34 +8,38 @@ from typing import Self
 from ..clients.client import ANONYMOUS
 from ..http.headers import RANKS, Priority
 
-# A flow may grow while it holds at most this many times what is free: the "dynamic threshold" by
-# which a switch shares its buffer. Alone it gets 7/8, and several come to hold equal parts.
+# One client may grow while it holds at most this many times what is free. That is the "dynamic
+# threshold" by which a network switch shares its buffer: a lone client gets 7/8, and several come
+# to hold equal parts.
 _SHARE_OF_FREE = 7
-# Bodies are let in piece by piece while such pieces hold at most this part of what is free.
+# Bodies are let in piece by piece only while such pieces hold at most this part of what is free.
 _PIECES_OF_FREE = 1 / 3
-# A flow that has been passed over this often goes before those of any priority that have not.
+# A client that has been passed over this often goes before those of any priority that have not.
 _PASSES = 8
-# Less than a lone client may hold, so that the rest of its share goes on reading.
+# Past this part of the budget, bodies may wait on disk. It is less than a lone client may hold, so
+# that the client still has room to read the bodies behind them.
 _CROWDED = 3 / 4
-# No flow is charged for what it holds of a lease, so leases end long before shares matter.
+_BUDGETS_ON_DISK = 4
+# Leased bytes are not counted by client, so they are lent only while the budget is this empty.
 _LENT_UP_TO = 1 / 4
 
 
 class Budget:
-    """Shares bytes among flows. One request at a time may overdraw, so that it never deadlocks.
+    """Divides the bytes into a share for each client and priority, served in order of arrival.
 
-    A flow is one client's requests of one priority, and is served in order of arrival. No call's
-    cost grows with the number of requests that wait.
+    One request at a time may overdraw, so that the budget never deadlocks. No call's cost grows
+    with the number of requests that wait.
     """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.held = 0
+        self.room_on_disk = _BUDGETS_ON_DISK * limit
         self._in_pieces = 0  # held by bodies that will need more
-        self._flows: dict[tuple[str, Priority], _Share] = {}
+        self._shares: dict[tuple[str, Priority], _Share] = {}
         self._backlogged: list[_Share] = []
         self._overdrawn_by: Reservation | None = None
-        self._spare: dict[Reservation, int] = {}  # of each worker's lease
+        self._spare: dict[Reservation, int] = {}  # the unused bytes of each worker's lease
 
     @property
     def in_use(self) -> int:
@@ -47,28 +51,31 @@ class Budget:
 
     @property
     def waiting(self) -> int:
-        return sum(not claim.granted.done() for flow in self._backlogged for claim in flow.claims)
+        return sum(not claim.granted.done() for share in self._backlogged for claim in share.claims)
 
-    def flow_of(self, client: str, priority: Priority) -> "_Share":
-        if (flow := self._flows.get((client, priority))) is None:
-            flow = self._flows[client, priority] = _Share(RANKS[priority])
-        return flow
+    def share_of(self, client: str, priority: Priority) -> "_Share":
+        if (share := self._shares.get((client, priority))) is None:
+            share = self._shares[client, priority] = _Share(RANKS[priority])
+        return share
 
     async def take(self, owner: "Reservation", amount: int) -> None:
         """Adds at least `amount` to the reservation, and perhaps all that it expects to need."""
-        flow = owner.flow
-        if not (flow.claims and owner.size == 0) and self._try_take(owner, amount):
+        share = owner.share
+        if not (share.claims and owner.size == 0) and self._try_take(owner, amount):
             return
-        if not flow.claims:
-            flow.passed_over = 0
-            self._backlogged.append(flow)
+        if not share.claims:
+            share.passed_over = 0
+            self._backlogged.append(share)
         claim = _Claim(owner, amount, asyncio.get_running_loop().create_future())
         # A half-read body goes first, as those behind it may be waiting for what it holds.
-        (flow.claims.appendleft if owner.size else flow.claims.append)(claim)
+        (share.claims.appendleft if owner.size else share.claims.append)(claim)
         await claim.granted
 
     def lend(self, lease: "Reservation", used: int, kept: int, wanted: int) -> int:
-        """Renews a worker's lease, and returns how much it may use: what it wants, or nothing."""
+        """Renews a worker's lease, and returns how much it may use: what it wants, or nothing.
+
+        The worker is using `used` bytes, and may use up to `kept` before it hears the answer.
+        """
         has_room = self.held - lease.size + wanted <= _LENT_UP_TO * self.limit
         self.give_back(lease, lease.size - (wanted if has_room else kept))
         self._spare[lease] = lease.size - used
@@ -79,49 +86,50 @@ class Budget:
     def give_back(self, owner: "Reservation", amount: int) -> None:
         if amount:
             self._resize(owner, -amount)
-        if (debtor := self._overdrawn_by) and (debtor.size == 0 or self._has_room(debtor.flow, 0)):
+        if (debtor := self._overdrawn_by) and (debtor.size == 0 or self._has_room(debtor.share, 0)):
             self._overdrawn_by = None
         while self._backlogged and self._settle_next_claim():
             pass
 
     def _settle_next_claim(self) -> bool:
-        for flow in sorted(self._backlogged, key=_Share.turn):
-            claim = flow.claims[0]
-            if not claim.granted.done():  # a done one was cancelled: its client left
+        for share in sorted(self._backlogged, key=_Share.turn):
+            claim = share.claims[0]
+            if not claim.granted.done():  # One that is done was cancelled: its client left.
                 if not self._try_take(claim.owner, claim.amount):
                     continue
                 claim.granted.set_result(None)
                 for other in self._backlogged:
-                    other.passed_over = 0 if other is flow else other.passed_over + 1
-            flow.claims.popleft()
-            if not flow.claims:
-                self._backlogged.remove(flow)
+                    other.passed_over = 0 if other is share else other.passed_over + 1
+            share.claims.popleft()
+            if not share.claims:
+                self._backlogged.remove(share)
             return True
         return False
 
     def _try_take(self, owner: "Reservation", amount: int) -> bool:
         if self._in_pieces > _PIECES_OF_FREE * (self.limit - self.held):
-            # Or a flood's half-read bodies would fill the budget, and then finish one at a time.
+            # Let it in whole. A flood's half-read bodies would otherwise fill the budget, and then
+            # finish one at a time.
             amount = max(amount, owner.expected - owner.size)
-        if not self._has_room(owner.flow, amount):
+        if not self._has_room(owner.share, amount):
             # Half-read bodies that fill the budget would wait for each other for ever, and so would
             # a body larger than the whole budget. So one request at a time may overdraw.
-            could_deadlock = owner.size > 0 or owner.flow.held == 0
+            could_deadlock = owner.size > 0 or owner.share.held == 0
             if not could_deadlock or self._overdrawn_by not in (None, owner):
                 return False
             self._overdrawn_by = owner
         self._resize(owner, amount)
         return True
 
-    def _has_room(self, flow: "_Share", amount: int) -> bool:
+    def _has_room(self, share: "_Share", amount: int) -> bool:
         free = self.limit - self.held
-        return amount <= free and flow.held <= _SHARE_OF_FREE * free
+        return amount <= free and share.held <= _SHARE_OF_FREE * free
 
     def _resize(self, owner: "Reservation", change: int) -> None:
         if owner.size < owner.expected:
             self._in_pieces -= owner.size
         self.held += change
-        owner.flow.held += change
+        owner.share.held += change
         owner.size += change
         if owner.size < owner.expected:
             self._in_pieces += owner.size
@@ -135,7 +143,7 @@ class Reservation:
     ) -> None:
         self.size = 0
         self.expected = 0  # the length that its body claims. Set it before the first growth.
-        self.flow = budget.flow_of(client, priority)
+        self.share = budget.share_of(client, priority)
         self._budget = budget
 
     @property
@@ -152,9 +160,16 @@ class Reservation:
         if size > self.size:
             await self._budget.take(self, size - self.size)
 
+    async def reserve(self, size: int, expected: int) -> int:
+        """Does a worker's `grow_to` in one call, and returns the new size."""
+        if not self.size:
+            self.expected = expected
+        await self.grow_to(size)
+        return self.size
+
     def shrink_to(self, size: int) -> None:
-        if size == self.size and not self.flow.claims:  # no bytes, and no cancelled claim
-            return
+        if size == self.size and not self.share.claims:
+            return  # There are no bytes to give back, and no cancelled claim to clear.
         self._budget.give_back(self, self.size - size)
 
 

@@ -1,4 +1,8 @@
-"""Follows a background response, which an engine goes on computing after it has replied."""
+"""Keeps track of the responses that engines store, for the Responses API.
+
+Only the engine that made a response has it, and every other answers 404. An engine also goes on
+computing a background response after it has replied, so that still counts as its load.
+"""
 
 import asyncio
 from collections import OrderedDict
@@ -17,61 +21,8 @@ from ..upstream.call import fetch
 from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import ConnectionPool
 
-# Part: Which engine holds a stored response. Every other engine answers 404 for it.
-_CAPACITY = 65_536
-_TIMEOUT = 10
-
-
-class ResponseOwners:
-    """Remembers the latest responses' engines, and asks the fleet about any other."""
-
-    def __init__(self, pool: ConnectionPool) -> None:
-        self._pool = pool
-        self._names: OrderedDict[int, str] = OrderedDict()
-
-    def learn(self, response_id: str, engine: Engine) -> None:
-        self._names[digest_text("response", response_id)] = engine.name
-        if len(self._names) > _CAPACITY:
-            self._names.popitem(last=False)
-
-    async def find(
-        self, response_id: str, engines: Sequence[Engine], headers: CIMultiDict[str]
-    ) -> str | None:
-        """The owner's name, or None if every engine that is up denies having the response."""
-        if name := self._names.get(digest_text("response", response_id)):
-            return name
-        if not RESPONSE_ID.fullmatch(response_id):  # it is about to become part of a path
-            return None
-        questions = [
-            asyncio.create_task(self._ask(engine, response_id, for_lookup(headers)))
-            for engine in engines
-            if engine.state is State.UP
-        ]
-        undecided = None
-        try:
-            for answer in asyncio.as_completed(questions):
-                engine, status = await answer
-                if status == 200:
-                    self.learn(response_id, engine)
-                    return engine.name
-                if status != 404:
-                    undecided = engine.name
-        finally:
-            for question in questions:
-                question.cancel()
-        return undecided
-
-    async def _ask(
-        self, engine: Engine, response_id: str, headers: CIMultiDict[str]
-    ) -> tuple[Engine, int | None]:
-        path = f"/v1/responses/{response_id}"
-        try:
-            status, _ = await fetch(self._pool, engine, path, _TIMEOUT, headers)
-        except (Unreachable, Died, TimeoutError):
-            return engine, None
-        return engine, status
-
-
+_OWNERS_KEPT = 65_536
+_LOOKUP_TIMEOUT = 10
 _UNFINISHED = ("queued", "in_progress")
 
 
@@ -81,19 +32,57 @@ class _Response(msgspec.Struct):
     status: str
 
 
-class BackgroundResponses:
-    """Asks an engine about each such response, until it has ended or `timeout` has passed."""
+class StoredResponses:
+    """Remembers the latest responses' engines, and asks the fleet about any other.
 
-    def __init__(self, pool: ConnectionPool, interval: float, timeout: float) -> None:
-        self._pool = pool
+    It polls a background response every `interval` seconds, for `timeout` seconds at most.
+    """
+
+    def __init__(self, connections: ConnectionPool, interval: float, timeout: float) -> None:
+        self._connections = connections
         self._interval = interval
         self._timeout = timeout
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._owners: OrderedDict[int, str] = OrderedDict()
+        self._followers: set[asyncio.Task[Usage | None]] = set()
 
     async def aclose(self) -> None:
-        for task in self._tasks:
+        for task in self._followers:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*self._followers, return_exceptions=True)
+
+    def learn_owner(self, response_id: str, engine: Engine) -> None:
+        self._owners[digest_text("response", response_id)] = engine.name
+        if len(self._owners) > _OWNERS_KEPT:
+            self._owners.popitem(last=False)
+
+    async def find_owner(
+        self, response_id: str, engines: Sequence[Engine], headers: CIMultiDict[str]
+    ) -> str | None:
+        """Returns the owner's name, or None if every engine that is up denies having it."""
+        if name := self._owners.get(digest_text("response", response_id)):
+            return name
+        if not RESPONSE_ID.fullmatch(response_id):  # It is about to become part of a path.
+            return None
+
+        async def ask(engine: Engine) -> tuple[Engine, int | None]:
+            with suppress(Unreachable, Died, TimeoutError):
+                return engine, (await self._look_up(engine, response_id, headers))[0]
+            return engine, None
+
+        lookups = [asyncio.create_task(ask(each)) for each in engines if each.state is State.UP]
+        undecided = None  # An engine that gave no clear answer may be the owner.
+        try:
+            for lookup in asyncio.as_completed(lookups):
+                engine, status = await lookup
+                if status == 200:
+                    self.learn_owner(response_id, engine)
+                    return engine.name
+                if status != 404:
+                    undecided = engine.name
+        finally:
+            for each in lookups:
+                each.cancel()
+        return undecided
 
     def follow(
         self,
@@ -102,28 +91,31 @@ class BackgroundResponses:
         headers: CIMultiDict[str],
         on_end: Callable[[Usage | None], None],
     ) -> None:
-        """Calls `on_end` exactly once, with the usage if the engine gave any."""
-        usage = None
-
-        async def watch() -> None:
-            nonlocal usage
-            with suppress(TimeoutError, Unreachable):  # the second: its work died with it
-                async with asyncio.timeout(self._timeout):
-                    usage = await self._until_ended(engine, response_id, for_lookup(headers))
-
-        self._tasks.add(task := asyncio.create_task(watch()))
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: on_end(usage))
+        """Calls `on_end` exactly once, when the response is over, with its usage if it has any."""
+        task = asyncio.create_task(self._until_ended(engine, response_id, headers))
+        self._followers.add(task)
+        task.add_done_callback(self._followers.discard)
+        task.add_done_callback(
+            lambda _: on_end(None if task.cancelled() or task.exception() else task.result())
+        )
 
     async def _until_ended(
         self, engine: Engine, response_id: str, headers: CIMultiDict[str]
     ) -> Usage | None:
-        while True:
-            await asyncio.sleep(self._interval)
-            with suppress(Died, TimeoutError, msgspec.DecodeError):
-                path = f"/v1/responses/{response_id}"
-                status, body = await fetch(self._pool, engine, path, _TIMEOUT, headers)
-                if status == 404:
-                    return None
-                if msgspec.json.decode(body, type=_Response).status not in _UNFINISHED:
-                    return read_usage(body)
+        with suppress(TimeoutError, Unreachable):  # If the engine has gone, its work went with it.
+            async with asyncio.timeout(self._timeout):
+                while True:
+                    await asyncio.sleep(self._interval)
+                    with suppress(Died, TimeoutError, msgspec.DecodeError):
+                        status, body = await self._look_up(engine, response_id, headers)
+                        if status == 404:
+                            return None
+                        if msgspec.json.decode(body, type=_Response).status not in _UNFINISHED:
+                            return read_usage(body)
+        return None
+
+    async def _look_up(
+        self, engine: Engine, response_id: str, headers: CIMultiDict[str]
+    ) -> tuple[int, bytes]:
+        path = f"/v1/responses/{response_id}"
+        return await fetch(self._connections, engine, path, _LOOKUP_TIMEOUT, for_lookup(headers))

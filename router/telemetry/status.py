@@ -15,6 +15,7 @@ from ..clients.scoped_body import Uncached
 from ..clients.usage import UsageLedger
 from ..fleet.engine import Engine, State
 from ..fleet.membership import Membership
+from ..fleet.pool import OTHER_MODEL
 from ..http.headers import RANKS, Priority
 from ..placement.policy import Reason
 from ..scheduler.scheduler import Scheduler
@@ -23,7 +24,7 @@ from . import status_schema as schema
 from .cache_stats import FleetCacheStats, cached_share, hit_rate
 from .history import unix_time
 from .model_health import ModelHealth
-from .model_load import OTHER_MODEL, model_loads
+from .model_load import model_loads
 from .verdict import Finding, describe_outage, is_missed, judge, judge_model, seconds_out
 
 _REASONS: dict[str, str] = {
@@ -159,7 +160,7 @@ class StatusReporter:
 
     def _models(self, findings: dict[str, list[Finding]]) -> list[schema.ModelStatus]:
         """Has a row for each listed model, and one for all other names if they are in use."""
-        engines = self.scheduler.catalog.listed
+        engines = {name: pool.listed_by for name, pool in self.scheduler.catalog.listed.items()}
         return [
             schema.ModelStatus(
                 name=model,

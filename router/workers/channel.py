@@ -1,33 +1,44 @@
-"""Calls between the scheduler's process and a worker's, over a socket that only those two hold."""
+"""Carries calls between the scheduler's process and a worker's, over a socket of their own.
+
+Each end has objects that the other may call, by number. A `Proxy` stands for one of those, and
+carries any of its methods, so no interface needs code of its own here.
+"""
 
 import asyncio
 import pickle
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
+from inspect import getmembers, iscoroutinefunction
 from itertools import count
+from operator import attrgetter
 from socket import socket
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from ..http.errors import Refusal, own_fault
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
-_LENGTH = 4  # bytes, before each batch
+ROOT = -1  # the number of the object that each end has from the start
+
+_LENGTH_BYTES = 4  # before each batch of messages
 _TELL, _ASK, _REPLY, _CANCEL = range(4)
 
 
 class Channel:
-    """Calls the methods of an object at the other end, in order, and serves calls to one here.
+    """Makes calls at the other end in order, and serves the other end's calls.
 
-    All that one turn of the event loop sends goes in one write.
+    All that one turn of the event loop sends goes in one write. A call of `close` on an object
+    also removes it from `objects`, and a call that is told to a removed object is dropped.
     """
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self.objects: dict[int, Any] = {}
+        self._reader = reader
+        self._writer = writer
         self._loop = asyncio.get_running_loop()
         self._unsent: list[tuple[Any, ...]] = []
-        self._numbers = count()
+        self._call_numbers = count()
         self._replies: dict[int, asyncio.Future[Any]] = {}  # that this end waits for
         self._answering: dict[int, asyncio.Task[None]] = {}
 
@@ -35,79 +46,89 @@ class Channel:
     async def over(cls, end: socket) -> Self:
         return cls(*await asyncio.open_unix_connection(sock=end))
 
-    def tell(
-        self, method: Callable[Concatenate[Any, P], None], *arguments: P.args, **_: P.kwargs
-    ) -> None:
-        self._send(_TELL, None, method.__name__, arguments)
+    def proxy(self, interface: Callable[..., T], target: int = ROOT) -> T:
+        return cast(T, Proxy(self, interface, target))
 
-    async def ask(
-        self, method: Callable[Concatenate[Any, P], Awaitable[T]], *arguments: P.args, **_: P.kwargs
-    ) -> T:
+    def tell(self, target: int, method: str, *arguments: object) -> None:
+        self._send(_TELL, None, target, method, arguments)
+
+    async def ask(self, target: int, method: str, *arguments: object) -> Any:
         """Raises the call's own Refusal, or ConnectionError. Cancelling this cancels the call."""
         if self._writer.is_closing():
             raise ConnectionResetError("the other process has ended")
-        self._send(_ASK, number := next(self._numbers), method.__name__, arguments)
-        reply = self._replies[number] = self._loop.create_future()
+        call = next(self._call_numbers)
+        self._send(_ASK, call, target, method, arguments)
+        reply = self._replies[call] = self._loop.create_future()
         try:
-            result: T = await reply
+            result = await reply
         except asyncio.CancelledError:
-            self._send(_CANCEL, number)
+            self._send(_CANCEL, call)
             raise
         finally:
-            del self._replies[number]
+            del self._replies[call]
         if isinstance(result, Exception):
             raise result
         return result
 
     def flush(self) -> None:
-        unsent, self._unsent = self._unsent, []
+        unsent = self._unsent
+        self._unsent = []
         if unsent and not self._writer.is_closing():
             batch = pickle.dumps(unsent, pickle.HIGHEST_PROTOCOL)
-            self._writer.write(len(batch).to_bytes(_LENGTH) + batch)
+            self._writer.write(len(batch).to_bytes(_LENGTH_BYTES) + batch)
 
     async def keep_pace(self) -> None:
         """Waits while the other end is far behind, so that what is unsent stays bounded."""
         await self._writer.drain()
 
-    async def serve(self, target: object) -> None:
+    async def serve(self, root: object) -> None:
         """Returns when the other end closes. By then, every call from there has ended."""
+        self.objects[ROOT] = root
         try:
             with suppress(asyncio.IncompleteReadError, ConnectionError):
                 while True:
-                    length = int.from_bytes(await self._reader.readexactly(_LENGTH))
-                    for kind, number, *rest in pickle.loads(await self._reader.readexactly(length)):
-                        if kind != _CANCEL:
-                            self._receive(target, kind, number, *rest)
-                        elif number in self._answering:
-                            await self._cancel(number)
+                    length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
+                    for kind, call, *rest in pickle.loads(await self._reader.readexactly(length)):
+                        if kind == _TELL:
+                            self._obey(*rest)
+                        elif kind == _ASK:
+                            self._answering[call] = asyncio.create_task(self._answer(call, *rest))
+                        elif kind == _REPLY:
+                            self._settle(call, rest[0])
+                        elif call in self._answering:
+                            await self._cancel(call)
         finally:
             self._writer.transport.abort()
-            for number in self._replies:
-                self._receive(target, _REPLY, number, ConnectionResetError())
+            for call in self._replies:
+                self._settle(call, ConnectionResetError())
             await self._cancel(*self._answering)
+            del self.objects[ROOT]
 
-    def _receive(self, target: object, kind: int, number: int, *rest: Any) -> None:
-        if kind == _ASK:
-            self._answering[number] = self._loop.create_task(self._answer(target, number, *rest))
-        elif kind == _TELL:
-            try:
-                getattr(target, rest[0])(*rest[1])
-            except Exception as error:  # one request's bug must not end all the others
-                own_fault(error)
-        elif (reply := self._replies.get(number)) and not reply.done():
-            reply.set_result(rest[0])
-
-    async def _answer(self, target: object, number: int, name: str, arguments: Any) -> None:
+    def _obey(self, target: int, method: str, arguments: tuple[Any, ...]) -> None:
+        found = self.objects.pop(target, None) if method == "close" else self.objects.get(target)
         try:
-            result = await getattr(target, name)(*arguments)
+            if found is not None:
+                attrgetter(method)(found)(*arguments)
+        except Exception as error:  # One request's bug must not end all the others.
+            own_fault(error)
+
+    async def _answer(
+        self, call: int, target: int, method: str, arguments: tuple[Any, ...]
+    ) -> None:
+        try:
+            result = await attrgetter(method)(self.objects[target])(*arguments)
         except Exception as error:
             result = error if isinstance(error, Refusal) else own_fault(error)
-        self._answering.pop(number, None)
-        self._send(_REPLY, number, result)
+        self._answering.pop(call, None)
+        self._send(_REPLY, call, result)
 
-    async def _cancel(self, *numbers: int) -> None:
-        """Lets them unwind before the next call, as they would if both ends were one process."""
-        if tasks := [self._answering.pop(number) for number in numbers]:
+    def _settle(self, call: int, result: object) -> None:
+        if (reply := self._replies.get(call)) and not reply.done():
+            reply.set_result(result)
+
+    async def _cancel(self, *calls: int) -> None:
+        """Lets these calls unwind before the next, as they would if both ends were one process."""
+        if tasks := [self._answering.pop(call) for call in calls]:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
@@ -116,3 +137,25 @@ class Channel:
         if not self._unsent:
             self._loop.call_soon(self.flush)
         self._unsent.append(message)
+
+
+class Proxy:
+    """Stands for an object at the other end. Arguments must be given by position.
+
+    A method that `interface` declares as a coroutine waits for its result. Any other is sent, and
+    returns None at once.
+    """
+
+    def __init__(self, channel: Channel, interface: Callable[..., object], target: int) -> None:
+        self._channel = channel
+        self._target = target
+        self._awaited = _coroutines_of(interface)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        send = self._channel.ask if method in self._awaited else self._channel.tell
+        return partial(send, self._target, method)
+
+
+@cache
+def _coroutines_of(interface: Callable[..., object]) -> frozenset[str]:
+    return frozenset(name for name, _ in getmembers(interface, iscoroutinefunction))

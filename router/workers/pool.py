@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from ..clients.registry import ClientRegistry
 from ..config.errors import SettingsError
@@ -20,14 +20,16 @@ from ..http.errors import Refusal
 from ..messages import AdminReply, AdminRequest
 from ..scheduler.scheduler import Scheduler
 from .channel import Channel
-from .scheduler_end import SchedulerEnd, WorkerCalls
+from .remote import WorkerCalls, WorkerLink
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_SHUNNED_AFTER, _HUNG_AFTER, _STARTS_WITHIN = 2, 10, 60  # seconds
-_LATE_AFTER = 3  # beats
+_LATE_AFTER = 3  # missed heartbeats, after which engines are not blamed for its requests
+_SHUNNED_AFTER = 2  # seconds with no heartbeat, after which it gets new connections last
+_HUNG_AFTER = 10  # seconds with no heartbeat, after which it is replaced
+_STARTS_WITHIN = 60
 _LOOK_EVERY = 0.02
 
 
@@ -35,7 +37,8 @@ class _Inbox:
     """Carries connections to a worker. Those still in it when that dies go to its successor."""
 
     def __init__(self, our_end: socket.socket, its_end: socket.socket) -> None:
-        self.our_end, self.its_end = our_end, its_end
+        self.our_end = our_end
+        self.its_end = its_end
         our_end.setblocking(False)
         its_end.setblocking(False)
 
@@ -45,25 +48,25 @@ class _Worker:
     """A process that is serving."""
 
     pid: int
-    end: SchedulerEnd
+    link: WorkerLink
     serving: asyncio.Task[None]
     inbox: _Inbox
 
     @property
     def load(self) -> tuple[bool, int]:
-        return self.end.silence > _SHUNNED_AFTER, self.end.connections + self.end.in_inbox
+        return self.link.silence > _SHUNNED_AFTER, self.link.connections + self.link.in_inbox
 
     def take(self, client: socket.socket) -> bool:
         try:
             socket.send_fds(self.inbox.our_end, [b"."], [client.fileno()])
         except OSError:  # its inbox is full
             return False
-        self.end.in_inbox += 1
+        self.link.in_inbox += 1
         return True
 
 
 class Workers:
-    """Stands where one process's data path would. Only this process holds the port."""
+    """Takes the place of a single data path. This process listens, and deals out the clients."""
 
     def __init__(
         self,
@@ -72,15 +75,19 @@ class Workers:
         count_engines: Callable[[], int],
         *,
         scheduler: Scheduler,
-        ask: Callable[[AdminRequest], Awaitable[AdminReply]],
+        answer_own: Callable[[AdminRequest], Awaitable[AdminReply]],
         clients: ClientRegistry,
     ) -> None:
-        self._settings, self._scheduler, self._ask = settings, scheduler, ask
-        self._clients, self._beat = clients, scheduler.outliers.unit / 2
+        self._settings = settings
+        self._scheduler = scheduler
+        self._answer_own = answer_own
+        self._clients = clients
+        self._beat = scheduler.outliers.unit / 2
         self._acceptor = Acceptor(sockets, self._hand_over, count_engines)
         self._workers: dict[str, _Worker] = {}  # the last to be given a connection comes last
         self._keepers: list[asyncio.Task[None]] = []
-        self._inboxes, self._dealing = ExitStack(), asyncio.Lock()
+        self._inboxes = ExitStack()
+        self._dealing = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
@@ -108,8 +115,9 @@ class Workers:
 
     @property
     def is_held_up(self) -> bool:
-        ends = (worker.end for worker in self._workers.values())
-        return any(end.is_held_up or end.silence >= _LATE_AFTER * self._beat for end in ends)
+        """Whether requests wait in some worker, which is short of sockets or late."""
+        links = (worker.link for worker in self._workers.values())
+        return any(each.is_held_up or each.silence >= _LATE_AFTER * self._beat for each in links)
 
     def processes(self) -> dict[str, int]:
         return {name: worker.pid for name, worker in sorted(self._workers.items())}
@@ -117,27 +125,30 @@ class Workers:
     def set_clients(self, clients: ClientRegistry) -> None:
         self._clients = clients
         for worker in self._workers.values():
-            worker.end.channel.tell(WorkerCalls.set_clients, clients)
+            worker.link.worker.set_clients(clients)
 
     async def finish_requests(self) -> None:
-        await self._ask_all(WorkerCalls.finish_requests)
+        await self._ask_all(lambda worker: worker.finish_requests())
 
     async def wind_down(self) -> None:
         while not self._acceptor.close_if_none_wait() or self._acceptor.clients:  # noqa: ASYNC110
             await asyncio.sleep(_LOOK_EVERY)
-        await self._ask_all(WorkerCalls.wind_down)
+        await self._ask_all(lambda worker: worker.wind_down())
 
     async def give_up(self) -> int:
         self._acceptor.close()
-        return sum(await self._ask_all(WorkerCalls.give_up))
+        return sum(await self._ask_all(lambda worker: worker.give_up()))
 
-    async def _ask_all(self, method: Callable[[Any], Awaitable[T]]) -> list[T]:
-        calls = [worker.end.channel.ask(method) for worker in self._workers.values()]
+    async def _ask_all(self, call: Callable[[WorkerCalls], Awaitable[T]]) -> list[T]:
+        calls = [call(worker.link.worker) for worker in self._workers.values()]
         answers = await asyncio.gather(*calls, return_exceptions=True)  # one may die meanwhile
         return [each for each in answers if not isinstance(each, BaseException)]
 
     async def _hand_over(self, client: socket.socket) -> None:
-        """To the worker with the fewest. The kernel would deal a gateway's few by chance."""
+        """Gives a connection to the worker that has the fewest.
+
+        A gateway keeps only a few connections, and the kernel would deal those out unevenly.
+        """
         with client:
             async with self._dealing:
                 while True:
@@ -155,7 +166,7 @@ class Workers:
                 async with self._started(inbox) as worker:
                     self._workers[name] = worker
                     # They may have been reloaded while it started.
-                    worker.end.channel.tell(WorkerCalls.set_clients, self._clients)
+                    worker.link.worker.set_clients(self._clients)
                     if not first_start.done():
                         first_start.set_result(None)
                     try:
@@ -169,12 +180,12 @@ class Workers:
                 return first_start.set_result(str(error) or "it ended, or took too long")
 
     async def _until_lost(self, worker: _Worker) -> str:
-        """It adds up beats and reads no clock, so that a stall of this process blames nobody."""
-        while worker.end.silence < _HUNG_AFTER:
+        """Counts missed beats and reads no clock, so that a stall of this process blames nobody."""
+        while worker.link.silence < _HUNG_AFTER:
             await asyncio.wait([worker.serving], timeout=self._beat)
             if worker.serving.done():
                 return "died"
-            worker.end.silence += self._beat
+            worker.link.silence += self._beat
         return "hung"
 
     @asynccontextmanager
@@ -185,15 +196,16 @@ class Workers:
                 process = _spawn([its_calls.fileno(), inbox.its_end.fileno()])
             stack.push_async_callback(asyncio.to_thread, process.wait)
             stack.callback(process.kill)
-            end = SchedulerEnd(await Channel.over(calls), self._scheduler, self._ask)
-            stack.push_async_callback(_cancel, serving := asyncio.create_task(end.serve()))
+            link = WorkerLink(await Channel.over(calls), self._scheduler, self._answer_own)
+            serving = asyncio.create_task(link.serve())
+            stack.push_async_callback(_cancel, serving)
             async with asyncio.timeout(_STARTS_WITHIN):
-                await end.channel.ask(WorkerCalls.start, self._settings, self._clients, self._beat)
-            yield _Worker(process.pid, end, serving, inbox)
+                await link.worker.start(self._settings, self._clients, self._beat)
+            yield _Worker(process.pid, link, serving, inbox)
 
 
 def _spawn(descriptors: list[int]) -> subprocess.Popen[bytes]:
-    """In a process group of its own, so that Ctrl-C reaches only the process that drains."""
+    """Starts a worker in its own process group, so that Ctrl-C reaches only the scheduler."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", f"{__package__}.worker", *map(str, descriptors)],
         pass_fds=descriptors,

@@ -18,10 +18,8 @@ from ..datapath.handler import DataPath
 from ..fleet.supervisor import supervise
 from ..upstream.pool import ConnectionPool
 from .channel import Channel
-from .lease import Lease
 from .process import release_free_memory, tune_process
-from .scheduler_end import Pulse, SchedulerEnd, WorkerCalls
-from .worker_end import RemoteScheduler
+from .remote import Heartbeat, Lease, RemoteScheduling, WorkerCalls, WorkerLink
 
 _MOST_KEPT = 64 * MIB
 
@@ -33,7 +31,7 @@ class _Inbox(socket.socket):
 
     def accept(self) -> tuple[socket.socket, Any]:
         note, descriptors, _, _ = socket.recv_fds(self, 1, 1)
-        if not note:  # the other end has closed, and this process is about to end
+        if not note:  # The other end has closed, and this process is about to end.
             raise BlockingIOError
         self.taken += 1
         if not descriptors:
@@ -45,38 +43,28 @@ class _Worker(WorkerCalls):
     """Takes the scheduler's calls, and reports to it."""
 
     def __init__(self, channel: Channel, inbox: _Inbox) -> None:
-        self._channel, self._inbox = channel, inbox
+        self._channel = channel
+        self._link = channel.proxy(WorkerLink)
+        self._inbox = inbox
         self._loop = asyncio.get_running_loop()
 
     async def start(self, settings: RouterSettings, clients: ClientRegistry, beat: float) -> None:
-        self._lease = Lease(int(settings.max_buffered_mb * MIB))
-        self._scheduler = RemoteScheduler(self._channel, self._lease)
+        lease = Lease(int(settings.max_buffered_mb * MIB))
+        scheduler = RemoteScheduling(self._channel, lease)
         self._path = DataPath(
             settings,
             [self._inbox],
-            lambda: 0,  # it neither probes nor scrapes
-            scheduler=self._scheduler,
-            ask=lambda question: self._channel.ask(SchedulerEnd.answer, question),
+            lambda: 0,  # A worker keeps no socket for health checks or scrapes.
+            scheduler=scheduler,
+            answer_own=self._link.answer_own,
             clients=clients,
-            pool=ConnectionPool(engine_tls_context(settings)),
+            connections=ConnectionPool(engine_tls_context(settings)),
         )
         await self._path.__aenter__()
-        self._beating = supervise("pulse", partial(self._keep_beating, beat))
+        self._beating = supervise("heartbeat", partial(self._keep_beating, scheduler, lease, beat))
 
     def set_clients(self, clients: ClientRegistry) -> None:
         self._path.set_clients(clients)
-
-    def hedge(self, number: int, attempt: int) -> None:
-        if stream := self._scheduler.streams.get(number):
-            stream.hedge(attempt)
-
-    def restart_timeout(self, number: int, attempt: int) -> None:
-        if stream := self._scheduler.streams.get(number):
-            stream.restart_timeout(attempt)
-
-    def abort(self, number: int, attempt: int, is_answered: bool) -> None:
-        if stream := self._scheduler.streams.get(number):
-            stream.abort(attempt, is_answered)
 
     async def finish_requests(self) -> None:
         await self._path.finish_requests()
@@ -88,26 +76,25 @@ class _Worker(WorkerCalls):
         return await self._path.give_up()
 
     def put_nowait(self, record: logging.LogRecord) -> None:
-        """For the log's handler, which any thread may call."""
-        self._loop.call_soon_threadsafe(self._channel.tell, SchedulerEnd.log, record)
+        """Makes this a queue for the log's handler, which any thread may call."""
+        self._loop.call_soon_threadsafe(self._link.log, record)
 
-    async def _keep_beating(self, beat: float) -> None:
+    async def _keep_beating(self, scheduler: RemoteScheduling, lease: Lease, beat: float) -> None:
         most_wanted = 0
         while True:
-            streams = self._scheduler.streams.items()
-            pulse = Pulse(
-                {number: (each.output, each.is_backed_up) for number, each in streams},
-                self._path.connections,
-                self._inbox.taken,
-                self._path.is_held_up,
-                *self._lease.renew(),
+            path = self._path
+            *_, wanted = renewal = lease.renew()
+            heartbeat = Heartbeat(
+                scheduler.progress(), path.connections, self._inbox.taken, path.is_held_up, renewal
             )
             self._inbox.taken = 0
-            self._lease.size = await self._channel.ask(SchedulerEnd.pulse, pulse)
-            # Or floods on one worker after another would leave each with a budget's worth.
-            if (most_wanted := max(most_wanted, pulse.wanted)) - pulse.wanted > _MOST_KEPT:
+            lease.size = await self._link.on_heartbeat(heartbeat)
+            # malloc keeps freed pages. After a flood they must go back to the system, or floods on
+            # one worker after another would leave each with a whole budget's worth.
+            most_wanted = max(most_wanted, wanted)
+            if most_wanted - wanted > _MOST_KEPT:
                 release_free_memory()
-                most_wanted = pulse.wanted
+                most_wanted = wanted
             await asyncio.sleep(beat)
 
 
@@ -116,7 +103,7 @@ async def _work(calls: socket.socket, inbox: _Inbox) -> None:
     worker = _Worker(channel, inbox)
     logging.getLogger().addHandler(QueueHandler(worker))  # type: ignore[arg-type]
     await channel.serve(worker)
-    os._exit(0)  # with no scheduler, nothing here can be finished
+    os._exit(0)  # With no scheduler, nothing here can be finished.
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from aiohttp import web
 from limpet.tools.replay import workload
 from limpet.tools.replay.log_entries import read_entry
 from limpet.tools.simulator.clock import SimulatedClock
-from limpet.tools.simulator.event_loop import event_loop_on
 from limpet.tools.simulator.limpet_router import LimpetRouter
 from limpet.tools.simulator.traffic import Part, Request
 from tests.bodies import chat, image, image_part, user
@@ -172,13 +171,13 @@ async def test_a_logged_request_is_placed_as_the_live_router_placed_it(rig, tmp_
     await rig.aclose()
 
     lines = sorted(map(json.loads, log.read_text().splitlines()), key=lambda line: int(line["id"]))
-    router = LimpetRouter("sticky", names := [engine.name for engine in rig.engines])
+    clock = SimulatedClock()
+    router = LimpetRouter(clock, "sticky", names := [engine.name for engine in rig.engines])
     requests = [Request([Part(0, 1)], 1, read_entry(line, file=0).hints) for line in lines]
     placements = []
-    with event_loop_on(clock := SimulatedClock()):
-        for request in requests:
-            router.submit(request, placements.append)
-        clock.run()
+    for request in requests:
+        router.submit(request, placements.append)
+    clock.run()
     assert [names[each.engine] for each in placements] == [line["engine"] for line in lines]
     assert len(lines) == 60
     assert {"conversation", "spilled"} <= {line["reason"] for line in lines}

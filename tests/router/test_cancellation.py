@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from limpet.router.datapath.forwarder import Forwarder
+from limpet.router.datapath.handler import DataPath
 from tests.bodies import chat, encode, image
 from tests.router.faults import hang_up_on_request, head, stream, until_nothing_is_held
 from tests.router.rig import in_one_process
@@ -72,7 +72,7 @@ def cancelled_at(coroutine, pause, *, once_woken):
 async def test_cancellation_at_every_await_leaves_nothing_held(rig, monkeypatch, once_woken):
     await rig.start(4, max_in_flight=1, max_buffered_mb=0.3, queue_timeout=30)
     busy, dying, failing, last = rig.ranking(image(1, 300_000))
-    forward, packed = Forwarder.forward, gzip.compress(BODY)
+    handle, packed = DataPath.handle, gzip.compress(BODY)
     busy.fail_with(429)
     hang_up_on_request(dying)
     failing.fail_with(500)
@@ -85,10 +85,11 @@ async def test_cancellation_at_every_await_leaves_nothing_held(rig, monkeypatch,
 
     for pause in range(200):
 
-        async def cancelling(*arguments, pause=pause):
-            return await cancelled_at(forward(*arguments), pause, once_woken=once_woken)
+        async def cancelling(path, request, pause=pause):
+            pause = pause if request.method == "POST" else None
+            return await cancelled_at(handle(path, request), pause, once_woken=once_woken)
 
-        monkeypatch.setattr(Forwarder, "forward", cancelling)
+        monkeypatch.setattr(DataPath, "handle", cancelling)
         last.received.clear()
         last.answer = refuse_once_and_then_stream
         try:

@@ -7,12 +7,13 @@ import tracemalloc
 
 import pytest
 
+from limpet.router.clock import Clock
 from limpet.router.fleet.catalog import Catalog
 from limpet.router.fleet.fleet import Fleet
 from limpet.router.http.sse import EventSplitter
 from limpet.router.placement.plans import LeastLoaded, PinnedToKey
-from limpet.router.scheduler.lines import Ticket
 from limpet.router.scheduler.queue import RequestQueue
+from limpet.router.scheduler.turns import Ticket
 from tests.router.machines import listing, location
 
 CHANGES = {
@@ -40,13 +41,14 @@ def count_lines(work):
 
 async def steps_of(change, plan, engines, waiting):
     fleet = Fleet(max_in_flight=1)
-    queue = RequestQueue(fleet, Catalog(fleet), queue_timeout=300, budget=0)
+    catalog = Catalog(fleet)
+    queue = RequestQueue(fleet, catalog, Clock(), queue_timeout=300, budget=0)
     fleet.become(location(f"e{number}") for number in range(engines))
     for engine in fleet.engines:
         fleet.mark_listed(engine, listing("m"))
 
     async def request():
-        await queue.acquire(Ticket(plan, "m", issued=time.monotonic()))
+        await queue.acquire(Ticket(plan, "m", catalog.listed["m"], issued=time.monotonic()))
 
     requests = [asyncio.create_task(request()) for _ in range(engines + waiting)]
     await asyncio.sleep(0)

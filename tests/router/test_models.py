@@ -1,6 +1,7 @@
 """Several models in one fleet."""
 
 import asyncio
+from functools import partial
 
 import aiohttp
 import brotli
@@ -40,15 +41,41 @@ async def test_a_request_goes_to_the_engines_of_its_model_or_adapter(rig):
     assert await listed(rig) == ["a", "a-lora", "b"]
 
 
-async def test_a_group_is_one_list_until_the_fleet_changes(rig):
+async def test_a_models_pool_lasts_while_its_engines_change(rig):
     await start(rig, ["a"], [])
     fleet = rig.router.fleet
     catalog, (named, wildcard) = Catalog(fleet), fleet.engines
-    assert catalog.engines_for("a") is catalog.engines_for("a")
-    assert catalog.engines_for("b") is catalog.engines_for("c")
-    assert catalog.engines_for("b") == [wildcard]
+    find = partial(catalog.find, may_guess=False)
+    pool = find("a")
+    assert find("b") is find("c")
+    assert (pool.engines, find("b").engines) == ([wildcard, named], [wildcard])
     fleet.mark_listed(wildcard, Listing({"b": False}))
-    assert (catalog.engines_for("a"), catalog.is_unknown("c")) == ([named], True)
+    assert (find("a"), pool.engines, find("c")) == (pool, [named], None)
+
+
+async def test_a_waiting_request_for_an_unlisted_name_outlasts_thousands_of_other_names(rig):
+    [engine] = await start(rig, ["a"], max_in_flight=1)
+    engine.records, release = False, asyncio.Event()
+
+    async def answer(request):
+        if request.path != "/tokenize":
+            await release.wait()
+        return await engine.ok(request)
+
+    async def tokenize(names):
+        for name in names:
+            await rig.post({"model": str(name)}, path="/tokenize")
+
+    engine.answer = answer
+    running = rig.post_soon(chat(model="a"))
+    await until(lambda: engine.open_requests)
+    waiting = rig.post_soon(chat(model="unlisted"))
+    await rig.until_metric("limpet_queued_requests", 1)
+    await asyncio.gather(*(tokenize(range(start, 4100, 20)) for start in range(20)))
+    release.set()
+    assert [(await each).status for each in (running, waiting, rig.post(chat(model="a")))] == [
+        200
+    ] * 3
 
 
 async def test_a_form_is_routed_by_its_model_too(rig):

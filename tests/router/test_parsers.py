@@ -216,7 +216,9 @@ def test_four_times_the_body_is_at_most_about_four_times_the_work(shape):
 
 @given(st.sampled_from([":", "a:", "m:"]), st.sampled_from([1, 80_000]))
 def test_a_long_model_name_costs_no_more_than_the_longest_that_is_listed(unit, times):
-    index = ModelIndex([type("Engine", (), {"state": "up"})], lambda _: ["m", "eye:latest"])
+    index = ModelIndex(
+        [type("Engine", (), {"state": "up"})], lambda _: frozenset({"m", "eye:latest"})
+    )
     model = read_hints(encode({"model": unit * times})).model
     assert len(model) <= 1024
     assert calls_made_by(lambda: index.get(model)) < 150

@@ -180,9 +180,9 @@ def test_memory_is_bounded_after_many_images():
         from limpet.router.placement.sticky import make_policy
         from limpet.router.placement.policy import Gauges
         from limpet.router.media.hints import RoutingHints
-        from limpet.router.scheduler.stored_responses import ResponseOwners
+        from limpet.router.scheduler.stored_responses import StoredResponses
 
-        policy, owners, rng = make_policy("sticky"), ResponseOwners(None), random.Random(0)
+        policy, owners, rng = make_policy("sticky"), StoredResponses(None, 1, 1), random.Random(0)
         engines = [EngineView(number, f"e{number}") for number in range(8)]
         for engine in engines:
             policy.on_gauges(engine, Gauges(0, 0, kv_tokens=10**12))
@@ -191,7 +191,7 @@ def test_memory_is_bounded_after_many_images():
             hints = RoutingHints(media=tuple(rng.getrandbits(64) for _ in range(3)))
             engine, _ = (plan := policy(hints, 8)).choose(engines, engines)
             plan.on_answer()
-            owners.learn(f"resp_{number}", engine)
+            owners.learn_owner(f"resp_{number}", engine)
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024 - before / 1024)
     """
     # Through a shell, or the peak of this process would be inherited as the baseline.

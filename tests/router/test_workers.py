@@ -26,7 +26,8 @@ HEALTH = b"GET /health HTTP/1.1\r\nHost: limpet\r\n\r\n"
 
 def workers_of(pid=None):
     children = children_of(pid or os.getpid())
-    return {each for each in children if b"workers" in Path(f"/proc/{each}/cmdline").read_bytes()}
+    commands = {each: Path(f"/proc/{each}/cmdline").read_bytes() for each in children}
+    return {each for each, command in commands.items() if b"workers.worker\0" in command}
 
 
 async def connect_to_each(rig, count):
@@ -101,7 +102,7 @@ async def test_one_budget_holds_over_all_workers_and_any_takes_the_largest_body(
 
 
 @pytest.mark.parametrize("fate", ["died", "hung"])
-async def test_a_lost_worker_costs_only_its_own_connections(rig, fate, monkeypatch, caplog):
+async def test_a_lost_worker_costs_only_its_own_connections(rig, fate, caplog):
     clients = [{"name": "ocr", "api_key": "k", "max_concurrent": 4}]
     [engine] = (await rig.start(1, workers=2, clients=clients, max_buffered_mb=8)).engines
     release, connections = engine.hold(), await connect_to_each(rig, 4)
@@ -112,9 +113,7 @@ async def test_a_lost_worker_costs_only_its_own_connections(rig, fate, monkeypat
 
     victim = connections[0][2]
     os.kill(victim, signal.SIGKILL if fate == "died" else signal.SIGSTOP)
-    with monkeypatch.context() as patch:
-        patch.setattr("limpet.router.workers.pool._HUNG_AFTER", 1)
-        await until(lambda: f"has {fate}" in caplog.text)
+    await until(lambda: f"has {fate}" in caplog.text)
     await until(lambda: engine.open_requests == 2)
     release.set()
     for reader, _, pid in connections:

@@ -159,7 +159,7 @@ def test_a_rival_forgets_tails_first():
 
 def test_a_client_awaits_its_whole_burst_and_then_pauses():
     clock = SimulatedClock()
-    world = World(clock, [GpuEngine(clock)], [LimpetRouter("round-robin", ["only"])])
+    world = World(clock, [GpuEngine(clock)], [LimpetRouter(clock, "round-robin", ["only"])])
     burst = Burst([request(text("a")), request(text("a"), answer=5)], pause=2)
     short, long, later, _ = world.play(Traffic(sessions=[[burst], [burst]], clients=1))
     assert short.ended < long.ended == pytest.approx(later.sent - 2)

@@ -137,7 +137,7 @@ def _play(traffic: Traffic, policy: PolicyName, names: Sequence[str], speed: flo
     clock = SimulatedClock()
     engines = [GpuEngine(clock, speed) for _ in names]
     last_router = max((arrival.router or 0 for arrival in traffic.arrivals), default=0)
-    routers = [LimpetRouter(policy, names) for _ in range(last_router + 1)]
+    routers = [LimpetRouter(clock, policy, names) for _ in range(last_router + 1)]
     timings = World(clock, engines, routers).play(traffic)
 
     requests = [arrival.request for arrival in traffic.arrivals]

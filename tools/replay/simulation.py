@@ -109,7 +109,7 @@ def _place(
     clock = SimulatedClock()
     engines = [_TimedEngine(clock) for _ in names]
     last_router = max(arrival.router or 0 for arrival in arrivals)
-    routers = [LimpetRouter(policy, names) for _ in range(last_router + 1)]
+    routers = [LimpetRouter(clock, policy, names) for _ in range(last_router + 1)]
     World(clock, engines, routers).play(Traffic(arrivals))
     return [engine.uses for engine in engines]
 

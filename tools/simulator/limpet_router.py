@@ -1,26 +1,31 @@
 """Limpet in the simulator: the scheduler that serves, behind a data path that has no bytes."""
 
 import asyncio
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from unittest.mock import patch
+from functools import partial
+from typing import Any, cast
 
 from multidict import CIMultiDict
 
 from limpet.router.clients.client import ANONYMOUS
+from limpet.router.clock import Clock as RouterClock
+from limpet.router.clock import Timer
 from limpet.router.config.address import EngineAddress
 from limpet.router.config.settings import RouterSettings
 from limpet.router.dialects.usage import Usage
 from limpet.router.fleet.engine import locate
 from limpet.router.fleet.fleet import Fleet, log
 from limpet.router.fleet.listing import Listing
-from limpet.router.messages import Arrival, Contents, Outcome, Relayed
+from limpet.router.messages import Arrival, Contents, ForwarderHandle, Relayed, RequestEnd
 from limpet.router.placement.policy import Gauges
 from limpet.router.placement.sticky import PolicyName
+from limpet.router.scheduler.request import ActiveRequest
 from limpet.router.scheduler.scheduler import Scheduler
 from limpet.router.upstream.pool import ConnectionPool
 
+from .clock import Clock
 from .routers import Placement, RouterModel
 from .traffic import Request
 
@@ -35,46 +40,82 @@ _ARRIVAL = Arrival(
     scheme="http",
     peer=None,
     stored_response=None,
-    has_our_key=False,
     former_client=None,
 )
 
 
 class _Unwatched:
-    """A simulated engine is never sick, so nothing looks at its streams."""
+    """A simulated engine is never sick, so nothing looks at a request's progress."""
 
-    output, is_backed_up = 0, False
+    output = 0
+    is_backed_up = False
 
-    def hedge(self, attempt: int) -> None:
-        raise NotImplementedError
 
-    def restart_timeout(self, attempt: int) -> None:
-        raise NotImplementedError
+class _Callback:
+    """One that may be cancelled before its time."""
 
-    def abort(self, attempt: int, is_answered: bool) -> None:
-        raise NotImplementedError
+    def __init__(self, function: Callable[[], object]) -> None:
+        self._function = function
+
+    def __call__(self) -> None:
+        self._function()
+
+    def cancel(self) -> None:
+        self._function = lambda: None
+
+
+class _SchedulerClock(RouterClock):
+    """Shows the scheduler simulated time. It also serves as the event loop of its futures."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+
+    def now(self) -> float:
+        return self._clock.now
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> Timer:
+        timer = _Callback(callback)
+        self._clock.call_at(self._clock.now + delay, timer)
+        return timer
+
+    def new_future(self) -> asyncio.Future[Any]:
+        return asyncio.Future(loop=cast(asyncio.AbstractEventLoop, self))
+
+    def call_soon(self, callback: Callable[..., None], *arguments: object, **_: object) -> None:
+        self._clock.call_at(self._clock.now, partial(callback, *arguments))
+
+    def get_debug(self) -> bool:
+        return False
+
+    def run(self, steps: Coroutine[asyncio.Future[Any], None, None]) -> None:
+        """Runs a coroutine that waits only for this clock's futures, as a task would."""
+        with suppress(StopIteration):
+            steps.send(None).add_done_callback(lambda _: self.run(steps))
 
 
 def bring_up(fleet: Fleet, names: Sequence[str]) -> None:
     """Makes the fleet these engines, which take any model and have no real address."""
-    address, settings = EngineAddress.model_validate("simulated.invalid"), RouterSettings()
-    with fleet.one_change(), patch.object(log, "disabled", True):  # or it would name each
-        fleet.become(replace(locate(address, "flag", settings), name=name) for name in names)
-        for engine in fleet.engines:
-            fleet.mark_listed(engine, Listing())
+    location = locate(EngineAddress.model_validate("simulated.invalid"), "flag", RouterSettings())
+    log.disabled = True  # It would name each engine as that comes up.
+    try:
+        with fleet.one_change():
+            fleet.become(replace(location, name=name) for name in names)
+            for engine in fleet.engines:
+                fleet.mark_listed(engine, Listing())
+    finally:
+        log.disabled = False
 
 
 class LimpetRouter(RouterModel):
-    """It sees a first token only in a stream, and token counts only in a reply that is not one.
+    """It sees a first token only in a stream, and token counts only in a reply that is not one."""
 
-    Its methods need an event loop, such as `event_loop_on` gives.
-    """
-
-    def __init__(self, policy: PolicyName, names: Sequence[str]) -> None:
+    def __init__(self, clock: Clock, policy: PolicyName, names: Sequence[str]) -> None:
         self._numbers = {name: number for number, name in enumerate(names)}
+        self._clock = _SchedulerClock(clock)
         self._scheduler = Scheduler(
             RouterSettings(policy=policy),
             Fleet(max_in_flight=None),
+            self._clock,
             ConnectionPool(),
             lambda engine, within: self.ask_for_reading(self._numbers[engine.name], within),
             relist=lambda: asyncio.sleep(0),
@@ -82,8 +123,7 @@ class LimpetRouter(RouterModel):
         bring_up(self._scheduler.fleet, names)
 
     def submit(self, request: Request, send: Callable[[Placement], None]) -> None:
-        placing = asyncio.Task(self._place(request, send))
-        placing.add_done_callback(asyncio.Task.result)  # so that an error ends the run
+        self._clock.call_soon(self._clock.run, self._place(request, send))
 
     def on_gauges(self, engine: int, gauges: Gauges | None) -> None:
         scheduler = self._scheduler
@@ -91,21 +131,21 @@ class LimpetRouter(RouterModel):
         scheduler.queue.read_gauges(scheduler.fleet.engines[engine], gauges)
 
     async def _place(self, request: Request, send: Callable[[Placement], None]) -> None:
-        scheduler, hints = self._scheduler, request.hints
-        if hints.previous_response:  # no simulated engine can be asked whether it has that
+        hints = request.hints
+        if hints.previous_response:  # No simulated engine can be asked whether it has that.
             hints = replace(hints, previous_response=None)
-        handle = await scheduler.arrived(_ARRIVAL)
-        handle.arrived = time.monotonic()
-        order = await scheduler.place(handle, Contents(hints), _Unwatched())
+        handle = ActiveRequest(self._scheduler, _ARRIVAL, cast(ForwarderHandle, _Unwatched()))
+        handle.request.arrived = self._clock.now()
+        assignment = await handle.place(Contents(hints))
 
         def on_first_token() -> None:
             if hints.is_streamed:
-                scheduler.answered(handle, order.attempt, 200, None)
+                handle.answered(assignment.attempt, 200, None)
 
         def on_end() -> None:
             if not hints.is_streamed:
-                scheduler.answered(handle, order.attempt, 200, None)
+                handle.answered(assignment.attempt, 200, None)
             usage = None if hints.is_streamed else Usage(request.prompt_tokens)
-            scheduler.finished(handle, Outcome("", 200, Relayed(usage)))
+            handle.close(RequestEnd(200, relayed=Relayed(usage)))
 
-        send(Placement(self._numbers[order.engine], on_first_token, on_end))
+        send(Placement(self._numbers[assignment.engine], on_first_token, on_end))

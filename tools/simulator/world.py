@@ -8,7 +8,6 @@ from random import Random
 
 from .clock import SimulatedClock
 from .engine import EngineModel, Job
-from .event_loop import event_loop_on
 from .routers import Placement, RouterModel
 from .traffic import Burst, Request, Traffic
 
@@ -53,12 +52,11 @@ class World:
         sessions = iter(traffic.sessions)
         for _ in range(traffic.clients):
             self._clock.call_at(0, partial(self._go_on, (b for each in sessions for b in each)))
-        with event_loop_on(self._clock):
-            for each in self._routers:
-                each.ask_for_reading = partial(self._scrape_within, each)
-                for engine in range(len(self._engines)):
-                    self._scrape(each, engine, self._rng.uniform(0, SCRAPE_INTERVAL))
-            self._clock.run()
+        for each in self._routers:
+            each.ask_for_reading = partial(self._scrape_within, each)
+            for engine in range(len(self._engines)):
+                self._scrape(each, engine, self._rng.uniform(0, SCRAPE_INTERVAL))
+        self._clock.run()
         return self._timings
 
     def _go_on(self, bursts: Iterator[Burst]) -> None:

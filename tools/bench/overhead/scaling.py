@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from limpet.router.clock import Clock
 from limpet.router.config.address import EngineAddress
 from limpet.router.config.settings import RouterSettings
 from limpet.router.fleet.catalog import Catalog
-from limpet.router.fleet.engine import Engine, locate
+from limpet.router.fleet.engine import locate
 from limpet.router.fleet.fleet import Fleet
 from limpet.router.fleet.listing import Listing
 from limpet.router.http.sse import EventSplitter
 from limpet.router.placement.plans import LeastLoaded
-from limpet.router.scheduler.lines import Ticket
 from limpet.router.scheduler.queue import RequestQueue
+from limpet.router.scheduler.turns import Ticket
 
 _READ = 16 * 1024
 
@@ -23,12 +24,13 @@ _READ = 16 * 1024
 async def cpu_per_fleet_change(engines: int, waiting: int) -> float:
     """Half the engines leave at once, while every slot is taken and `waiting` requests queue."""
     fleet, settings = Fleet(max_in_flight=1), RouterSettings()
-    queue = RequestQueue(fleet, Catalog(fleet), settings.queue_timeout, budget=0)
+    catalog = Catalog(fleet)
+    queue = RequestQueue(fleet, catalog, Clock(), settings.queue_timeout, budget=0)
     addresses = (EngineAddress.model_validate(f"engine-{number}") for number in range(engines))
     locations = [locate(address, "flag", settings) for address in addresses]
 
     async def hold_a_slot() -> None:
-        ticket = Ticket[Engine](LeastLoaded(), "model", issued=time.monotonic())
+        ticket = Ticket(LeastLoaded(), "model", catalog.listed["model"], issued=time.monotonic())
         await queue.acquire(ticket)
         try:
             await asyncio.Future()

@@ -144,7 +144,7 @@ class _Contest:
             if contender in RIVALS:
                 return RivalRouter(RIVALS[contender], len(names), KV_TOKENS, ties)
             assert contender in POLICY_NAMES, "a peer runs only live"
-            return LimpetRouter(contender, names)
+            return LimpetRouter(clock, contender, names)
 
         world = World(clock, engines, [router() for _ in range(routers)], settings.seed)
         return world.play(traffic), engines

@@ -33,7 +33,7 @@ def simulate(
     clock, pooled = SimulatedClock(), ImageCache(settings.cache_images * settings.engines)
     names = [f"engine-{number}" for number in range(settings.engines)]
     engines = [_PooledEngine(clock, settings, pooled) for _ in names]
-    models = [LimpetRouter(policy, names) for _ in range(routers)]
+    models = [LimpetRouter(clock, policy, names) for _ in range(routers)]
     bursts = [list(map(burst_of, session)) for session in sessions]
     traffic = Traffic(sessions=bursts, clients=settings.clients)
     timings = World(clock, engines, models, settings.seed).play(traffic)

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, precondition, rule
 
+from limpet.router.clock import Clock
 from limpet.router.http.errors import Refusal
 from limpet.router.http.headers import Priority
 from limpet.router.media.hints import RoutingHints
 from limpet.router.placement.plans import LeastLoaded, PinnedToEngine, PinnedToKey
 from limpet.router.placement.rendezvous import rank
 from limpet.router.placement.sticky import Sticky
-from limpet.router.scheduler.lines import Ticket
 from limpet.router.scheduler.queue import RequestQueue
+from limpet.router.scheduler.turns import Rights, Ticket
 from tests.router import test_fleet_machine as fleet_machine
 from tests.router.machines import QUICK, listing, location
 
@@ -50,10 +51,10 @@ class Request:
                 self.engine = None
 
 
-class DispatcherMachine(fleet_machine.FleetMachine):
+class QueueMachine(fleet_machine.FleetMachine):
     def __init__(self):
         super().__init__()
-        self.queue = RequestQueue(self.fleet, self.catalog, fleet_machine.NEVER, BUDGET)
+        self.queue = RequestQueue(self.fleet, self.catalog, Clock(), fleet_machine.NEVER, BUDGET)
         self.requests = []
 
     @property
@@ -83,8 +84,12 @@ class DispatcherMachine(fleet_machine.FleetMachine):
         priority=st.sampled_from(Priority),
     )
     def arrive(self, plans, model, size, client, priority):
+        pool = self.catalog.follow(model, self.catalog.unlisted) or self.catalog.unlisted
         for plan in plans:
-            ticket = Ticket(plan, model, len(self.requests), size, client=client, priority=priority)
+            rights = Rights(priority)
+            ticket = Ticket(
+                plan, model, pool, len(self.requests), size, client=client, rights=rights
+            )
             self.requests.append(request := Request(ticket))
             request.task = self.start(request.run(self.queue))
         self.do()
@@ -107,11 +112,12 @@ class DispatcherMachine(fleet_machine.FleetMachine):
         running = Counter(request.engine for request in self.running)
         assert [each.in_flight for each in self.known] == [running[each] for each in self.known]
         assert self.queue.waiting == len(self.waiting)
+        assert sum(len(pool.waiting) for pool in self.catalog.pools) == len(self.waiting)
 
     @invariant()
     def nobody_waits_while_an_engine_that_suits_is_free(self):
         for ticket in (request.ticket for request in self.waiting):
-            engines = self.catalog.engines_for(ticket.model)
+            engines = ticket.pool.engines
             suitable = [engine for engine in engines if engine.healthy]
             match ticket.plan:
                 case PinnedToKey(key):
@@ -127,7 +133,7 @@ class DispatcherMachine(fleet_machine.FleetMachine):
         stranded = [
             request.ticket.size
             for request in self.waiting
-            if not any(each.is_reachable for each in self.catalog.engines_for(request.ticket.model))
+            if not any(each.is_reachable for each in request.ticket.pool.engines)
         ]
         assert not self.fleet.can_serve or sum(stranded) <= BUDGET // 2
 
@@ -135,5 +141,5 @@ class DispatcherMachine(fleet_machine.FleetMachine):
         assert (self.queue.waiting, sum(each.in_flight for each in self.known)) == (0, 0)
 
 
-TestDispatcher = DispatcherMachine.TestCase
-TestDispatcher.settings = QUICK
+TestQueue = QueueMachine.TestCase
+TestQueue.settings = QUICK
