@@ -153,7 +153,9 @@ class RouterSettings(BaseModel):
         default=None, ge=1, description="The most requests on one engine. Past it, they wait."
     )
     queue_timeout: float = Field(
-        default=300, ge=0, description="Seconds that a request may wait for an engine."
+        default=300,
+        ge=0,
+        description="Seconds to wait for engines that are down, refuse work or are at --max-in-flight.",
     )
     session_header: str = Field(
         default="x-session-id",

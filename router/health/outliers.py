@@ -2,10 +2,12 @@
 
 An engine that is up is ejected if it has one of these symptoms:
 
-1. Silence. It has had requests and shown no work for 10 s, in spite of a probe sent after 5 s.
+1. Silence. It has had requests and shown no work for 10 s, in spite of a probe sent after 5 s. It
+   gets a minute if it could be writing a long answer unseen, and longer if it has been slow before.
 2. A failed probe.
-3. Stalls. Half of its streams, and at least three, have stood still for a minute.
-4. Failures. It has failed 5 of its last 10 requests, one after another, while a peer served.
+3. Stalls. Half of its streams, and at least three, have stood still for a minute, and it has
+   finished no request in that time.
+4. Failures. It has failed 5 of its last 10 requests, not all at once, while a peer served.
 
 It must also be an outlier: at least half of its healthy peers are well, and after the ejection at
 least as many engines are healthy as are ejected. A fault that all share is not one engine's.
@@ -35,11 +37,12 @@ _FEWEST_STALLED_STREAMS = 3
 _READ_AFTER = 2  # Its counters are read more often.
 _PROBE_AFTER = 5
 _EJECT_AFTER = 10
+_EJECT_UNSEEN_AFTER = 60  # for an engine that could be writing an answer that nothing shows
 _LONE_PROBE_AFTER = 20  # With no peer to turn to, a probe only informs the status.
 _HEDGE_AFTER = 60  # This comes late, since a hedge may do a request's work twice.
 GIVE_UP_AFTER = 300  # One long step looks just like a hang, so only now is work thrown away.
 
-_FROZEN_AFTER = 4  # for an engine that does not even answer its health check
+_UNRESPONSIVE_AFTER = 4  # for an engine that does not even answer its health check
 _DOWN_HEDGE_AFTER = 15  # One that fails its health check may be draining, and so still at work.
 _STALL_EJECTS_AFTER = 60
 _LONGEST_ALLOWANCE = 80  # for an engine that has been slow before
@@ -170,8 +173,9 @@ class OutlierDetector:
         elif engine.trouble == Symptom.SILENCE and record.worked_at > record.cleared_at:
             self._readmit(engine, now)
         elif state is State.ON_TRIAL:
-            # It has served a client's request, which it gets only if no other engine can.
-            if record.served_at > record.cleared_at and not record.failures:
+            # With no healthy peer there is no request to copy, so serving a client must do.
+            has_served = record.served_at > record.cleared_at and not record.failures
+            if has_served and not self._healthy_peers(engine):
                 self._readmit(engine, now)
         elif now >= record.ejected_until or not self._healthy_peers(engine):
             record.clear(now)
@@ -190,9 +194,9 @@ class OutlierDetector:
             self._to_probe.append(engine)
 
     def _diagnose(self, engine: Engine, now: float) -> Symptom | None:
-        """Returns the first of the four symptoms that the engine has, if any."""
+        """Returns the first of the four symptoms that the engine has. In doubt, asks for a probe."""
         record = self.records[engine]
-        eject_after = _HEDGE_AFTER if record.may_be_writing else _EJECT_AFTER
+        eject_after = _EJECT_UNSEEN_AFTER if record.may_be_writing else _EJECT_AFTER
         if now - record.probed_since >= self._allowance(record, eject_after - _PROBE_AFTER):
             return Symptom.SILENCE
         if record.failed_probe:
@@ -214,6 +218,7 @@ class OutlierDetector:
         if not any(peer.served_at > failures[0].ended for peer in peers):
             return None
         # One bad image always goes to the same engine, so only a probe can tell which is at fault.
+        # A failure with no key is certainly the engine's, and counts by itself.
         if len({each.key or each for each in failures}) < _FAILURES_TO_EJECT:
             self._to_probe.append(engine)
             return None
@@ -246,7 +251,7 @@ class OutlierDetector:
 
         It is then marked as down at once, since the health check's own timeout is far longer.
         """
-        least = max(_FROZEN_AFTER * self.unit, 1)
+        least = max(_UNRESPONSIVE_AFTER * self.unit, 1)
         ranks = [self.records[rank] for rank in self.fleet.servers[engine.location.name]]
         silence = now - max(self.records[engine].silent_since, *(rank.worked_at for rank in ranks))
         if min(silence, now - engine.check_sent_at) < least:
@@ -280,6 +285,7 @@ class OutlierDetector:
 
     def _readmit(self, engine: Engine, now: float) -> None:
         self.records[engine].clear(now)
+        self.records[engine].end_silence(now)
         self.fleet.bring_up(engine)
 
     def _allowance(self, record: EngineRecord, seconds: float) -> float:

@@ -64,7 +64,7 @@ class EngineRecord:
 
         self.probed_since = inf  # when the first probe of its present silence went out
         self.probe_ended_at = -inf  # It is infinite while a probe is under way.
-        self.failed_probe: Symptom | None = None  # This stands until it next serves a request.
+        self.failed_probe: Symptom | None = None  # This stands until its next probe or success.
         self.trial_ended_at = -inf
         self.ejected_until = -inf
         self.ejected_for = 0.0
@@ -101,7 +101,7 @@ class EngineRecord:
     def on_refusal(self, attempt: OpenAttempt, status: int, now: float) -> None:
         """An API server can refuse a bad request while its model hangs, so a 400 ends no silence.
 
-        The exception is a silence that only this request had begun.
+        A 429 or a 5xx does end one, and so does any status if only this request had begun it.
         """
         del self.attempts[attempt]
         if status >= 429 or not (self.attempts or self.silent_since < attempt.sent):
@@ -134,7 +134,8 @@ class EngineRecord:
         self.read_at = now
         if not (before and gauges):
             return
-        # A long prompt adds to no counter until its end, but takes KV memory as it goes.
+        # A long prompt adds to no counter until its end, but takes KV memory as it goes. Growth
+        # from nothing shows only that a request was let in, which a hung engine may do too.
         takes_memory = (gauges.kv_usage or 0) > (before.kv_usage or 1)
         has_counted = (gauges.tokens or 0) > (before.tokens or 0)
         if has_counted or (takes_memory and gauges.running == before.running):

@@ -104,7 +104,9 @@ class Trials:
     def _is_due(self, engine: Engine) -> bool:
         """An engine whose last trial proved nothing is left alone for a moment."""
         rested_for = self._clock.now() - self._outliers.records[engine].trial_ended_at
-        return rested_for >= self._outliers.unit and engine.has_room and engine not in self._slots
+        # Requests from before its ejection may still be stuck there, and must not block a trial.
+        is_free = engine.capacity > 0 and engine not in self._slots
+        return is_free and rested_for >= self._outliers.unit
 
     def _suits(self, engine: Engine, offer: TrialOffer) -> bool:
         catalog = self._catalog

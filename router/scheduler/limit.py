@@ -11,7 +11,7 @@ longer. There are two limits, for two margins. The *close* one holds work that a
 need to pass, and the *loose* one holds all other work.
 
 Where the gauges are missing, stuck, or at odds with what the router has sent, the limits open. A
-wrong reading can then spoil the order of requests, but it cannot leave a GPU idle.
+wrong reading can then spoil the order of requests, but should not leave a GPU idle.
 """
 
 from math import exp, inf
@@ -72,6 +72,7 @@ class _Limit:
         margin = max(least, (seconds + load.least_wait) * load.start_rate, batches * load.running)
         if sent + margin >= self.limit:
             self._reached_at = now
+        # The gauges can be trusted if they show a long queue, or nearly all that was sent.
         if load.queued > margin or load.uncounted < margin:
             # Requests that no gauge counts yet are about to join the queue. They may fill half of
             # the margin, so that a slow API server cannot stop the limit from growing.
@@ -83,7 +84,7 @@ class _Limit:
         elif load.queued or sent < self.limit:
             self._explained_at = now
         else:
-            # The limit holds requests back, yet most of those that were sent show in no gauge.
+            # The limit holds requests back, yet a margin's worth of them show in no gauge.
             self.doubt(now)
 
     def doubt(self, now: float) -> None:
@@ -98,9 +99,9 @@ class EngineLimits:
 
     def __init__(self) -> None:
         self.sent = 0  # this router's requests that are on the engine now
-        self.restart()
+        self.reset()
 
-    def restart(self) -> None:
+    def reset(self) -> None:
         """Starts with small limits, or an engine that has just joined would take the backlog."""
         self.close = _Limit(CLOSE)
         self.loose = _Limit(LOOSE)
@@ -150,7 +151,7 @@ class EngineLimits:
             self.reading_interval = _READ_WHILE_GROWING
 
     def _open(self) -> None:
-        """The close limit opens at once only for an engine that has never had gauges."""
+        """The close limit opens at once only for an engine that has shown no gauges yet."""
         self.is_full = False
         self.loose.limit = inf
         if self._latest is None:
@@ -184,7 +185,8 @@ class EngineLimits:
         if self._ended and elapsed > _RATE_WINDOW:
             started *= _RATE_WINDOW / elapsed  # since only some of those starts were recent
         self._recent_starts = self._recent_starts * exp(-elapsed / _RATE_WINDOW) + started
-        # A queue far shorter than the least wait implies shows that the wait no longer applies.
+        # If every request still had that wait, the queue would be this long. One that is under half
+        # of it, by more than a few requests of chance, shows that the wait has shrunk.
         expected = self._recent_starts / _RATE_WINDOW * self._least_wait
         if gauges.queued < expected / 2 - 2 * CLOSE.requests:
             self._least_wait /= 2

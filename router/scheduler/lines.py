@@ -152,7 +152,7 @@ class Lines:
         self._healthy = healthy
         self._uncapped = {engine for engine in healthy if engine.capacity == inf}
         for engine in joined:
-            self.limits[engine].restart()
+            self.limits[engine].reset()
             self._on_demand(engine)
         for engine in self.limits.keys() - members:
             del self.limits[engine], self._parked[engine]
@@ -208,10 +208,15 @@ class Lines:
         usable = [engine for engine, limit in limits.items() if engine.in_flight < limit]
         if rights.has_rivals:
             return self._without_runaways(usable, limits)
-        if len(usable) == len(engines) or all(engine.capacity < inf for engine in usable):
+        if (
+            not usable
+            or len(usable) == len(engines)
+            or all(engine.capacity < inf for engine in usable)
+        ):
             return usable
         # Loose limits only say whether a request may leave, and placement says where to. They
-        # move at different times, and the first to grow must not take a whole backlog.
+        # move at different times, and the first to grow must not take a whole backlog. Beside an
+        # open limit, though, no engine's can be trusted to be in proportion, so none applies.
         is_open = inf in limits.values()
         with_room = (engine for engine in engines if engine.in_flight < engine.capacity)
         return [e for e in with_room if is_open or e.in_flight < _STRETCH * limits[e]]

@@ -148,6 +148,22 @@ class ActiveRequest(RequestHandle):
         return await self._start_attempt(hints)
 
     async def retry(self, attempt: int, fault: Fault) -> Assignment | Step:
+        if self._stuck or fault.kind == "stuck":
+            return await self._retry_with_hedge(attempt, fault)
+        return await self._retry(fault)
+
+    async def _retry(self, fault: Fault) -> Assignment | Step:
+        try:
+            if fault.kind == "stuck" or await self._end_for_retry(fault):
+                assert self.request.hints
+                return await self._start_attempt(self.request.hints)
+        except Refusal:
+            self._end_attempt(self.request.current)
+            raise
+        return Step.RELAY
+
+    async def _retry_with_hedge(self, attempt: int, fault: Fault) -> Assignment | Step:
+        """Begins a hedge, or handles a fault of either attempt. Neither may fail the other."""
         if self._stuck and self._stuck.attempt.number == attempt:
             self._retries.has_killed |= fault.kind in ("died", "cut")
             self._drop_stuck()
@@ -155,15 +171,12 @@ class ActiveRequest(RequestHandle):
         if fault.kind == "stuck" and not self._set_aside(attempt):
             return Step.DROP
         try:
-            if fault.kind == "stuck" or await self._end_for_retry(fault):
-                assert self.request.hints
-                return await self._start_attempt(self.request.hints)
+            step = await self._retry(fault)
+            if isinstance(step, Assignment) or not self._stuck:
+                return step
         except Refusal:
-            self._end_attempt(self.request.current)
             if not self._stuck:
                 raise
-        if not self._stuck:
-            return Step.RELAY
         # The hedge has failed for good, but the stuck attempt may yet succeed.
         self._cancel_hedge(self._stuck)
         return Step.DROP
@@ -181,7 +194,7 @@ class ActiveRequest(RequestHandle):
         self._give_back_disk()
         if status < 400 and request.shows_health:
             self._ticket.plan.on_answer()
-            self._retries.blame_suspects(now)
+            self._retries.blame_suspects()
         if response_id:
             request.response_id = response_id
             self._scheduler.responses.learn_owner(response_id, winner.engine)

@@ -30,8 +30,8 @@ class Retries:
     has_killed = False
     may_hedge = True
     may_leave_silence = True
-    # The engines of these attempts were at fault, if another engine serves the request.
-    _suspects: tuple[Attempt, ...] = ()
+    # These failures were their engines' fault, if another engine serves the request.
+    _suspects: tuple[tuple[Engine, Failure], ...] = ()
 
     def __init__(self, scheduler: Scheduler, request: Request, ticket: Ticket) -> None:
         self._scheduler = scheduler
@@ -108,11 +108,10 @@ class Retries:
         if not isinstance(self._ticket.plan, Pinned):
             self._ticket.shunned.update(engine for engine in engines if engine.context < needed)
 
-    def blame_suspects(self, now: float) -> None:
+    def blame_suspects(self) -> None:
         """The request has proved sound, so the engines that failed it earlier were at fault."""
-        for attempt in self._suspects:
-            failure = Failure(Symptom.ERRORS, attempt.sent, now, key=None)
-            self._scheduler.outliers.records[attempt.engine].on_failure(failure)
+        for engine, failure in self._suspects:
+            self._scheduler.outliers.records[engine].on_failure(failure)
 
     def report_end(self, attempt: Attempt, end: RequestEnd) -> None:
         """Tells the outlier detector how the request's last attempt ended."""
@@ -163,18 +162,18 @@ class Retries:
         """A 5xx may be the engine's own fault, and so may a 404 for a model that it lists."""
         request = self._request
         model = self._ticket.model or ""
-        is_adapter = attempt.engine.listing.models if attempt.engine.listing else {}
+        listed = attempt.engine.listing.models if attempt.engine.listing else {}
         previous = request.hints and request.hints.previous_response
-        is_odd_404 = (
-            status == 404 and model in is_adapter and not (request.stored_response or previous)
-        )
+        is_odd_404 = status == 404 and model in listed and not (request.stored_response or previous)
         if status < 500 and not is_odd_404:
             return None
         if self.has_failed or not self._can_move_from(attempt.engine):
             return None
         self.has_failed = True
         # A healthy engine may lack a newer route, or an adapter that was just unloaded.
-        is_basic = request.route in _BASIC_ROUTES and not is_adapter.get(model)
+        is_basic = request.route in _BASIC_ROUTES and not listed.get(
+            model
+        )  # True marks an adapter.
         self._shun(attempt, is_suspect=status != 404 or is_basic)
         return "error"
 
@@ -194,7 +193,8 @@ class Retries:
 
     def _shun(self, attempt: Attempt, *, is_suspect: bool) -> None:
         if is_suspect:
-            self._suspects += (attempt,)
+            failure = Failure(Symptom.ERRORS, attempt.sent, self._scheduler.clock.now(), key=None)
+            self._suspects += ((attempt.engine, failure),)
         self._ticket.shunned.add(attempt.engine)
         self._ticket.unserved = 0
 

@@ -1,6 +1,7 @@
 """Faults that `/health` does not show, met by a router with default settings on a virtual clock."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
@@ -195,3 +196,22 @@ async def test_requests_move_on_from_an_engine_that_is_down_and_silent(rig, faul
     assert (result.engine, result.seconds < within) == (other.name, True)
     assert await rig.metric("limpet_retries_total", cause="silent") == 1
     assert not background.done()
+
+
+@on_virtual_clock
+async def test_an_engine_that_fails_at_once_is_ejected_however_long_its_peers_answers_take(rig):
+    sick, _ = (await rig.start(2)).engines
+    sick.work = refusal(500)
+    await rig.arrivals(4, 25, seconds=20)
+    assert ejections(rig)[0] > 0
+
+
+@on_virtual_clock
+async def test_a_stream_from_before_an_ejection_does_not_bring_the_engine_back(rig):
+    sick, _ = (await rig.start(2)).engines
+    sick.work = partial(sick.generate, tokens=800)
+    rig.ask_soon(next(rig.images_at_home_on(sick)), seconds=1, stream=True)
+    await asyncio.sleep(1)
+    sick.work = SICKNESSES["an error after a token"](sick)
+    results = await rig.arrivals(3, 60, stream=True)
+    assert all(each.is_whole for each in results if each.sent > 15)
