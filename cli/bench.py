@@ -80,7 +80,12 @@ def engine(**flags: Any) -> None:
 
 @bench.command("random-model")
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
-def random_model(folder: Path) -> None:
+@click.option(
+    "--thin",
+    is_flag=True,
+    help="Write a scale model of 3 MB, which vLLM runs on one core about as fast as 7B on a GPU.",
+)
+def random_model(folder: Path, thin: bool) -> None:
     """Write a 7B model with random weights, to measure with no download.
 
     It has the size of Qwen2.5-VL-7B, and takes 17 GB. DIR must be new or empty.
@@ -88,7 +93,7 @@ def random_model(folder: Path) -> None:
     require_engine_extra()
     from limpet.tools.bench.engine.random_model import write_random_model
 
-    _run(write_random_model, folder)
+    _run(partial(write_random_model, thin=thin), folder)
 
 
 @bench.command(epilog=bench_methods.FLEET)

@@ -13,7 +13,6 @@ from PIL import Image
 from limpet.cli.main import limpet
 from limpet.tools.bench.chat_client import chat_client
 from limpet.tools.bench.contenders import BenchError
-from limpet.tools.bench.engine import random_model
 from limpet.tools.bench.engine.measures import Trial
 from limpet.tools.bench.engine.servers import link_model
 from limpet.tools.bench.pages import page_png
@@ -21,20 +20,12 @@ from tests.cli.process import run
 
 
 def write_model(folder):
-    arguments = ["bench", "random-model", str(folder)]
+    arguments = ["bench", "random-model", str(folder), "--thin"]
     return CliRunner().invoke(limpet, arguments, catch_exceptions=False)
 
 
 @pytest.fixture
-def model(tmp_path, monkeypatch):
-    """The random model, shrunk."""
-    narrow = {"intermediate_size": 16, "hidden_size": 128}
-    decoder = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
-    encoder = {"depth": 1, "num_heads": 1, "hidden_size": 16, "out_hidden_size": 128}
-    monkeypatch.setattr(
-        random_model, "DECODER", random_model.DECODER | narrow | decoder | {"vocab_size": 5000}
-    )
-    monkeypatch.setattr(random_model, "ENCODER", random_model.ENCODER | narrow | encoder)
+def model(tmp_path):
     assert write_model(tmp_path / "model").exit_code == 0
     return tmp_path / "model"
 
