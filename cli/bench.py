@@ -99,9 +99,9 @@ def random_model(folder: Path, thin: bool) -> None:
 @bench.command(epilog=bench_methods.FLEET)
 @options_of(FleetBenchSettings)
 def fleet(**flags: Any) -> None:
-    """Compare policies on real engines with real images."""
+    """Compare policies on real engines with real images and videos."""
     settings = Given(flags).parse(FleetBenchSettings)
-    _require_pillow()
+    _require_bench_extra("PIL", "av")
     from limpet.tools.bench.fleet.run import run as run_fleet
 
     _run(run_fleet, settings)
@@ -113,7 +113,7 @@ def sharing(**flags: Any) -> None:
     """Time people's questions while a batch job fills the fleet."""
     settings = Given(flags).parse(SharingSettings)
     if settings.has_real_engines:
-        _require_pillow()
+        _require_bench_extra("PIL")
     _run(run_sharing, settings)
 
 
@@ -124,10 +124,10 @@ def chaos(**flags: Any) -> None:
     _run(run_chaos, Given(flags).parse(ChaosSettings))
 
 
-def _require_pillow() -> None:
-    if find_spec("PIL") is None:
+def _require_bench_extra(*modules: str) -> None:
+    if not all(map(find_spec, modules)):
         raise click.ClickException(
-            "this needs Pillow: in Limpet's folder, run pip install '.[bench]'"
+            "this needs the bench extra: in Limpet's folder, run pip install '.[bench]'"
         )
 
 

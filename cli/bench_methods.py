@@ -3,12 +3,19 @@
 FLEET = """
 Pages are generated at 1000 by 1288, no question comes twice, and hits are from the engines' own
 counters. For your own engines, choose --pages above what one holds and below what all do. Engines
-that cannot be reset get pages that they have never seen. To reset those that it starts, it sets
-VLLM_SERVER_DEV_MODE=1.
+that cannot be reset get files that they have never seen: for vLLM, the same pictures with new bytes
+after their end. To reset those that it starts, it sets VLLM_SERVER_DEV_MODE=1.
 
-vllm-dp starts after the other engines have stopped, with their flags, GPUs and cores. Answers are
-compared with its own, or else with the first contender's. On a CPU, set VLLM_CPU_OMP_THREADS_BIND
-to lists such as 0-3|4-7 to bind both fleets alike.
+A clip is 44 s of H.264 at 640 by 480 and 30 frames a second, in about 4 MB. A screenshot is a PNG
+of a web shop at 1920 by 1080, in about 0.5 MB. Agents send their whole history on each turn, with
+scripted actions. Peers run their default policies. A wait lasts until the first token. The API
+servers' CPU is read only from vLLM engines that the benchmark starts, and leaves out the processes
+that run the model. `limpet bench random-model DIR --thin` writes a model that takes video, and is
+quick enough on a CPU to show that cost.
+
+vllm-dp starts after the other engines have stopped, with their flags, GPUs and cores. Answers and
+their first logprobs are compared with its own, or else with the first contender's. On a CPU, set
+VLLM_CPU_OMP_THREADS_BIND to lists such as 0-3|4-7 to bind both fleets alike.
 """
 
 PLACEMENT = """

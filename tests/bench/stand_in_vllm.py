@@ -15,13 +15,18 @@ PROMPT_TOKENS, IMAGE_TOKENS = 100, 80
 
 
 def read(body):
-    *images, question = body["messages"][0]["content"]
-    urls = "".join(image["image_url"]["url"] for image in images)
-    return sha256(urls.encode()).hexdigest(), question["text"]
+    """Returns a digest of the last message's file, and its question."""
+    file, question = body["messages"][-1]["content"]
+    return sha256(file[file["type"]]["url"].encode()).hexdigest(), question["text"]
 
 
-def whole_answer(text):
-    return {"choices": [{"message": {"content": text}}], "usage": {"prompt_tokens": PROMPT_TOKENS}}
+def logprobs(page, error=0):
+    return {"content": [{"logprob": -int(page[:4], 16) + error}]}
+
+
+def whole_answer(text, page):
+    choice = {"message": {"content": text}, "logprobs": logprobs(page)}
+    return {"choices": [choice], "usage": {"prompt_tokens": PROMPT_TOKENS}}
 
 
 def run_batch():
@@ -30,7 +35,7 @@ def run_batch():
     with open(given) as requests, open(written, "w") as results:
         for line in map(json.loads, requests):
             page, question = read(line["body"])
-            line |= {"response": {"body": whole_answer(page[:8] + question)}, "error": None}
+            line |= {"response": {"body": whole_answer(page[:8] + question, page)}, "error": None}
             print(json.dumps(line), file=results)
     print(f"Writing outputs to local file {written}")
 
@@ -43,6 +48,8 @@ class Server:
 
     async def chat(self, request):
         body = await request.json()
+        if '"uuid"' in json.dumps(body) and "base64" not in json.dumps(body["messages"][-1]):
+            return web.json_response({"error": {"message": "No file was sent."}}, status=400)
         page, question = read(body)
         asked = request.headers.get("X-data-parallel-rank")
         rank = int(asked or next(self.turns))
@@ -54,9 +61,11 @@ class Server:
         is_odd = len(self.images) > 1 and "week 3:" in question
         text = "odd" if is_odd else page[:8] + question
         if not body.get("stream"):
-            return web.json_response(whole_answer(text))
+            return web.json_response(whole_answer(text, page))
         usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": body["max_tokens"]}
-        events = [{"choices": [{"delta": {"content": text}}]}, {"choices": [], "usage": usage}]
+        error = 0.02 if is_odd else 0.001 * rank
+        choice = {"delta": {"content": text}, "logprobs": logprobs(page, error)}
+        events = [{"choices": [choice]}, {"choices": [], "usage": usage}]
         stream = "".join(f"data: {data}\n\n" for data in [*map(json.dumps, events), "[DONE]"])
         return web.Response(text=stream, content_type="text/event-stream")
 
@@ -67,7 +76,8 @@ class Server:
             for name, values in counters.items()
             for rank, value in enumerate(values)
         )
-        return web.Response(text="".join(lines))
+        size = 'vllm:cache_config_info{engine="0",kv_cache_size_tokens="100"} 1\n'
+        return web.Response(text="".join(lines) + size)
 
     async def reset(self, _):
         for images in self.images:
@@ -75,7 +85,8 @@ class Server:
         return web.json_response({"success": True})
 
     async def models(self, _):
-        return web.json_response({"object": "list", "data": [{"id": "eye", "object": "model"}]})
+        model = {"id": "eye", "object": "model", "owned_by": os.environ.get("OWNER", "stand-in")}
+        return web.json_response({"object": "list", "data": [model]})
 
 
 def main():
@@ -92,12 +103,12 @@ def main():
         fcntl.flock(gpus, (fcntl.LOCK_EX if ranks > 1 else fcntl.LOCK_SH) | fcntl.LOCK_NB)
         start = {"arguments": sys.argv[1:], "gpus": os.environ["CUDA_VISIBLE_DEVICES"]}
         print(json.dumps(start), file=log, flush=True)
-        server, app = Server(ranks, log), web.Application()
+        server, app = Server(ranks, log), web.Application(client_max_size=2**26)
         app.router.add_post("/v1/chat/completions", server.chat)
         app.router.add_get("/metrics", server.metrics)
         app.router.add_get("/health", server.models)
         app.router.add_get("/v1/models", server.models)
-        if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":
+        if os.environ.get("VLLM_SERVER_DEV_MODE") == "1" and "NO_RESET" not in os.environ:
             app.router.add_post("/reset_{cache}", server.reset)
         web.run_app(app, host="127.0.0.1", port=options.port)
 

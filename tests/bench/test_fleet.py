@@ -1,9 +1,12 @@
 import json
 import sys
-from collections import Counter
+from base64 import b64decode
+from io import BytesIO
 from pathlib import Path
 
+import av
 import pytest
+from PIL import Image
 
 from limpet.tools.bench.fleet import traffic
 from limpet.tools.bench.fleet.settings import FleetBenchSettings
@@ -81,7 +84,9 @@ def test_vllm_dp_gets_the_engines_flags_and_requests(bench_on_vllm, tmp_path):
     assert peer["engine_shares"] == [0.5, 0.5]
     assert sticky["ratio_to_vllm_dp"] == sticky["requests_per_second"] / peer["requests_per_second"]
     assert [each["differing_answers"] for each in runs] == [1, 1, None, None]
-    assert "differ between contenders: 2 of 16" in result.stdout
+    assert [each["differing_logprobs"] for each in runs] == [1, 1, None, None]
+    assert "Answers that differ between contenders: 2 of 16" in result.stdout
+    assert "differ by over 0.01 between contenders: 2 of 16" in result.stdout
     assert "vllm-dp" in (tmp_path / "plot.svg").read_text()
 
 
@@ -118,19 +123,84 @@ def test_cpu_ranks_get_the_engines_cores_and_threads(bindings, joined):
     assert server.environment == {**common, binding: joined}
 
 
-def test_the_question_cases_are_two_orders_of_36_pages_with_4_questions(monkeypatch):
-    monkeypatch.setattr(traffic, "page_url", lambda page: page)
-    settings = FleetBenchSettings()
-    in_a_row, shuffled = (
-        traffic.draw_traffic(case, settings.for_case(case), 0) for case in ("in-a-row", "shuffled")
+def requests_of(case, tag="tag", **sizes):
+    settings = FleetBenchSettings(**sizes).for_case(case)
+    return traffic.draw_traffic(case, settings, traffic.Files(0, tag)).timed_requests
+
+
+def file_in(message):
+    part = message["content"][0]
+    return b64decode(part[part["type"]]["url"].partition(",")[2])
+
+
+def test_the_question_cases_are_three_orders_of_4_questions_on_each_page():
+    in_a_row, shuffled, by_question = (
+        [(file_in(message), message["content"][1]["text"]) for [message] in requests]
+        for requests in (
+            requests_of(case, pages=3) for case in ("in-a-row", "shuffled", "by-question")
+        )
     )
-    assert [page for page, _ in in_a_row.timed] == [number // 4 for number in range(144)]
-    assert len(set(in_a_row.timed)) == 144
-    assert shuffled.timed != in_a_row.timed
-    assert Counter(shuffled.timed) == Counter(in_a_row.timed)
-    assert in_a_row.first_pass == shuffled.first_pass == []
+    pages = list(dict(in_a_row))
+    assert [pages.index(page) for page, _ in in_a_row] == [number // 4 for number in range(12)]
+    assert [pages.index(page) for page, _ in by_question] == [0, 1, 2] * 4
+    assert len(set(in_a_row)) == len(set(by_question)) == 12
+    assert shuffled != in_a_row
+    assert sorted(shuffled) == sorted(in_a_row)
+    settings = FleetBenchSettings()
     assert (settings.for_case("shuffled").clients, settings.for_case("long").clients) == (6, 4)
     assert FleetBenchSettings(clients=4).for_case("shuffled").clients == 4
+
+
+def test_a_clip_is_44_seconds_of_h264_at_a_usual_bit_rate():
+    [[message]] = requests_of("unique-clips", clips=1)
+    with av.open(BytesIO(file_in(message))) as clip:
+        [video] = clip.streams
+        assert (video.name, video.width, video.height, video.frames) == ("h264", 640, 480, 1320)
+        assert clip.duration == 44 * av.time_base
+        assert 500_000 < clip.bit_rate < 1_500_000
+
+
+def test_an_agent_adds_a_screenshot_on_each_turn_and_a_tag_changes_no_pixel():
+    first, second = requests_of("agents", agents=1, turns=2)
+    assert second[: len(first)] == first
+    retagged, _ = requests_of("agents", "another", agents=1, turns=2)
+    files = [file_in(request[-1]) for request in (first, second, retagged)]
+    assert len(set(files)) == 3
+    old, new, same = (Image.open(BytesIO(file)) for file in files)
+    assert new.size == (1920, 1080)
+    assert new.tobytes() != old.tobytes() == same.tobytes()
+
+
+def test_clips_copies_and_agents_are_compared_with_the_best_peer(bench_on_vllm):
+    result, runs = bench_on_vllm(
+        "--case clips --case copies --case many-agents --clips 1 --questions 3 "
+        "--agents 6 --turns 1 --contender round-robin --contender batch --contender vllm-dp"
+    )
+    assert result.returncode == 0, result.stderr
+    figures = [(each["case"], each["requests"], each["differing_logprobs"]) for each in runs[:4]]
+    assert figures == [("clips", 3, 0), ("clips", 3, 0), ("copies", 3, 0), ("many-agents", 6, 0)]
+    own, peer = runs[0], runs[4]
+    assert len(own["ratios_to_best_peer"]) == 3
+    for figure, ratio in own["ratios_to_best_peer"].items():
+        assert ratio == own[figure] / peer[figure] > 0
+    assert runs[3]["kv_demand"] == 3
+
+
+@pytest.mark.parametrize(("owner", "differing"), [("vllm", 1), ("another", None)])
+def test_engines_that_cannot_be_reset_get_new_files(bench_on_vllm, owner, differing):
+    """The stand-in answers by a file's bytes, so its answer differs wherever it is compared."""
+    flags = "--case in-a-row --pages 1 --questions 1 --contender round-robin --contender vllm-dp"
+    _, runs = bench_on_vllm(flags, NO_RESET="1", OWNER=owner)
+    assert [each["differing_answers"] for each in runs] == [differing, None]
+    assert (runs[0]["file_seed"] == runs[1]["file_seed"]) == (owner == "vllm")
+
+
+def test_many_agents_that_fit_are_no_measurement(bench_on_vllm):
+    flags = "--case agents --case many-agents --agents 1 --turns 2 --contender round-robin"
+    result, [agents] = bench_on_vllm(flags)
+    assert (agents["requests"], agents["kv_demand"]) == (2, 0.5)
+    assert result.returncode == 1
+    assert "fill only 50% of the KV caches" in result.stderr
 
 
 def test_a_job_runs_through_both_batch_commands_with_the_same_answers(bench_on_vllm):

@@ -5,14 +5,18 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from io import BytesIO
 from typing import Any
 
 import aiohttp
+import msgspec
 
 from .contenders import BenchError
 
 # Long, because a server sends nothing while it works through the requests ahead of this one.
 _LONGEST_SILENCE = 1800
+
+Message = Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class TimedAnswer:
     prompt_tokens: int
     completion_tokens: int
     text: str = ""
+    first_logprob: float | None = None  # if the request asked for logprobs
 
     @property
     def seconds_to_first_token(self) -> float:
@@ -49,17 +54,23 @@ class ChatClient:
     async def ask(self, image_urls: Sequence[str], question: str, max_tokens: int) -> TimedAnswer:
         """A greedy answer to one message, in which the images come before the question."""
         images = [{"type": "image_url", "image_url": {"url": url}} for url in image_urls]
+        content = [*images, {"type": "text", "text": question}]
+        return await self.chat([{"role": "user", "content": content}], max_tokens)
+
+    async def chat(self, messages: Sequence[Message], max_tokens: int) -> TimedAnswer:
+        """A greedy answer to a conversation."""
         body = {
-            "messages": [
-                {"role": "user", "content": [*images, {"type": "text", "text": question}]}
-            ],
+            "messages": messages,
             "max_tokens": max_tokens,
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
             **self._options,
         }
-        payload = aiohttp.JsonPayload(body)
+        # The standard library's encoder would take much of a core from the servers for a video.
+        payload = aiohttp.BytesIOPayload(
+            BytesIO(msgspec.json.encode(body)), content_type="application/json"
+        )
         sent_at = time.perf_counter()
         try:
             async with self._session.post("/v1/chat/completions", data=payload) as reply:
@@ -89,16 +100,25 @@ async def chat_client(
 async def _time_stream(reply: aiohttp.ClientResponse, sent_at: float) -> TimedAnswer:
     first_token_at = usage = None
     pieces: list[str] = []
+    logprobs: list[float] = []
     async for event in _events(reply):
         # An event with only a role is no first token: it may come before the model has begun.
         if first_token_at is None and any(map(_shows_a_token, event.get("choices", ()))):
             first_token_at = time.perf_counter()
         pieces += (choice["delta"].get("content") or "" for choice in event.get("choices", ()))
+        for choice in event.get("choices", ()):
+            logprobs += logprobs_of(choice)
         usage = event.get("usage") or usage
     if first_token_at is None or usage is None:
         raise BenchError("a stream ended without an answer or without its token counts")
     counts = usage["prompt_tokens"], usage["completion_tokens"]
-    return TimedAnswer(sent_at, first_token_at, time.perf_counter(), *counts, "".join(pieces))
+    moments = sent_at, first_token_at, time.perf_counter()
+    return TimedAnswer(*moments, *counts, "".join(pieces), next(iter(logprobs), None))
+
+
+def logprobs_of(choice: Mapping[str, Any]) -> list[float]:
+    tokens = (choice.get("logprobs") or {}).get("content") or ()
+    return [token["logprob"] for token in tokens]
 
 
 async def _events(reply: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:

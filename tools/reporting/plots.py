@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 _COLOURS = {
     "batch": "#0b7285",
     "sticky": "#0b7285",
+    "send-whole": "#66a8b3",
     "round-robin": "#868e96",
     "least-loaded": "#adb5bd",
 }

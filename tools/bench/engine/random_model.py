@@ -30,7 +30,7 @@ ENCODER: dict[str, Any] = {"hidden_size": 1280, "out_hidden_size": 3584, "tokens
 
 # These weights are wider spread than usual, so that different files give different logprobs.
 _THIN_LAYERS = {"hidden_size": 128, "initializer_range": 0.2}
-_THIN_DECODER = _THIN_LAYERS | {
+_THIN_DECODER: dict[str, Any] = _THIN_LAYERS | {
     "vocab_size": 1024,
     "intermediate_size": 512,
     "num_hidden_layers": 2,

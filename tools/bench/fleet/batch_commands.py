@@ -12,6 +12,7 @@ from signal import SIGKILL
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from ..chat_client import logprobs_of
 from ..contenders import BenchError
 from .traffic import Traffic
 from .vllm_dp import Launch
@@ -25,6 +26,7 @@ class Outcome(NamedTuple):
 
     seconds: float
     answers: list[str]
+    first_logprobs: list[float | None]
     prompt_tokens: int
 
 
@@ -85,12 +87,8 @@ async def _run(
 
 def _write_requests(path: Path, traffic: Traffic, options: Mapping[str, object]) -> None:
     with path.open("w") as file:
-        for number, (page, question) in enumerate(traffic.timed):
-            parts = (
-                {"type": "image_url", "image_url": {"url": page}},
-                {"type": "text", "text": question},
-            )
-            body = {"messages": [{"role": "user", "content": parts}], "temperature": 0, **options}
+        for number, messages in enumerate(traffic.timed_requests):
+            body = {"messages": messages, "temperature": 0, **options}
             body["max_tokens"] = traffic.answer_tokens
             line = {"custom_id": str(number), "method": "POST", "url": "/v1/chat/completions"}
             print(json.dumps({**line, "body": body}), file=file)
@@ -103,4 +101,6 @@ def _read_results(path: Path, seconds: float) -> Outcome:
         raise BenchError(f"a line of the job failed: {str(failure)[:300]}")
     bodies = [line["response"]["body"] for line in lines]
     answers = [body["choices"][0]["message"]["content"] or "" for body in bodies]
-    return Outcome(seconds, answers, sum(body["usage"]["prompt_tokens"] for body in bodies))
+    logprobs = [next(iter(logprobs_of(body["choices"][0])), None) for body in bodies]
+    prompt_tokens = sum(body["usage"]["prompt_tokens"] for body in bodies)
+    return Outcome(seconds, answers, logprobs, prompt_tokens)

@@ -15,6 +15,7 @@ from limpet.router.dialects.metrics import Exposition
 
 from ..contenders import BenchError, server_process
 from ..ports import reserved_port
+from .processes import children_with, cpu_seconds_of
 from .settings import FleetBenchSettings
 from .vllm_dp import Launch, as_one_server, comparable_binding, launches_of
 from .work_done import WorkDone
@@ -32,6 +33,7 @@ class Engines:
     session: aiohttp.ClientSession
     ranks: int = 1  # behind each URL
     parent: int = 0  # the id of the `limpet up` that started them, if one did
+    api_servers: Sequence[int] = ()  # the ids of vLLM's API processes, where they are known
 
     def each_engine(self) -> list[tuple[str, dict[str, str]]]:
         """The URL and headers that reach each one."""
@@ -45,10 +47,17 @@ class Engines:
         return launches_of(self.parent, self.urls)
 
     async def model(self) -> str:
+        return str((await self._first_model())["id"])
+
+    async def cache_by_bytes(self) -> bool:
+        """Whether they are known to cache a file by its bytes. Other engines may go by pixels."""
+        return (await self._first_model()).get("owned_by") in ("vllm", "limpet")
+
+    async def _first_model(self) -> dict[str, object]:
         async with self.session.get(f"{self.urls[0]}/v1/models") as reply:
             if reply.status != 200:
                 raise BenchError(f"an engine answered {reply.status} when asked for its models")
-            return str((await reply.json())["data"][0]["id"])
+            return dict((await reply.json())["data"][0])
 
     async def reset_caches(self) -> bool:
         """Whether every engine reset its caches. vLLM can only in its development mode."""
@@ -66,6 +75,20 @@ class Engines:
                 total += Exposition(await reply.read()).reading().counts
         return total
 
+    async def kv_tokens(self) -> int | None:
+        """The size of all the KV caches together, if every engine reports its own."""
+        total = 0
+        for url in self.urls:
+            async with self.session.get(f"{url}/metrics") as reply:
+                size = Exposition(await reply.read()).reading().kv_tokens
+            if not size:
+                return None
+            total += size
+        return total
+
+    def api_server_cpu_seconds(self) -> float:
+        return cpu_seconds_of(self.api_servers)
+
     async def work_done(self) -> WorkDone:
         work = WorkDone()
         for server, url in enumerate(self.urls):
@@ -81,7 +104,10 @@ async def engines_for(settings: FleetBenchSettings) -> AsyncIterator[Engines]:
         parent, urls = 0, [str(address.url).rstrip("/") for address in settings.engine]
         if not urls:
             parent, urls = await stack.enter_async_context(_limpet_up(settings))
-        yield Engines(urls, await stack.enter_async_context(_session(settings)), parent=parent)
+        session = await stack.enter_async_context(_session(settings))
+        # Each `vllm serve` is its own API server, and runs its model in child processes.
+        api_servers = children_with("--port", parent) if settings.starts_vllm else []
+        yield Engines(urls, session, parent=parent, api_servers=api_servers)
 
 
 @asynccontextmanager
@@ -102,10 +128,12 @@ async def data_parallel_server(
                 inherit=False,
                 start_timeout=_START_TIMEOUT,
                 stop_grace=_STOP_GRACE,
-            ),
+            ) as pid,
             _session(settings) as session,
         ):
-            yield Engines([url], session, ranks=len(engines))
+            # With several API servers, vLLM starts each as a child, and gives it this title.
+            api_servers = children_with("APIServer", pid) or [pid]
+            yield Engines([url], session, ranks=len(engines), api_servers=api_servers)
 
 
 def _session(settings: FleetBenchSettings) -> aiohttp.ClientSession:

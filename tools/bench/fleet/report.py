@@ -1,7 +1,7 @@
 """The fleet benchmark's results, as a table, as JSON and as a plot."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -9,8 +9,15 @@ from limpet.tools.reporting.plots import colour_of, new_figure, require_plotting
 from limpet.tools.reporting.tables import print_table, write_json
 
 from ..contenders import BenchError
-from .results import Result, differing_answers, gain
-from .settings import BATCH, VLLM_DP, FleetBenchSettings
+from .results import (
+    LOGPROB_TOLERANCE,
+    Result,
+    against_best_peer,
+    differing_answers,
+    differing_logprobs,
+    gain,
+)
+from .settings import AGENT_CASES, BATCH, CLIP_CASES, PEERS, VLLM_DP, Case, FleetBenchSettings
 from .traffic import LONG_ANSWER, SHORT_ANSWER
 
 _TITLES = {
@@ -20,7 +27,13 @@ _TITLES = {
     "in-a-row": "A page's questions in a row",
     "shuffled": "Questions shuffled",
     "by-question": "For each question, for each page",
+    "clips": "Questions on clips, shuffled",
+    "copies": "Copies at once of each clip",
+    "unique-clips": "No clip repeats",
+    "agents": "Agents with screenshots",
+    "many-agents": "More agents than fit",
 }
+_SIZES = {"pages", "clips", "questions", "agents", "turns", "pause", "clients"}
 
 
 def check_can_report(settings: FleetBenchSettings) -> None:
@@ -40,20 +53,53 @@ def report_latest(fleet: str, results: Sequence[Result], settings: FleetBenchSet
 
 
 def report(fleet: str, results: Sequence[Result], settings: FleetBenchSettings) -> None:
-    loads = (settings.for_case(result.case) for result in results)
-    sizes = dict.fromkeys(f"{load.clients} clients, {load.pages} pages" for load in loads)
+    sizes = dict.fromkeys(_size_of(result.case, settings) for result in results)
     title = f"{fleet}, {' or '.join(sizes)}"
-    rows = [_row(result, results) for result in results]
-    columns = [name for name in rows[0] if any(row[name] for row in rows)] if rows else []
-    print_table(
+    _print_rows(
         f"{title}. Hits and shares are by the engines' own counters.",
-        columns,
-        [[row[name] for name in columns] for row in rows],
+        [_row(result, results) for result in results],
     )
-    print(_verdict_on_answers(results))
+    if any(each.contender in PEERS or each.api_server_cpu_seconds for each in results):
+        _print_rows(
+            "CPU time, and each figure over the best that any peer reached for it.",
+            [_cost_row(result, results) for result in results],
+        )
+    print(_verdict("Answers that differ", differing_answers, results))
+    logprobs = f"First logprobs that differ by over {LOGPROB_TOLERANCE}"
+    print(_verdict(logprobs, differing_logprobs, results))
     _write_json(fleet, results, settings)
     if settings.plot_file:
         plot(settings.plot_file, title, results)
+
+
+def _size_of(case: Case, settings: FleetBenchSettings) -> str:
+    load = settings.for_case(case)
+    if case in AGENT_CASES:
+        return f"{load.clients} clients, {load.agents} agents of {load.turns} turns"
+    files = f"{load.clips} clips" if case in CLIP_CASES else f"{load.pages} pages"
+    return f"{load.clients} clients, {files}"
+
+
+def _print_rows(title: str, rows: Sequence[dict[str, str]]) -> None:
+    """Leaves out the columns that are empty."""
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    print_table(title, columns, [[row[name] for name in columns] for row in rows])
+
+
+def _cost_row(result: Result, results: Sequence[Result]) -> dict[str, str]:
+    ratios = against_best_peer(result, results)
+    return {
+        "case": result.case,
+        "router": result.contender,
+        "API servers' CPU, s": _cell("{:.1f}", result.api_server_cpu_seconds),
+        "router's CPU, s": _cell("{:.1f}", result.router_cpu_seconds),
+        "agents ÷ KV caches": _cell("{:.1f}x", result.kv_demand),
+        "requests/s ÷ peer": _cell("{:.2f}x", ratios["requests_per_second"]),
+        "median wait ÷ peer": _cell("{:.2f}x", ratios["p50_first_token_seconds"]),
+        "API CPU ÷ peer": _cell("{:.2f}x", ratios["api_server_cpu_seconds"]),
+        "requests/s ÷ least-loaded": _cell("{:.2f}x", gain(result, "least-loaded", results)),
+        "logprobs differ": _cell("{}", differing_logprobs(result, results)),
+    }
 
 
 def _row(result: Result, results: Sequence[Result]) -> dict[str, str]:
@@ -80,23 +126,33 @@ def _cell(form: str, value: float | None) -> str:
     return "" if value is None else form.format(value)
 
 
-def _verdict_on_answers(results: Sequence[Result]) -> str:
-    differing = compared = 0
+def _verdict(
+    subject: str,
+    count_differing: Callable[[Result, Sequence[Result]], int | None],
+    results: Sequence[Result],
+) -> str:
+    differing = 0
+    compared = 0
     for result in results:
-        if (count := differing_answers(result, results)) is not None:
-            differing, compared = differing + count, compared + result.requests
+        count = count_differing(result, results)
+        if count is not None:
+            differing += count
+            compared += result.requests
     if not compared:
-        return "No answers were compared: no two runs had the same requests."
-    return f"Answers that differ between contenders: {differing} of {compared} compared."
+        return f"{subject}: none could be compared."
+    return f"{subject} between contenders: {differing} of {compared} compared."
 
 
 def _write_json(fleet: str, results: Sequence[Result], settings: FleetBenchSettings) -> None:
     runs = [
         {
-            **settings.for_case(result.case).model_dump(include={"pages", "clients"}),
+            **settings.for_case(result.case).model_dump(include=_SIZES),
             "ratio_to_vllm_dp": gain(result, VLLM_DP, results),
             "ratio_to_round_robin": gain(result, "round-robin", results),
             "ratio_to_sticky": gain(result, "sticky", results),
+            "ratio_to_least_loaded": gain(result, "least-loaded", results),
+            "ratios_to_best_peer": against_best_peer(result, results),
+            "differing_logprobs": differing_logprobs(result, results),
             "differing_answers": differing_answers(result, results),
             **asdict(result),
         }

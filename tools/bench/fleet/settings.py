@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, Field
 
@@ -10,13 +10,30 @@ from limpet.router.config.address import EngineAddress
 from limpet.router.config.key import Key
 from limpet.router.placement.sticky import PolicyName
 
-Case = Literal["repeats", "unique", "long", "in-a-row", "shuffled", "by-question"]
-Contender = Literal[PolicyName, "vllm-router", "batch", "vllm-dp", "vllm-run-batch"]
+PageCase = Literal["repeats", "unique", "long", "in-a-row", "shuffled", "by-question"]
+ClipCase = Literal["clips", "copies", "unique-clips"]
+AgentCase = Literal["agents", "many-agents"]
+Case = Literal[PageCase, ClipCase, AgentCase]
+Contender = Literal[
+    PolicyName, "send-whole", "vllm-router", "smg", "batch", "vllm-dp", "vllm-run-batch"
+]
 
-BATCH, VLLM_DP, VLLM_RUN_BATCH = "batch", "vllm-dp", "vllm-run-batch"
-# In these, each page gets several questions, and the timing starts with cold caches.
-QUESTION_CASES = ("in-a-row", "shuffled", "by-question")
-_QUESTION_DEFAULTS = {"pages": 36, "clients": 6}
+CLIP_CASES = get_args(ClipCase)
+AGENT_CASES = get_args(AgentCase)
+SEND_WHOLE = "send-whole"
+BATCH = "batch"
+VLLM_DP = "vllm-dp"
+VLLM_RUN_BATCH = "vllm-run-batch"
+PEERS = ("vllm-router", "smg", VLLM_DP)
+
+_CASE_DEFAULTS: dict[Case, dict[str, float]] = {
+    "in-a-row": {"pages": 36, "clients": 6},
+    "shuffled": {"pages": 36, "clients": 6},
+    "by-question": {"pages": 36, "clients": 6},
+    "clips": {"questions": 8},
+    "copies": {"questions": 8, "clips": 8},
+    "many-agents": {"agents": 18, "clients": 12, "turns": 8, "pause": 0.2},
+}
 
 # Each cache holds 20 of the default model's untiled pages, and the default set is 1.6 times that.
 _TWO_SMALL_ENGINES = "--engines=2 --device=cpu --mm-cache-gb=0.00276 --prefix-cache-gb=0.078"
@@ -42,13 +59,17 @@ class FleetBenchSettings(BaseModel):
     case: list[Case] = Field(
         default=["repeats", "unique", "long"],
         description="repeats, unique (no page twice), long (repeats, with long answers), "
-        "or several questions on each page, from cold: in-a-row, shuffled or by-question.",
+        "or several questions on each page, from cold: in-a-row, shuffled or by-question. "
+        "On videos: clips (questions shuffled), copies (of one request, at once) or unique-clips. "
+        "With a new screenshot on each turn: agents, "
+        "or many-agents (more than fit in the KV caches).",
     )
     contender: list[Contender] = Field(
         default=[],
-        description="A policy, vllm-router, batch (`limpet batch`), or, if --up has --backend "
-        "vllm, vllm-dp (`vllm serve -dp N`) or vllm-run-batch. By default, all that can run; "
-        "the two batch commands only with by-question.",
+        description="A policy, send-whole (sticky, with --send-whole), vllm-router, smg, "
+        "batch (`limpet batch`), or, if --up has --backend vllm, vllm-dp (`vllm serve -dp N`) or "
+        "vllm-run-batch. By default, all that can run; the two batch commands only with "
+        "by-question or clips, and send-whole only with videos or agents.",
     )
     pages: int = Field(
         default=32,
@@ -56,7 +77,19 @@ class FleetBenchSettings(BaseModel):
         description="The size of the set that pages repeat from; 36 with several questions.",
     )
     questions: int = Field(
-        default=4, ge=1, description="Questions on each page, in the cases that have several."
+        default=4,
+        ge=1,
+        description="Questions on each page, in the cases that have several; "
+        "8 questions on each clip, or 8 copies.",
+    )
+    clips: int = Field(default=12, ge=1, description="How many videos there are; 8 in copies.")
+    agents: int = Field(default=4, ge=1, description="Agents in all; 18 in many-agents.")
+    turns: int = Field(default=12, ge=1, description="Each agent's turns; 8 in many-agents.")
+    pause: float = Field(
+        default=0,
+        ge=0,
+        allow_inf_nan=False,
+        description="The mean seconds that an agent acts between turns; 0.2 in many-agents.",
     )
     requests: int = Field(
         default=96,
@@ -66,9 +99,10 @@ class FleetBenchSettings(BaseModel):
     clients: int = Field(
         default=4,
         ge=1,
-        description="How many requests are open at once; 6 with several questions.",
+        description="How many requests, agents or groups of copies are open at once; "
+        "6 with several questions on a page, and 12 in many-agents.",
     )
-    seed: int = Field(default=0, description="Fixes the pages and their order.")
+    seed: int = Field(default=0, description="Fixes the files and their order.")
     json_file: Path | None = Field(default=None, description="Write the results here too.")
     plot_file: Path | None = Field(default=None, description="Draw them here too, as PNG or SVG.")
 
@@ -78,6 +112,6 @@ class FleetBenchSettings(BaseModel):
 
     def for_case(self, case: Case) -> Self:
         """These settings, with the case's own defaults for those that were not given."""
-        defaults = _QUESTION_DEFAULTS if case in QUESTION_CASES else {}
+        defaults = _CASE_DEFAULTS.get(case, {})
         unset = defaults.keys() - self.model_fields_set
         return self.model_copy(update={name: defaults[name] for name in unset})

@@ -7,11 +7,11 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from yarl import URL
 
 from ..contenders import BenchError
+from .processes import children_of, command_of, environment_of
 
 _THREAD_BINDING = "VLLM_CPU_OMP_THREADS_BIND"
 # The variables in which each engine has its own part of a list that vLLM deals out to ranks.
@@ -30,16 +30,15 @@ class Launch:
 def launches_of(parent: int, urls: Sequence[str]) -> list[Launch]:
     """How the process `parent` started the engine at each URL."""
     by_port = {}
-    for process in Path("/proc").glob("[0-9]*"):
+    for process in children_of(parent):
         with suppress(OSError, ValueError):  # it has ended, or it has no --port
-            if int((process / "stat").read_text().rpartition(")")[2].split()[1]) == parent:
-                command = _strings(process / "cmdline")
-                at = command.index("--port")
-                by_port[int(command[at + 1])] = Launch(
-                    command[:at] + command[at + 2 :],
-                    dict(each.partition("=")[::2] for each in _strings(process / "environ")),
-                    sorted(os.sched_getaffinity(int(process.name))),
-                )
+            command = command_of(process)
+            at = command.index("--port")
+            by_port[int(command[at + 1])] = Launch(
+                command[:at] + command[at + 2 :],
+                environment_of(process),
+                sorted(os.sched_getaffinity(process)),
+            )
     try:
         return [by_port[URL(url).port or 0] for url in urls]
     except KeyError:
@@ -62,7 +61,3 @@ def comparable_binding() -> dict[str, str]:
     """For the engines. vLLM's `auto` is no use, as it binds every rank to a whole NUMA node."""
     binding = os.environ.get(_THREAD_BINDING, "auto")
     return {_THREAD_BINDING: "nobind" if binding == "auto" else binding}
-
-
-def _strings(file: Path) -> list[str]:
-    return os.fsdecode(file.read_bytes()).split("\0")[:-1]
