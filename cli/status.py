@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from math import ceil
 from typing import Any
@@ -12,7 +13,6 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from limpet.router.telemetry.status_schema import (
-    EngineStatus,
     HourlyChart,
     PromptTokens,
     RequestCounts,
@@ -25,7 +25,7 @@ from .options import options_of
 from .router_status import Target, fetch_status
 from .terminal import condition, plain, show, table
 
-_MODELS_SHOWN = 3
+_NAMES_SHOWN = 3
 _COLOURS = {
     "serving": "green",
     "starting": "default",
@@ -47,7 +47,7 @@ def status(as_json: bool, **flags: Any) -> None:
         click.echo(json.dumps(json.loads(body), indent=2))
     else:
         fleet = (_engines, _waiting, _model_loads, _aliases)
-        parts = (*fleet, _history, _caches, _uncached, _decisions, _usage)
+        parts = (*fleet, _history, _caches, _names, _uncached, _decisions, _usage)
         show(_summary(target, router), *filter(None, (part(router) for part in parts)))
 
 
@@ -107,7 +107,7 @@ def _engines(router: RouterStatus) -> RenderableType:
             "-" if engine.limit is None else f"{engine.limit:,}",
             _share(engine.prompt_tokens),
             plain(f"{engine.mm_cache or ''} {_percent(engine.hit_rate.mm)}".strip()),
-            _models(engine),
+            _first_few(engine.models),
         )
     troubles = (
         plain(f"{engine.name}: {why}", "yellow" if engine.missed else "")
@@ -122,10 +122,9 @@ def _outcome_cells(requests: RequestCounts) -> tuple[RenderableType, ...]:
     return f"{requests.served:,}", failed, f"{requests.retried:,}"
 
 
-def _models(engine: EngineStatus) -> Text:
-    names = engine.models[:_MODELS_SHOWN]
-    others = engine.models[_MODELS_SHOWN:]
-    return plain(", ".join(names) + (f", {len(others)} more" if others else ""))
+def _first_few(names: Sequence[str]) -> Text:
+    others = names[_NAMES_SHOWN:]
+    return plain(", ".join(names[:_NAMES_SHOWN]) + (f", {len(others)} more" if others else ""))
 
 
 def _waiting(router: RouterStatus) -> RenderableType | None:
@@ -226,6 +225,22 @@ def _caches(router: RouterStatus) -> RenderableType:
     for name, cache in router.caches.items():
         rows.add_row(plain(name), _percent(cache.hit_rate), plain(cache.meaning, "dim"))
     return rows
+
+
+def _names(router: RouterStatus) -> RenderableType | None:
+    """Engines that say the same share a row, since a fleet may have hundreds."""
+    if not any(engine.kind == "vllm" for engine in router.members):
+        return None
+    groups = defaultdict(list)
+    for engine in router.members:
+        groups[", ".join(engine.by_name.modalities), engine.by_name.why_not].append(engine.name)
+    rows = table("Engines", "Sent by name", "Why not", numbers=())
+    for (modalities, why_not), names in groups.items():
+        rows.add_row(_first_few(names), plain(modalities or "nothing"), plain(why_not or "", "dim"))
+    saved = router.by_name
+    files = f"{counted(saved.files_not_sent, 'file')} ({saved.bytes_not_sent / 2**20:,.1f} MiB)"
+    missed = counted(saved.name_misses, "request")
+    return Group(rows, plain(f"{files} went by name. {missed} had to go again whole.", "dim"))
 
 
 def _uncached(router: RouterStatus) -> RenderableType | None:

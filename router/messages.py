@@ -5,6 +5,7 @@ the other. In one process their methods are plain calls. With workers the same c
 socket, so no record here holds a body or a connection.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol
@@ -16,6 +17,7 @@ from .clients.scoped_body import BodyPrefix
 from .dialects.usage import Usage
 from .http.headers import Priority
 from .media.hints import Demand, RoutingHints
+from .media.template import File, Naming
 from .upstream.errors import Symptom
 from .upstream.pool import Endpoint
 
@@ -48,6 +50,9 @@ class Contents(NamedTuple):
     prefix: BodyPrefix | None = None
     adapters: tuple[str | None, ...] = ()  # that it selects in some other way than by `model`
     alias: str | None = None  # the name that its client wrote, if `hints.model` has replaced it
+    files: Sequence[File] = ()  # that could be left out
+    fields: frozenset[str] = frozenset()  # that hold files which could go under a name
+    hides_names: bool = False  # It may hold a client's own names that the router cannot replace.
 
 
 class Assignment(NamedTuple):
@@ -63,6 +68,7 @@ class Assignment(NamedTuple):
     wants_copy: bool = False  # An engine is on trial, and could be tried on this request.
     attempt: int = 0  # its number, since a hedged request has two attempts at once
     model: str | None = None  # the name that the body must carry
+    naming: Naming = Naming()
 
 
 class Fault(NamedTuple):
@@ -185,6 +191,7 @@ class TrialOffer(NamedTuple):
     is_streamed: bool
     seconds: float  # which the first engine took
     prefix: BodyPrefix | None
+    hides_names: bool
 
 
 class TrialHandle(Protocol):

@@ -130,6 +130,7 @@ class Router:
             scrapes,
             listeners=[
                 caches.record,
+                scheduler.sent_files.on_scrape,
                 inventory.on_reading,
                 lambda engine, new: scheduler.on_gauges(engine, new.gauges),
             ],
@@ -139,7 +140,7 @@ class Router:
         usage = UsageLedger(OTHER_MODEL)
         metrics = Metrics(scheduler, caches, health, usage, self._config_fault, self._worker_pids)
 
-        calls = ModelCalls(caller, inventory, scheduler.policy, lister.relist)
+        calls = ModelCalls(caller, inventory, scheduler.policy, scheduler.sent_files, lister.relist)
         stack.callback(calls.close)
 
         def publish() -> None:
@@ -174,6 +175,7 @@ class Router:
             clients,
             caches,
             metrics.recent_decisions,
+            metrics.recent_names,
             usage,
             health,
             is_ready=lambda: self.ready,

@@ -10,6 +10,7 @@ from ..fleet.served_model import ServedModel, Server
 from ..http.errors import Refusal
 from ..http.routes import LOAD_ADAPTER, UNLOAD_ADAPTER
 from ..placement.policy import Policy
+from ..scheduler.sent_files import SentFiles
 from .broadcast import NO_SUCH_ROUTE, Answer, Caller, FleetCall, Result, report
 from .inventory import Inventory
 from .pauses import Pauses
@@ -32,12 +33,14 @@ class ModelCalls:
         caller: Caller,
         inventory: Inventory,
         policy: Policy,
+        sent_files: SentFiles,
         relist: Callable[[], Awaitable[None]],
     ) -> None:
         self.inventory = inventory
         self._caller = caller
         self._pauses = Pauses(inventory.fleet, caller)
         self._policy = policy
+        self._sent_files = sent_files
         self._relist = relist
         self._tasks: set[asyncio.Task[list[Result]]] = set()
 
@@ -102,9 +105,11 @@ class ModelCalls:
 
     def _forget_emptied_cache(self, call: FleetCall, result: Result) -> None:
         """Placement must not keep a request waiting for a cache that no longer holds its prompt."""
-        if _empties_prefix_cache(call) and not _why_not_emptied(result):
-            for engine in result.server.ranks:
+        for engine in () if _why_not_emptied(result) else result.server.ranks:
+            if _empties_prefix_cache(call):
                 self._policy.forget(engine.name)
+            if _empties_processor_cache(call):
+                self._sent_files.on_cache_reset(engine)
 
     def _model_for(self, call: FleetCall) -> ServedModel:
         models = [model for model in self.inventory.models.values() if model.listed_servers]
@@ -131,6 +136,11 @@ def _empties_prefix_cache(call: FleetCall) -> bool:
     if call.route == "/pause":
         return call.parameters.get("clear_cache", "true").lower() not in _FALSE
     return call.route in ("/reset_prefix_cache", "/release_kv_cache_memory")
+
+
+def _empties_processor_cache(call: FleetCall) -> bool:
+    empties_all = _empties_prefix_cache(call) and call.route != "/reset_prefix_cache"
+    return empties_all or call.route == "/reset_mm_cache"
 
 
 def _why_not_emptied(result: Result) -> str | None:

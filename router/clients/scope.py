@@ -48,8 +48,15 @@ class Scope:
 
     def name(self, kind: str, content: Iterable[Piece]) -> str:
         """Returns the name by which engines know this cache group's salt, uuid or file."""
-        group = f"group {self.cache_group}" if self.cache_group else f"client {self.client}"
-        return _digest(f"{kind} of {group}", content)
+        return _digest(f"{kind} of {self._group}", content)
+
+    def preamble(self, kind: str) -> bytes:
+        """What `name` hashes before the content, for a caller that will hash that later."""
+        return _preamble(f"{kind} of {self._group}")
+
+    @property
+    def _group(self) -> str:
+        return f"group {self.cache_group}" if self.cache_group else f"client {self.client}"
 
     def has_unlisted_tag(self, names: Iterable[str | None]) -> bool:
         """Whether any name ends in `:latest` while the key does not list it with that tag."""
@@ -97,8 +104,12 @@ def model_not_allowed(models: Iterable[str]) -> Refusal:
     return Refusal(403, "model_not_allowed", message)
 
 
+def _preamble(purpose: str) -> bytes:
+    return f"limpet {purpose}\0".encode()
+
+
 def _digest(purpose: str, content: Iterable[Piece]) -> str:
-    hasher = blake3(f"limpet {purpose}\0".encode())
+    hasher = blake3(_preamble(purpose))
     for piece in content:
         hasher.update(piece)
     return hasher.hexdigest()

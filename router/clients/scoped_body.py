@@ -6,19 +6,20 @@ the engine read something else.
 """
 
 import json
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ..http.errors import Refusal
 from ..http.headers import Priority
 from ..http.routes import NO_MODEL_PATHS
 from ..media.hints import Demand, RoutingHints, hints_of_document, hints_of_form, read_demand
 from ..media.multipart import is_form, split_form
-from ..media.skeleton import Piece, Skeleton, Span, chunks_of
+from ..media.skeleton import Skeleton, Span, chunks_of
+from ..media.template import File, Template
+from .media_names import MediaNamer
 from .scope import UNSCOPED, Scope, model_not_allowed
-from .scoped_media import MediaScoper
 
 # Where each kind of engine takes a cache salt or a uuid, according to its source code. An engine
 # that the router does not recognise is sent vLLM's fields, since most servers follow vLLM.
@@ -122,23 +123,29 @@ class BodyPrefix:
 
 
 class Scoped(NamedTuple):
-    """A request as the router read it, and its body for an engine: `prefix`, and then `rest`."""
+    """A request as the router read it. An engine gets `prefix`, and then `template`."""
 
     hints: RoutingHints
     demand: Demand
     adapters: Collection[str | None]  # chosen by an engine's own field; None if not by name
     prefix: BodyPrefix
-    rest: list[Piece]
+    template: Template
+    files: Sequence[File] = ()
 
 
 def scope_body(
-    skeleton: Skeleton, content_type: str, session_id: str | None, route: str, scope: Scope
+    skeleton: Skeleton,
+    content_type: str,
+    session_id: str | None,
+    route: str,
+    scope: Scope,
+    immutable_urls: Sequence[str] = (),
 ) -> Scoped:
     """Rewrites a JSON body or a form. Raises a Refusal if the router cannot read all of it."""
     try:
         if is_form(content_type):
             return _scope_form(skeleton, content_type, session_id, BodyPrefix(scope, route))
-        return _scope_document(skeleton, session_id, BodyPrefix(scope, route))
+        return _scope_document(skeleton, session_id, BodyPrefix(scope, route), immutable_urls)
     except json.JSONDecodeError as error:
         cause = f"it is not JSON ({error.msg})"
     except RecursionError:
@@ -161,16 +168,20 @@ def _scope_form(
     prefix.has_media = True
     hints = hints_of_form(form, session_id, salt)
     prefix.has_unlisted_tag = prefix.scope.has_unlisted_tag([hints.model])
-    rest = memoryview(skeleton.body)[skeleton.body.index(form.delimiter) :]
-    return Scoped(hints, Demand(hints.tokens), (), prefix, [rest])
+    rest = slice(skeleton.body.index(form.delimiter), len(skeleton.body))
+    template = Template(skeleton.body, [rest], is_needed=True)
+    return Scoped(hints, Demand(hints.tokens), (), prefix, template)
 
 
-def _scope_document(skeleton: Skeleton, session_id: str | None, prefix: BodyPrefix) -> Scoped:
+def _scope_document(
+    skeleton: Skeleton, session_id: str | None, prefix: BodyPrefix, immutable_urls: Sequence[str]
+) -> Scoped:
     document = skeleton.parse()
     scope = prefix.scope
     fields = prefix.fields
     if not skeleton.is_whole:
         raise ValueError("it is too intricate: over 100,000 values, or 8 MiB outside long strings")
+    given_route = prefix.route
     prefix.route = _handled_as(prefix.route, document.keys())
     salt = _own_salt(document.get("cache_salt"), skeleton, scope)
     document["cache_salt"] = salt  # Placement must see the salt that the engine will.
@@ -189,17 +200,18 @@ def _scope_document(skeleton: Skeleton, session_id: str | None, prefix: BodyPref
         document.pop("request_id", None)
         fields["request_id"] = scope.new_response_id(hints.model, hints.request_id)
 
-    scoper = MediaScoper(scope, skeleton, salt)
-    scoper.scope(document)
-    prefix.has_media = scoper.has_media or bool(hints.media)
-    prefix.has_one_time_names = scoper.has_one_time_names
+    namer = MediaNamer(scope, skeleton, given_route, immutable_urls)
+    namer.name(document, salt)
+    prefix.has_media = namer.has_media or bool(hints.media)
+    prefix.has_one_time_names = namer.has_one_time_names
     prefix.is_whole_body = not document
-    rest = skeleton.dump(document)
-    rest[0] = rest[0][1:]  # The prefix has the opening brace.
+    template = namer.template_of(document, is_needed=True)
+    first, *rest = template.pieces
+    template.pieces = [cast(bytes, first)[1:], *rest]  # The prefix has the opening brace.
     demand = read_demand(document, skeleton, hints)
     adapters = () if scope.models is None else _adapters_in_body(document, skeleton, prefix.route)
     prefix.has_unlisted_tag = scope.has_unlisted_tag([hints.model, *adapters])
-    return Scoped(hints, demand, adapters, prefix, rest)
+    return Scoped(hints, demand, adapters, prefix, template, namer.files)
 
 
 def _own_salt(given: object, skeleton: Skeleton, scope: Scope) -> str | list[str] | None:

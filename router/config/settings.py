@@ -49,6 +49,15 @@ def _check_names_differ(engines: list[EngineAddress]) -> list[EngineAddress]:
 _Text = Annotated[str, Field(min_length=1)]
 _Name = Annotated[str, Field(min_length=1, max_length=512)]
 Aliases = Annotated[dict[_Name, _Name], AfterValidator(_check_no_chain)]
+
+
+def _check_url_prefix(prefix: str) -> str:
+    """Ends a bare host with a slash, or it would also match any host whose name it begins."""
+    if not (found := re.fullmatch(r"(https?://[^/?#\s*]+|file://)(/[^\s*]*)?", prefix)):
+        raise ValueError("expected the start of a URL, such as https://cdn.example.com/clips/")
+    return prefix if found[2] else f"{prefix}/"
+
+
 Addresses = Annotated[list[EngineAddress], AfterValidator(_check_names_differ)]
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error", "critical"],
@@ -140,6 +149,12 @@ class RouterSettings(BaseModel):
     extra_path: list[Annotated[str, AfterValidator(check_extra_path)]] = Field(
         default=[], description="A further path to forward. Repeat for each path."
     )
+    send_whole: bool = Field(
+        default=False, description="Send vLLM each file every time, and never by its name alone."
+    )
+    immutable_url: list[Annotated[str, AfterValidator(_check_url_prefix)]] = Field(
+        default=[], description="The start of URLs whose files never change. Repeat for each."
+    )
     max_body_mb: float = Field(
         default=256, gt=0, le=1e12, description="The largest request body, in MiB."
     )
@@ -155,7 +170,7 @@ class RouterSettings(BaseModel):
     queue_timeout: float = Field(
         default=300,
         ge=0,
-        description="Seconds to wait for engines that are down, refuse work or are at --max-in-flight.",
+        description="Seconds to wait for engines that are down, refusing or at their limit.",
     )
     session_header: str = Field(
         default="x-session-id",

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import mmap
 import tempfile
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 
@@ -171,7 +170,7 @@ class Spool:
     def __init__(self) -> None:
         self._has_warned = False
 
-    async def move(self, body: Sequence[Piece], reservation: Room) -> Sequence[Piece]:
+    async def move(self, body: Piece, reservation: Room) -> Piece:
         """Returns the same bytes from a file and frees the reservation, unless the disk refuses."""
         try:
             mapped = await asyncio.get_running_loop().run_in_executor(_WRITERS, _to_file, body)
@@ -185,11 +184,11 @@ class Spool:
                 )
             return body
         reservation.shrink_to(0)
-        return [memoryview(mapped)]
+        return memoryview(mapped)
 
 
-def _to_file(body: Sequence[Piece]) -> mmap.mmap:
+def _to_file(body: Piece) -> mmap.mmap:
     with tempfile.TemporaryFile() as file:
-        file.writelines(body)
+        file.write(body)
         file.flush()
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -13,16 +13,19 @@ from ..dialects.answers import BUSY, is_cache_miss, is_caused_by_request, is_too
 from ..health.trial_sender import TrialSender
 from ..http.headers import Priority
 from ..media.aliases import rename_model
+from ..media.template import Template
 from ..messages import Assignment, Contents, Fault, ForwarderHandle, RequestHandle, Step, TrialOffer
 from ..upstream.call import Call, Outgoing, true_status
 from ..upstream.errors import Died, Unreachable
 from ..upstream.pool import ConnectionPool
 from . import headers
 from .exchange import Exchange
+from .inspection import in_thread
 from .relay import KeepAlive, relay
 
 _ID_FIELD = re.compile(rb'"id"\s*:\s*"([\w-]+)"')  # The first is the response's own.
 _ID_IS_WITHIN = 4096
+_HASHED_ON_THE_LOOP = 2 * 2**20  # bytes. More would hold up other requests.
 
 
 class _Answer(NamedTuple):
@@ -44,9 +47,10 @@ class Forwarder(ForwarderHandle):
 
     # `forward` sets these.
     _handle: RequestHandle
-    _outgoing: Outgoing
+    _head: Outgoing  # with no body
+    _template: Template
     _contents: Contents
-    _model: str | None  # which the body names now
+    _model: str | None  # which the template names
 
     def __init__(
         self, exchange: Exchange, connections: ConnectionPool, timeout: float, trials: TrialSender
@@ -61,12 +65,13 @@ class Forwarder(ForwarderHandle):
         self._answer: Call | None = None
 
     async def forward(
-        self, handle: RequestHandle, outgoing: Outgoing, contents: Contents
+        self, handle: RequestHandle, head: Outgoing, template: Template, contents: Contents
     ) -> web.StreamResponse:
         """Raises a Refusal if no engine will answer."""
         exchange = self._exchange
         self._handle = handle
-        self._outgoing = outgoing
+        self._head = head
+        self._template = template
         self._contents = contents
         self._model = contents.hints.model
         try:
@@ -76,15 +81,18 @@ class Forwarder(ForwarderHandle):
             handle.answered(assignment.attempt, status, _response_id(exchange, call))
             is_streamed = contents.hints.is_streamed
             if assignment.wants_copy and status < 400:
-                offer = TrialOffer(assignment.model, is_streamed, seconds, contents.prefix)
-                self._trials.offer(offer, self._outgoing)
+                offer = TrialOffer(
+                    self._model, is_streamed, seconds, contents.prefix, contents.hides_names
+                )
+                self._trials.offer(offer, head, replace(template))
             # No retry can follow, and the answer may stream for a long time.
-            outgoing.body = self._outgoing.body = ()
+            template.clear()
+            call.forget_body()
             handle.room.shrink_to(0)
             return await relay(exchange, call, status, is_streamed)
         finally:
             # A traceback or a cycle would keep these alive until the next garbage collection.
-            outgoing.body = self._outgoing.body = ()
+            template.clear()
             del self._handle
             while self._calls:
                 self._calls.popitem()[1].close()
@@ -138,11 +146,11 @@ class Forwarder(ForwarderHandle):
     async def _send_until_answered(self, step: Assignment | Step) -> _Answer | None:
         """Returns None if the request's other attempt is to go on in place of this one."""
         while isinstance(assignment := step, Assignment):
+            call = Call(self._connections, assignment, await self._write(assignment), self._timeout)
             sent = time.monotonic()
-            call = Call(self._connections, assignment, self._adapt(assignment), self._timeout)
             self._calls[assignment.attempt] = call
             self._exchange.assignment = assignment
-            status, fault = await self._begin(call, assignment.attempt, sent)
+            status, fault = await self._begin(call, assignment, sent)
             if fault:
                 self._exchange.assignment = None
                 call.close_if_ended()  # The wait for another slot may be long.
@@ -152,24 +160,30 @@ class Forwarder(ForwarderHandle):
             self._calls.pop(assignment.attempt).close()
         return None
 
-    def _adapt(self, assignment: Assignment) -> Outgoing:
-        """Returns the request as this attempt's engine must get it."""
+    async def _write(self, assignment: Assignment) -> Outgoing:
+        """Builds the request afresh, as this attempt's engine must get it."""
         exchange = self._exchange
-        outgoing = self._outgoing
+        head = self._head
+        template = self._template
         if exchange.priority is not Priority.NORMAL and not self._contents.hints.has_priority:
-            headers.pass_on_priority(outgoing.headers, exchange, assignment.turn)
+            headers.pass_on_priority(head.headers, exchange, assignment.turn)
+        if template.slots and template.bytes_to_hash(assignment.naming) > _HASHED_ON_THE_LOOP:
+            body = await in_thread(template.write, assignment.naming)
+        else:
+            body = template.write(assignment.naming)
         if assignment.model != self._model and assignment.model and self._model:
-            # Its alias has moved while it waited. A stuck attempt may still need the old body.
-            body = b"".join((assignment.prefix, *outgoing.body))
-            content_type = outgoing.headers.get("content-type", "")
-            renamed = rename_model(body, content_type, self._model, assignment.model)
-            outgoing = replace(outgoing, body=[memoryview(renamed)[len(assignment.prefix) :]])
-            self._outgoing = outgoing
-            self._model = assignment.model
-        outgoing.prefix = assignment.prefix
-        return outgoing
+            # Its alias has moved while it waited.
+            content_type = head.headers.get("content-type", "")
+            whole = b"".join((assignment.prefix, *body))
+            renamed = rename_model(whole, content_type, self._model, assignment.model)
+            body = [memoryview(renamed)[len(assignment.prefix) :]]
+        return Outgoing(
+            head.method, head.target, head.headers, body, head.at_most_once, assignment.prefix
+        )
 
-    async def _begin(self, call: Call, attempt: int, sent: float) -> tuple[int, Fault | None]:
+    async def _begin(
+        self, call: Call, assignment: Assignment, sent: float
+    ) -> tuple[int, Fault | None]:
         """Reads until it knows the status that the reply stands for, and what is wrong with it."""
         exchange = self._exchange
         has_begun = False
@@ -179,13 +193,17 @@ class Forwarder(ForwarderHandle):
             if exchange.is_background or exchange.stored_response:
                 status = call.status  # Such a response may be cancelled, and that is its answer.
             else:
-                status = await true_status(call, is_kept_alive=exchange.is_event_stream)
+                # A request with files left out must be able to go again until it has output.
+                until_output = bool(assignment.naming.left_out)
+                status = await true_status(
+                    call, is_kept_alive=exchange.is_event_stream, until_output=until_output
+                )
         except Unreachable as error:
             return 0, Fault("unreachable", cause=str(error))
         except Died:
             return 0, Fault("cut" if has_begun else "died")
         except aiohttp.SocketTimeoutError:
-            return 0, Fault("aborted" if self._aborted == attempt else "timeout")
+            return 0, Fault("aborted" if self._aborted == assignment.attempt else "timeout")
 
         if status < 400:
             return status, None

@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from multidict import CIMultiDictProxy
 
+from ..clients.media_names import Unscoped, may_hold_names, read_unscoped
 from ..clients.scope import Scope
 from ..clients.scoped_body import Scoped, scope_body
 from ..config.settings import MIB, RouterSettings
@@ -37,6 +39,8 @@ class Inspector:
         self._limit = int(settings.max_body_mb * MIB)
         header = settings.session_header
         self._session_header = None if header.lower() == "none" else header
+        self._sends_whole = settings.send_whole
+        self._immutable_urls = () if settings.send_whole else settings.immutable_url
 
     async def rename(
         self, given: Headers, body: Buffer, reservation: Room, aliases: Mapping[str, str]
@@ -65,15 +69,27 @@ class Inspector:
         reservation.shrink_to(size)
         return renamed
 
-    async def read_hints(self, given: Headers, body: Buffer, reservation: Room) -> RoutingHints:
-        """Reads the hints of a body that will be forwarded unchanged."""
+    async def read_unscoped(
+        self, given: Headers, body: Buffer, reservation: Room, route: str
+    ) -> Unscoped:
+        """Reads a body that any engine but vLLM will get unchanged."""
         size = reservation.size
-        if (plain := await self._inflate(given, body, reservation)) is None:
-            hints = RoutingHints(is_unread=True)
+        plain = await self._inflate(given, body, reservation)
+        if plain is None:
+            # vLLM ignores `Content-Encoding`, and so might read these bytes all the same.
+            read = Unscoped(RoutingHints(is_unread=True), hides_names=may_hold_names(body))
+        elif self._sends_whole:
+            read = Unscoped(await self._parse(read_hints, given, plain, reservation))
         else:
-            hints = await self._parse(read_hints, given, plain, reservation)
+            with_names = partial(read_unscoped, route=route, immutable_urls=self._immutable_urls)
+            read = await self._parse(with_names, given, plain, reservation)
+        if read.template and plain is not body:  # A compressed body is passed on as it is.
+            read = Unscoped(read.hints, hides_names=read.template.has_own_names)
+        if read.template and (written := read.template.written) > _LIGHT_STRUCTURE:
+            size += written
+            await reservation.grow_to(size)
         reservation.shrink_to(size)
-        return hints
+        return read
 
     async def scope(
         self, given: Headers, body: Buffer, reservation: Room, route: str, scope: Scope
@@ -81,14 +97,12 @@ class Inspector:
         """Rewrites a body to keep its client's caches apart, and resizes the reservation to fit."""
         if (plain := await self._inflate(given, body, reservation)) is None:
             raise Refusal(400, "unreadable_body", "The body is not what its Content-Encoding says.")
-
-        def read(skeleton: Skeleton, content_type: str, session_id: str | None) -> Scoped:
-            return scope_body(skeleton, content_type, session_id, route, scope)
-
+        read = partial(scope_body, route=route, scope=scope, immutable_urls=self._immutable_urls)
         scoped = await self._parse(read, given, plain, reservation)
-        written = sum(len(piece) for piece in scoped.rest if type(piece) is bytes)
-        # A view of any part keeps all of the original alive.
-        size = written + (len(plain) if len(scoped.rest) > 1 or not written else 0)
+        template = scoped.template
+        if not template.slots and not any(isinstance(each, slice) for each in template.pieces):
+            template.source = b""  # All of it has been written out again.
+        size = template.written + len(template.source)
         await reservation.grow_to(size)
         reservation.shrink_to(size)
         return scoped
@@ -104,12 +118,12 @@ class Inspector:
         content_type = given.get("content-type", "")
         # Finding a skeleton is quick, and its size tells whether the rest will be.
         is_light = len(body) <= _LIGHT_BODY
-        skeleton = Skeleton(body) if is_light else await _in_thread(Skeleton, body)
+        skeleton = Skeleton(body) if is_light else await in_thread(Skeleton, body)
         if skeleton.size > _LIGHT_STRUCTURE and not is_form(content_type):
             await reservation.grow_to(reservation.size + skeleton.working_memory)
         elif is_light:
             return read(skeleton, content_type, session_id)
-        return await _in_thread(read, skeleton, content_type, session_id)
+        return await in_thread(read, skeleton, content_type, session_id)
 
     async def _inflate(self, given: Headers, body: Buffer, reservation: Room) -> Buffer | None:
         """Decompresses a body, or returns None if it is broken. `--max-body-mb` applies."""
@@ -135,5 +149,5 @@ class Inspector:
         return plain
 
 
-async def _in_thread(work: Callable[..., T], *arguments: object) -> T:
+async def in_thread(work: Callable[..., T], *arguments: object) -> T:
     return await asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)

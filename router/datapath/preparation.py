@@ -8,6 +8,7 @@ from ..config.settings import RouterSettings
 from ..http.headers import REQUEST_ID
 from ..http.routes import EVENT_PATHS
 from ..media.hints import RoutingHints
+from ..media.template import Template
 from ..messages import Contents, RequestHandle
 from ..upstream.call import Outgoing
 from . import headers
@@ -17,7 +18,7 @@ from .inspection import Inspector
 
 
 class Preparer:
-    """An engine gets the client's own bytes, unless they name an alias or need scoping."""
+    """An engine gets the client's own bytes, but for aliases, scoping and the names of files."""
 
     def __init__(self, settings: RouterSettings) -> None:
         self._reader = BodyReader(settings)
@@ -30,8 +31,8 @@ class Preparer:
         handle: RequestHandle,
         for_engine: CIMultiDict[str],
         aliases: Mapping[str, str],
-    ) -> tuple[Outgoing, Contents]:
-        """Returns the request for an engine, and all that the scheduler needs to know of it."""
+    ) -> tuple[Outgoing, Template, Contents]:
+        """Returns the request's head, its body, and all that the scheduler needs to know."""
         request = exchange.request
         room = handle.room
         target = exchange.path + (exchange.query and f"?{exchange.query}")
@@ -46,18 +47,32 @@ class Preparer:
             given = headers.without_coding(given)
         if (scope := exchange.client.scope) and body:
             scoped = await self._inspector.scope(given, body, room, exchange.route, scope)
-            hints, demand, adapters, prefix, outgoing.body = scoped
+            hints, demand, adapters, prefix, template, files = scoped
             headers.describe_scoped_body(for_engine, is_form=bool(prefix.delimiter))
-            contents = Contents(hints, room.size, demand, prefix, tuple(adapters), alias)
+            fields = template.fields
+            contents = Contents(
+                hints, room.size, demand, prefix, tuple(adapters), alias, files, fields
+            )
         else:
-            hints = await self._inspector.read_hints(given, body, room)
-            outgoing.body = (body,)
-            contents = Contents(hints, room.size, alias=alias)
+            read = await self._inspector.read_unscoped(given, body, room, exchange.route)
+            hints = read.hints
+            template = read.template or Template(body, ())
+            contents = Contents(
+                hints,
+                room.size,
+                None,
+                None,
+                (),
+                alias,
+                read.files,
+                template.fields,
+                read.hides_names,
+            )
 
         _apply_hints(hints, exchange, outgoing)
-        if room.is_in_demand and await handle.may_spool(hints.model, outgoing.size):
-            outgoing.body = await self._spool.move(outgoing.body, room)
-        return outgoing, contents
+        if room.is_in_demand and await handle.may_spool(hints.model, len(template.source)):
+            template.source = await self._spool.move(template.source, room)
+        return outgoing, template, contents
 
 
 def _apply_hints(hints: RoutingHints, exchange: Exchange, outgoing: Outgoing) -> None:

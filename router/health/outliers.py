@@ -194,7 +194,7 @@ class OutlierDetector:
             self._to_probe.append(engine)
 
     def _diagnose(self, engine: Engine, now: float) -> Symptom | None:
-        """Returns the first of the four symptoms that the engine has. In doubt, asks for a probe."""
+        """Returns the first of the four symptoms that it has. In doubt, it asks for a probe."""
         record = self.records[engine]
         eject_after = _EJECT_UNSEEN_AFTER if record.may_be_writing else _EJECT_AFTER
         if now - record.probed_since >= self._allowance(record, eject_after - _PROBE_AFTER):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from ..dialects.answers import BUSY, FAILED, OK, failure_in
 from ..http.headers import REQUEST_ID
 from ..http.sse import EventSplitter
+from ..media.template import Template
 from ..messages import CLIENT_LEFT, RequestEnd, Scheduling, TrialOffer
 from ..upstream.call import Call, Outgoing, Upstream, true_status
 from ..upstream.errors import Died, Symptom, Unreachable
@@ -31,18 +32,19 @@ class TrialSender:
             task.cancel()
         await asyncio.gather(*self._sizes, return_exceptions=True)
 
-    def offer(self, offer: TrialOffer, outgoing: Outgoing) -> None:
+    def offer(self, offer: TrialOffer, head: Outgoing, template: Template) -> None:
         """Sends a copy of this request, if an engine is due a trial."""
-        if self._sizes and sum(self._sizes.values()) + outgoing.size > _MOST_HELD:
+        size = len(template.source) + template.written
+        if self._sizes and sum(self._sizes.values()) + size > _MOST_HELD:
             return
-        copy = replace(outgoing, headers=outgoing.headers.copy())
+        copy = replace(head, headers=head.headers.copy())
         if REQUEST_ID in copy.headers:  # The ranks of one server may not share an id.
             copy.headers[REQUEST_ID] += "-trial"
-        task = asyncio.create_task(self._send(offer, copy))
-        self._sizes[task] = copy.size
+        task = asyncio.create_task(self._send(offer, copy, template))
+        self._sizes[task] = size
         task.add_done_callback(self._sizes.pop)
 
-    async def _send(self, offer: TrialOffer, copy: Outgoing) -> None:
+    async def _send(self, offer: TrialOffer, copy: Outgoing, template: Template) -> None:
         trial = self._scheduler.open_trial(offer)
         status = CLIENT_LEFT
         symptom = None
@@ -50,6 +52,7 @@ class TrialSender:
             if placed := await trial.place():
                 assignment, timeout = placed
                 copy.prefix = assignment.prefix
+                copy.body = await asyncio.to_thread(template.write, assignment.naming)
                 status, symptom = await try_out(self._connections, assignment, copy, timeout)
         finally:
             trial.close(RequestEnd(status, symptom=symptom))

@@ -19,6 +19,7 @@ from ..fleet.catalog import Catalog
 from ..fleet.engine import Engine
 from ..http.errors import Refusal
 from ..http.headers import PROBE_ID, REQUEST_ID
+from ..media.template import Naming
 from ..messages import Assignment, RequestEnd, TrialHandle, TrialOffer
 from ..upstream.call import Outgoing
 from ..upstream.errors import Symptom
@@ -92,7 +93,8 @@ class Trials:
                 if free_slot := self._take_slot(engine):
                     self._slots[engine] = free_slot
                     address = engine.endpoint, engine.base_path, engine.headers
-                    return engine, Assignment(engine.name, *address, prefix), timeout
+                    naming = Naming(is_vllm=engine.kind == "vllm")
+                    return engine, Assignment(engine.name, *address, prefix, naming=naming), timeout
         return None
 
     def end(self, engine: Engine, end: RequestEnd) -> None:
@@ -111,7 +113,7 @@ class Trials:
     def _suits(self, engine: Engine, offer: TrialOffer) -> bool:
         catalog = self._catalog
         pool = catalog.find(offer.model, may_guess=True) or catalog.find_resolvers(offer.model)
-        if not (pool and engine in pool.engines.members):
+        if offer.hides_names or not (pool and engine in pool.engines.members):
             return False
         if engine.trouble in (Symptom.CUTS, Symptom.STALLS) and not offer.is_streamed:
             self._passed_up[engine.name] += 1

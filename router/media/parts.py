@@ -125,7 +125,7 @@ class MediaFinder:
                 case str(payload) if payload:
                     if payload not in self._by_payload:
                         text = self._skeleton.text(payload)
-                        key = salted(digest_media(text), self._salt)
+                        key = salted(key_of_payload(payload, self._skeleton), self._salt)
                         self._by_payload[payload] = Media(key, size=size_of_media(text))
                     yield self._by_payload[payload]
                 case list(batch):
@@ -136,6 +136,12 @@ class MediaFinder:
                     yield from self._media_in([embeddings], depth + 1)
                 case dict(fields):
                     yield from self._media_in(map(fields.get, reversed(_SOURCES)), depth + 1)
+
+
+def key_of_payload(payload: str, skeleton: Skeleton) -> int:
+    if payload not in skeleton.media_keys:
+        skeleton.media_keys[payload] = digest_media(skeleton.text(payload))
+    return skeleton.media_keys[payload]
 
 
 def has_payload(holder: Any) -> bool:

@@ -8,13 +8,14 @@ import codecs
 import json
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
+T = TypeVar("T")
 Buffer = bytes | bytearray
 Piece = bytes | bytearray | memoryview
 LONG_STRING = 2048
@@ -66,8 +67,9 @@ class Span:
             text, position = self._decode_from(position, _CHUNK)
             yield text
 
-    def as_json(self) -> tuple[Piece, ...]:
-        return b'"', memoryview(self.body)[self.start : self.end], b'"'
+    def as_json(self) -> tuple[bytes | slice, ...]:
+        """The string with its quotes. A slice is a range of the body."""
+        return (slice(self.start - 1, self.end + 1),)
 
     def _decode_from(self, start: int, size: int) -> tuple[str, int]:
         *ends, last = (min(start + size + n, self.end) for n in range(_BYTES_PER_CHARACTER))
@@ -84,8 +86,8 @@ class Span:
 class _Bulk(Span):
     """The JSON of an array too long to parse, such as token ids. Routing treats it as text."""
 
-    def as_json(self) -> tuple[Piece, ...]:
-        return (memoryview(self.body),)
+    def as_json(self) -> tuple[bytes | slice, ...]:
+        return (bytes(self.body),)
 
     def _unescape(self, inside: Buffer) -> str:
         return inside.decode(errors="replace")
@@ -94,12 +96,21 @@ class _Bulk(Span):
 Text = str | Span
 
 
+def slot_mark(number: int) -> str:
+    """A string that `Skeleton.dump` replaces with the caller's own object."""
+    return f"{_MARK}-{number}"
+
+
 class Skeleton:
     """A JSON body with a placeholder for each long string."""
 
     def __init__(self, body: Buffer) -> None:
         self._spans: dict[str, Span] = {}
         self.body = body
+        self.structure = body  # what `parse` read: the body without its long strings
+        self.media_keys: dict[
+            str, int
+        ] = {}  # by a payload's parsed string, so none is hashed twice
         self.size = len(body)  # the bytes to parse, which leaves out the long strings
         self.is_whole = True  # False once `parse` has had to leave something out
         if self.size > LONG_STRING:
@@ -121,7 +132,7 @@ class Skeleton:
         If the body has too many values to parse, only its smaller fields are parsed. That way a
         prompt of a million token ids does not hide the `model` beside it.
         """
-        source = self._with_placeholders() if self._spans else self.body
+        source = self.structure = self._with_placeholders() if self._spans else self.body
         try:
             document = json.loads(source) if _is_small(source) else self._parse_fields(source)
         except RecursionError:
@@ -134,16 +145,22 @@ class Skeleton:
         """Returns the `Span` behind a placeholder. Any other parsed string is returned as it is."""
         return self._spans.get(parsed, parsed)
 
-    def dump(self, value: Any) -> list[Piece]:
-        """The JSON of the document or a part of it. Long strings are views of the body."""
+    def dump(self, value: Any, slots: Sequence[T] = ()) -> list[bytes | slice | T]:
+        """The JSON of the document or a part of it. Each long string is a range of the body.
+
+        Where the value holds `slot_mark(n)`, the result has `slots[n]`.
+        """
         # Half an emoji cannot be UTF-8, and Python's escape for it is also JSON's.
         first, *others = (
             _encode(value).encode(errors="backslashreplace").split(b'"' + _MARK.encode())
         )
-        pieces: list[Piece] = [first]
+        pieces: list[bytes | slice | T] = [first]
         for other in others:
             number, _, rest = other.partition(b'"')
-            pieces += (*self._spans[_MARK + number.decode()].as_json(), rest)
+            if number.startswith(b"-"):
+                pieces += slots[int(number[1:])], rest
+            else:
+                pieces += (*self._spans[_MARK + number.decode()].as_json(), rest)
         return pieces
 
     def _parse_fields(self, source: Buffer) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ..media.hints import Demand, RoutingHints
 from ..media.sizes import BYTES_PER_TEXT_TOKEN
 from ..messages import CLIENT_LEFT, Arrival, ForwarderHandle, Relayed
 from ..placement.policy import Gauges
+from .sent_files import Delivery
 from .turns import Ticket
 
 RetryCause = Literal["unreachable", "died", "busy", "error", "cache_miss", "too_long", "silent"]
@@ -38,6 +39,7 @@ class Attempt:
     forwarder: ForwarderHandle
     # What to do if its engine is silent. It is None once the attempt has failed or ended.
     on_silence: Callable[["Attempt", bool], None] | None
+    delivery: Delivery | None = None  # of its files, if any could go under a name
     is_open: bool = True
     is_answered: bool = False  # Part of its reply may have been relayed.
     retry_cause: RetryCause | None = None
@@ -76,6 +78,10 @@ class Request(Arrival):
     usage: Usage | None = None
     estimate: Usage | None = None  # the router's own, if `usage` is missing or may be unfinished
     uncached: Uncached | None = None
+    # These are of the attempt that gave the answer.
+    files_not_sent: int = 0
+    bytes_not_sent: int = 0
+    name_misses: int = 0  # 1 if the engine lacked a file that was left out, and got it again
     is_in_background: bool = False  # Its reply is over, but an engine still works on it.
 
     def __post_init__(self) -> None:

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from ..clients.media_names import NAMING_ROUTES
 from ..clients.quotas import Charge
 from ..dialects.usage import Usage
+from ..fleet.engine import Engine
 from ..http.errors import Refusal
 from ..http.headers import Priority
 from ..http.routes import RESPONSE_ID
-from ..media.hints import RoutingHints
+from ..media.template import Naming
 from ..messages import (
     Arrival,
     Assignment,
@@ -28,6 +30,7 @@ from .budget import Reservation
 from .record import Attempt, Request, RetryCause
 from .retries import Retries
 from .scheduler import Scheduler
+from .sent_files import Delivery
 from .turns import Rights, Ticket
 
 _ATTEMPTS_KEPT = 15  # the latest ones, beside the first
@@ -60,6 +63,7 @@ class ActiveRequest(RequestHandle):
     """
 
     # `place` sets these.
+    _contents: Contents
     _ticket: Ticket
     _retries: Retries
 
@@ -71,6 +75,7 @@ class ActiveRequest(RequestHandle):
         self._room: Reservation | None = None
         self._charge: Charge | None = None
         self._spooled = 0  # bytes on disk
+        self._prefix = b""  # of the latest attempt's body
         self._stuck: _Stuck | None = None
         scheduler.requests.add(self.request)
 
@@ -113,6 +118,7 @@ class ActiveRequest(RequestHandle):
         scheduler = self._scheduler
         request = self.request
         client = request.client
+        self._contents = contents
         hints = request.hints = contents.hints
         request.demand = contents.demand
         request.prefix = contents.prefix
@@ -145,7 +151,7 @@ class ActiveRequest(RequestHandle):
         self._retries = Retries(scheduler, request, self._ticket)
         if scheduler.catalog.contexts_differ:
             self._retries.shun_short_contexts(hints)
-        return await self._start_attempt(hints)
+        return await self._start_attempt()
 
     async def retry(self, attempt: int, fault: Fault) -> Assignment | Step:
         if self._stuck or fault.kind == "stuck":
@@ -153,10 +159,12 @@ class ActiveRequest(RequestHandle):
         return await self._retry(fault)
 
     async def _retry(self, fault: Fault) -> Assignment | Step:
+        attempt = self.request.current
+        if attempt and attempt.delivery and await attempt.delivery.try_again(fault):
+            return self._assignment(attempt)  # It keeps its slot, and nobody is to blame.
         try:
             if fault.kind == "stuck" or await self._end_for_retry(fault):
-                assert self.request.hints
-                return await self._start_attempt(self.request.hints)
+                return await self._start_attempt()
         except Refusal:
             self._end_attempt(self.request.current)
             raise
@@ -192,6 +200,11 @@ class ActiveRequest(RequestHandle):
         winner.is_answered = True
         request.first_byte_after = now - request.arrived
         self._give_back_disk()
+        if (delivery := winner.delivery) and status < 400:
+            delivery.end(is_answered=True)
+            request.files_not_sent = len(left_out := delivery.left_out)
+            request.bytes_not_sent = sum(file.size for file in left_out)
+            request.name_misses = int(delivery.has_missed)
         if status < 400 and request.shows_health:
             self._ticket.plan.on_answer()
             self._retries.blame_suspects()
@@ -230,7 +243,7 @@ class ActiveRequest(RequestHandle):
         finally:
             request.queued_for += request.clock.now() - began
 
-    async def _start_attempt(self, hints: RoutingHints) -> Assignment:
+    async def _start_attempt(self) -> Assignment:
         scheduler = self._scheduler
         request = self.request
         ticket = self._ticket
@@ -239,10 +252,10 @@ class ActiveRequest(RequestHandle):
         engine, reason = await scheduler.queue.acquire(ticket)
         if self._stuck:
             reason = Reason.FAILOVER
-        prefix = b""
         if request.prefix:
-            prefix = request.prefix.for_engine(engine.kind)
+            self._prefix = request.prefix.for_engine(engine.kind)
             request.uncached = request.prefix.uncached_on(engine.kind)
+        delivery = await self._deliver_to(engine) if self._names_on(engine) else None
 
         record = scheduler.outliers.records[engine]
         attempt = Attempt(
@@ -250,11 +263,12 @@ class ActiveRequest(RequestHandle):
             engine,
             reason,
             sent=scheduler.clock.now(),
-            is_streamed=hints.is_streamed,
+            is_streamed=self._contents.hints.is_streamed,
             in_flight=engine.in_flight - 1,
             gauges=record.gauges,
             forwarder=self.forwarder,
             on_silence=self._retries.on_silence,
+            delivery=delivery,
         )
         request.current = attempt
         request.engine = engine.name
@@ -265,17 +279,39 @@ class ActiveRequest(RequestHandle):
             record.on_send(attempt)
         for observer in scheduler.observers:
             observer.on_attempt(request)
+        return self._assignment(attempt)
+
+    def _names_on(self, engine: Engine) -> bool:
+        """Whether any router may have put files under names on that engine."""
+        return engine.kind == "vllm" and self._scheduler.sent_files.is_on
+
+    async def _deliver_to(self, engine: Engine) -> Delivery | None:
+        if self._contents.hides_names:
+            message = (
+                "The router must read a body to replace any `uuid` in it, but cannot read this one."
+            )
+            raise Refusal(400, "unreadable_body", message)
+        if not self._contents.fields or self.request.route not in NAMING_ROUTES:
+            return None
+        delivery = Delivery(self._scheduler.sent_files, engine, self._contents)
+        await delivery.begin(self.request)
+        return delivery
+
+    def _assignment(self, attempt: Attempt) -> Assignment:
+        request = self.request
+        engine = attempt.engine
         return Assignment(
             engine.name,
             engine.endpoint,
             engine.base_path,
             engine.headers | request.added_headers if request.added_headers else engine.headers,
-            prefix,
-            reason,
-            turn=ticket.turn if engine.kind == "vllm" else Priority.NORMAL,
-            wants_copy=bool(scheduler.fleet.on_trial) and self._retries.may_be_copied,
+            self._prefix,
+            attempt.reason,
+            turn=self._ticket.turn if engine.kind == "vllm" else Priority.NORMAL,
+            wants_copy=bool(self._scheduler.fleet.on_trial) and self._retries.may_be_copied,
             attempt=attempt.number,
-            model=ticket.model,
+            model=self._ticket.model,
+            naming=attempt.delivery.naming if attempt.delivery else Naming(self._names_on(engine)),
         )
 
     async def _end_for_retry(self, fault: Fault) -> bool:
@@ -350,6 +386,8 @@ class ActiveRequest(RequestHandle):
         if attempt:
             attempt.is_open = False
             attempt.on_silence = None
+            if attempt.delivery:
+                attempt.delivery.end(is_answered=False)
             self._scheduler.outliers.records[attempt.engine].attempts.pop(attempt, None)
 
     def _count_tokens(self, attempt: Attempt, end: RequestEnd) -> None:

@@ -61,6 +61,7 @@ class Retries:
                 self._ticket.busy.add(engine)
                 return "busy"
             case "died" | "cut":
+                scheduler.sent_files.on_restart(engine)
                 return self._after_death(attempt)
             case "timeout":
                 self._blame(attempt, Symptom.TIMEOUTS)

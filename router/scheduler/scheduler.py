@@ -19,6 +19,7 @@ from .budget import Budget
 from .models import NameResolver
 from .queue import RequestQueue
 from .record import Observer, Request
+from .sent_files import SentFiles
 from .stored_responses import StoredResponses
 
 
@@ -47,6 +48,7 @@ class Scheduler:
         self.quotas = Quotas()
         self.uuids = UuidOwners()
         self.responses = StoredResponses(connections, fleet.time_unit, settings.request_timeout)
+        self.sent_files = SentFiles(clock, connections, is_on=not settings.send_whole)
         self._warm: set[str] = set()  # the engines whose caches may hold what was sent to them
 
         # Each of these three follows a change of the fleet, and needs the one before it.
@@ -63,6 +65,7 @@ class Scheduler:
 
     async def aclose(self) -> None:
         self.trials.close()
+        self.sent_files.close()
         await self.responses.aclose()
 
     @property
@@ -115,4 +118,5 @@ class Scheduler:
         for name in self._warm - warm:
             self.policy.forget(name)
         self._warm = warm
+        self.sent_files.keep_only({e for e in self.fleet.engines if e.name in warm})
         self._follow_aliases()

@@ -91,6 +91,9 @@ def _entry(request: Request) -> dict[str, Any]:
         "prompt_tokens": request.usage and request.usage.prompt,
         "cached_tokens": request.usage and request.usage.cached,
         "output_tokens": request.usage and request.usage.output,
+        "files_not_sent": request.files_not_sent,
+        "bytes_not_sent": request.bytes_not_sent,
+        "name_misses": request.name_misses,
     }
 
 

@@ -34,6 +34,11 @@ _USAGE_HELP = {  # for each field of `UsageTotals`
     "output_tokens": "By the usage in replies.",
     "replies_without_usage": "Answers whose tokens are missing from these counts.",
 }
+_NAME_COUNTS = {  # These are fields of `Request`.
+    "files_not_sent": "Files that went to the engine by name alone.",
+    "bytes_not_sent": "The bytes that this saved.",
+    "name_misses": "Requests that went again whole, since the engine lacked a named file.",
+}
 _TROUBLE = {Verdict.DEGRADED: 1, Verdict.FAILING: 2}
 
 
@@ -51,6 +56,7 @@ class Metrics(Observer, Collector):
     ) -> None:
         """`worker_pids` gives each worker's process id by name, or None if there are no workers."""
         self.recent_decisions = SlidingCounter()
+        self.recent_names = SlidingCounter()  # has the keys of `_NAME_COUNTS`
         self._scheduler = scheduler
         self._fleet = scheduler.fleet
         self._caches = caches
@@ -72,7 +78,8 @@ class Metrics(Observer, Collector):
         )
         self._wait = Histograms("priority_wait", "Time spent waiting for an engine.", "priority")
         self._wait.series.update({priority: Histogram() for priority in Priority})
-        self._counters = self._decisions, self._retries, self._requests
+        self._names = {name: Counters(name, text, "engine") for name, text in _NAME_COUNTS.items()}
+        self._counters = self._decisions, self._retries, self._requests, *self._names.values()
         self._on_fleet_change()
         self._fleet.observers.append(self._on_fleet_change)
 
@@ -91,11 +98,16 @@ class Metrics(Observer, Collector):
         self._count_usage(request)
         if request.first_byte_after is not None:
             self._first_byte.series[engine].observe(request.first_byte_after)
+        if request.files_not_sent or request.name_misses:
+            for name, counters in self._names.items():
+                counters.series[engine,] += getattr(request, name)
+                self.recent_names.add(name, getattr(request, name))
 
     def render(self, viewer: Viewer) -> bytes:
         any_wait = Histograms("queue_wait", "Time spent waiting for an engine.")
         any_wait.series[""] = Histogram.merged(self._wait.series.values())
-        families = *self._counters, self._first_byte, self._duration, any_wait, self._wait
+        histograms = self._first_byte, self._duration, any_wait, self._wait
+        families: list[Counters | Histograms] = [*self._counters, *histograms]
         counted = "".join(line for family in families for line in family.lines())
         text = counted.encode() + generate_latest(self)
         text += generate_latest(_ClientMetrics(self._usage, viewer))
@@ -113,6 +125,8 @@ class Metrics(Observer, Collector):
         yield self._by_engine(Gauge, "in_flight_requests", "Its load.", lambda e: e.in_flight)
         yield self._by_engine(Gauge, "in_flight_limit", "The most it gets now.", queue.limit_of)
         yield self._by_engine(Counter, "ejections", "Times ejected.", lambda e: e.ejections)
+        meaning = "1 while files may go to it by name."
+        yield self._by_engine(Gauge, "engine_takes_names", meaning, self._takes_names)
         yield Gauge("limpet_queued_requests", "Waiting for an engine.", self._scheduler.waiting)
         yield Gauge("limpet_buffered_bytes", "Reserved for request bodies.", budget.in_use)
         yield Gauge("limpet_buffer_waiting_requests", "Waiting to be read.", budget.waiting)
@@ -125,6 +139,10 @@ class Metrics(Observer, Collector):
         yield _trouble_metric(self._health.findings())
         yield from _prompt_metrics(self._caches)
         yield from _cache_metrics(self._caches)
+
+    def _takes_names(self, engine: Engine) -> bool:
+        modalities, _ = self._scheduler.sent_files.describe(engine)
+        return bool(modalities)
 
     def _count_usage(self, request: Request) -> None:
         client = request.client.name
@@ -141,11 +159,13 @@ class Metrics(Observer, Collector):
 
     def _on_fleet_change(self) -> None:
         self._usage.set_models(self._scheduler.catalog.listed)
-        # Prometheus sees no increase in a series that starts at 1, so start the retries at 0.
+        # Prometheus sees no increase in a series that starts at 1, so start the rare ones at 0.
         for name in {engine.name for engine in self._fleet.engines} - self._engine_names:
             self._engine_names.add(name)
             for cause in get_args(RetryCause):
                 self._retries.series.setdefault((name, cause), 0)
+            for counters in self._names.values():
+                counters.series.setdefault((name,), 0)
 
     def _drop_departed_series(self) -> None:
         """Forgets engines that have left. New pods get new names, so the series would pile up."""

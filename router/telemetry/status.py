@@ -45,8 +45,8 @@ _REASONS: dict[str, str] = {
 _REMEDIES = {
     Uncached.URL: (
         "Media sent by URL is encoded anew each time, so that no other client can detect it. "
-        "To cache it, send it inline, give its part a uuid, or give the client "
-        f"cache_group: {UNSCOPED}."
+        "To cache it, send it inline, give its part a uuid, list its folder with --immutable-url, "
+        f"or give the client cache_group: {UNSCOPED}."
     ),
     Uncached.LLAMA_CPP: (
         "llama.cpp cannot keep clients apart in its prompt cache, so the router turns that off. "
@@ -69,6 +69,7 @@ class StatusReporter:
     clients: ClientRegistry
     caches: FleetCacheStats
     decisions: SlidingCounter
+    names: SlidingCounter
     usage: UsageLedger
     health: ModelHealth
     is_ready: Callable[[], bool]
@@ -128,6 +129,7 @@ class StatusReporter:
             prompt_tokens=_prompt_tokens(recent),
             caches=self._caches(recent),
             hit_rate=_hit_rates(recent),
+            by_name=schema.SentByName(**self.names.totals()),
             decisions=dict(self.decisions.totals().most_common()),
             reasons=_REASONS,
             engines=[self._engine(e, counts[e.name]) for e in (*fleet.engines, *fleet.leaving)],
@@ -207,6 +209,7 @@ class StatusReporter:
             prompt_tokens=_prompt_tokens(recent) if stats and stats.counts_tokens else None,
             mm_cache=stats.latest.mm_cache if stats else None,
             hit_rate=_hit_rates(recent),
+            by_name=schema.NameStatus(*self.scheduler.sent_files.describe(engine)),
         )
 
 

@@ -44,6 +44,21 @@ class CacheStatus(Struct):
     meaning: str
 
 
+class SentByName(Struct):
+    """Recent files that engines already had, and the requests for which that guess was wrong."""
+
+    files_not_sent: int = 0
+    bytes_not_sent: int = 0
+    name_misses: int = 0
+
+
+class NameStatus(Struct):
+    """The kinds of file that may go to one engine by name, and why the others may not."""
+
+    modalities: list[str]
+    why_not: str | None
+
+
 class EngineStatus(Struct, eq=False):
     """One engine. Its properties mirror `Engine`'s, so that placement's code can rank it too."""
 
@@ -64,6 +79,7 @@ class EngineStatus(Struct, eq=False):
     prompt_tokens: PromptTokens | None
     mm_cache: str | None
     hit_rate: HitRates
+    by_name: NameStatus
 
     @property
     def healthy(self) -> bool:
@@ -165,6 +181,7 @@ class RouterStatus(Struct):
     prompt_tokens: PromptTokens
     caches: dict[str, CacheStatus]
     hit_rate: HitRates
+    by_name: SentByName
     decisions: dict[str, int]  # recent attempts, by the reason for the choice of engine
     reasons: dict[str, str]  # what each reason means
     engines: list[EngineStatus]

@@ -91,12 +91,17 @@ class Call:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def forget_body(self) -> None:
+        """Frees the request's body. The connection keeps whatever it has yet to send."""
+        self._outgoing.body = ()
+
     def close_if_ended(self) -> None:
         """Releases the connection if the whole reply has arrived. The reply can still be read."""
         if self._connection and not self._connection.is_busy:
             self.close()
 
     def close(self) -> None:
+        self.forget_body()
         connection = self._connection
         self._connection = None
         if connection and connection.is_reusable:
@@ -223,11 +228,12 @@ def _head(outgoing: Outgoing, engine: Upstream) -> bytes:
     return "\r\n".join(lines).encode(errors="surrogateescape")  # as aiohttp decoded the client's
 
 
-async def true_status(call: Call, *, is_kept_alive: bool = True) -> int:
+async def true_status(call: Call, *, is_kept_alive: bool = True, until_output: bool = False) -> int:
     """Returns the status that the reply really means, such as 503 for a 200 that was aborted.
 
     It may add to `call.start`, and raises as `call.begin` does. If the router itself keeps the
     client's connection alive (`is_kept_alive`), an engine's comments are held back indefinitely.
+    With `until_output`, so are the events that come before any output.
     """
     if "content-encoding" in call.headers:
         return call.status
@@ -236,16 +242,20 @@ async def true_status(call: Call, *, is_kept_alive: bool = True) -> int:
     if not call.has_events:
         return status_of_answer(call.start)
     splitter = EventSplitter()
-    return status_of_events(splitter.feed(call.start)) or await _hold(call, splitter, is_kept_alive)
+    return status_of_events(splitter.feed(call.start)) or await _hold(
+        call, splitter, is_kept_alive, until_output
+    )
 
 
-async def _hold(call: Call, splitter: EventSplitter, is_kept_alive: bool) -> int:
+async def _hold(
+    call: Call, splitter: EventSplitter, is_kept_alive: bool, until_output: bool
+) -> int:
     loop = asyncio.get_running_loop()
     has_events = False
     try:
         async with asyncio.timeout(None if is_kept_alive else _LONGEST_HOLD_OF_COMMENTS) as hold:
             while len(call.start) < _HELD_BACK:
-                if not has_events and b"data:" in call.start:
+                if not (has_events or until_output) and b"data:" in call.start:
                     has_events = True
                     hold.reschedule(loop.time() + _LONGEST_HOLD)
                 if not (more := await call.extend()):

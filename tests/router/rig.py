@@ -56,7 +56,8 @@ class FakeEngine:
         self.received = []
         self.answer = self.ok
         self.answer_probe = self.ok  # None treats the router's probes like any request
-        self.open_requests = self.probes = 0
+        self.answer_name_probe = self.ok  # By default it shows that names are not safe here.
+        self.open_requests = self.probes = self.name_probes = 0
         self._server = None
 
     async def ok(self, request):
@@ -108,6 +109,9 @@ class FakeEngine:
             cards += ({"id": name, "parent": base} for name, base in self.adapters.items())
             return web.json_response({"object": "list", "data": cards}, status=self.listing)
         if request.headers.get("X-Request-Id") == "limpet-probe":
+            if b'"uuid"' in await request.read():
+                self.name_probes += 1
+                return await self.answer_name_probe(request)
             self.probes += 1
             return await (self.answer_probe or self.answer)(request)
         self.open_requests += 1

@@ -179,7 +179,7 @@ async def test_a_models_pause_waits_for_its_own_work_and_outlasts_a_restart(rig)
     assert (status["paused_models"], status["queued_requests"]) == (["a"], 1)
     await rig.admin("POST", "resume?model=a")
     assert (await held).status == 200
-    for call in ("pause?model=c", "pause?model=", "resume?model=c"):
-        assert (await rig.admin("POST", call))[0] == 404
-    for call in ("pause?modle=a", "pause?model=a&model=b", "reset-caches?model=a"):
-        assert (await rig.admin("POST", call))[0] == 400
+    for path in ("pause?model=c", "pause?model=", "resume?model=c"):
+        assert (await rig.admin("POST", path))[0] == 404
+    for path in ("pause?modle=a", "pause?model=a&model=b", "reset-caches?model=a"):
+        assert (await rig.admin("POST", path))[0] == 400

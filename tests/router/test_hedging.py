@@ -47,7 +47,8 @@ async def test_streams_outlast_one_long_step(rig, seconds, is_frozen):
         stop_answering_health_checks(home)
     await asyncio.sleep(20)
     assert (await rig.ask(image(1))).engine == other.name
-    assert ((await stream).is_whole, len(home.received)) == (True, 1)
+    assert (await stream).is_whole
+    assert sum(not each.headers["x-request-id"].endswith("-trial") for each in home.received) == 1
 
 
 @on_virtual_clock

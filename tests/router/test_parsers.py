@@ -27,6 +27,7 @@ from limpet.router.http.headers import Priority
 from limpet.router.media.hints import read_hints
 from limpet.router.media.multipart import split_form
 from limpet.router.media.skeleton import Skeleton, Span
+from limpet.router.media.template import Naming, Template
 from tests.bodies import chat, encode, image, user
 from tests.router.faults import until_nothing_is_held
 from tests.router.test_scoping import values_of
@@ -49,6 +50,10 @@ VALUES = st.recursive(
 DOCUMENTS = st.dictionaries(st.sampled_from(FIELDS), VALUES)
 
 
+def written(template):
+    return b"".join(template.write(Naming()))
+
+
 def damaged(bodies):
     """As they are, or with a stretch replaced."""
     return bodies | st.builds(
@@ -60,7 +65,8 @@ def damaged(bodies):
 @given(DOCUMENTS, st.sampled_from([None, 1]))
 def test_a_skeleton_writes_out_what_it_read(document, indent):
     skeleton = Skeleton(json.dumps(document, indent=indent).encode())
-    assert encode(json.loads(b"".join(skeleton.dump(skeleton.parse())))) == encode(document)
+    template = Template(skeleton.body, skeleton.dump(skeleton.parse()), is_needed=True)
+    assert encode(json.loads(written(template))) == encode(document)
 
 
 @given(TEXTS, st.integers(0, 20), st.booleans())
@@ -78,7 +84,7 @@ def test_any_body_is_scoped_or_refused(body):
         scoped = scope_body(Skeleton(body), "", "", "/v1/responses", SCOPE)
         for kind in (None, "llama.cpp"):
             try:
-                got = json.loads(scoped.prefix.for_engine(kind) + b"".join(scoped.rest))
+                got = json.loads(scoped.prefix.for_engine(kind) + written(scoped.template))
             except ValueError:  # a long string that is broken, which no engine reads either
                 with pytest.raises(ValueError):  # noqa: PT011
                     json.loads(body)
@@ -94,7 +100,7 @@ def test_no_field_beside_or_above_a_uuid_hides_it(others, kind, holder):
     document = {"input": [{"type": kind, holder.replace("messages", "content"): [part]}]}
     with suppress(Refusal):
         scoped = scope_body(Skeleton(encode(document)), "", "", "/v1/responses", SCOPE)
-        assert "theirs" not in values_of("uuid", json.loads(b"{" + b"".join(scoped.rest)))
+        assert "theirs" not in values_of("uuid", json.loads(b"{" + written(scoped.template)))
 
 
 @given(st.text('ab"\\\né😀', min_size=1, max_size=4), st.sampled_from([1, 100, 3000]))

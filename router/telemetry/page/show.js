@@ -6,7 +6,7 @@ import {
 } from "./elements.js";
 
 const FEW_ENGINES = 12;
-const MODELS_SHOWN = 3;
+const NAMES_SHOWN = 3;
 const LOADS_KEPT = 60;
 const STATE_TONES = { up: "good", down: "bad", ejected: "bad", leaving: "idle" };
 const VERDICT_TONES = {
@@ -30,6 +30,7 @@ export function show(status) {
   showPromptTokens(status.prompt_tokens, members);
   showRequests(status.requests);
   showCaches(status.caches);
+  showNames(status.by_name, members);
   showUncached(status.uncached);
   showHealth(up, members);
   showLoad(status);
@@ -85,6 +86,23 @@ function showCaches(caches) {
     write($("code", item), name);
     write($("span", item), meaning);
     showGauge(item, percent(rate), rate);
+  });
+}
+
+function showNames({ files_not_sent: files, bytes_not_sent: bytes, name_misses: misses }, members) {
+  $("#by-name").hidden = !members.some((engine) => engine.kind === "vllm");
+  const saved = `${counted(files, "file")} not sent (${(bytes / 2 ** 20).toFixed(1)} MiB)`;
+  write($("#by-name .heading p"), `${saved} · ${counted(misses, "request")} sent again whole`);
+  // Engines that say the same share a line, since a fleet may have hundreds.
+  const groups = new Map();
+  for (const { name, by_name: { modalities, why_not: whyNot } } of members) {
+    const sent = `Sent by name: ${modalities.join(", ") || "nothing"}`;
+    const line = whyNot ? `${sent} (${whyNot}).` : `${sent}.`;
+    groups.set(line, [...(groups.get(line) ?? []), name]);
+  }
+  showList($("#by-name .lines"), $("#remedy"), [...groups], (item, [line, names]) => {
+    write($("b", item), `${firstFew(names)}.`);
+    write($("span", item), line);
   });
 }
 
@@ -224,10 +242,14 @@ function showEngines() {
   });
 }
 
+function firstFew(names) {
+  const shown = names.slice(0, NAMES_SHOWN);
+  if (names.length > NAMES_SHOWN) shown.push(`${names.length - NAMES_SHOWN} more`);
+  return shown.join(", ");
+}
+
 function details({ models, weight }) {
-  const names = models.slice(0, MODELS_SHOWN);
-  if (models.length > MODELS_SHOWN) names.push(`${models.length - MODELS_SHOWN} more`);
-  return [names.join(", "), weight === 1 ? "" : `weight ${weight}`].filter(Boolean).join(" · ");
+  return [firstFew(models), weight === 1 ? "" : `weight ${weight}`].filter(Boolean).join(" · ");
 }
 
 $("#filter").addEventListener("input", showEngines);
