@@ -25,6 +25,8 @@ def test_every_fault_strikes_and_no_promise_is_broken(tmp_path):
     assert len(figures["faults"]) == 19
     assert figures["moved"] > 0
     assert figures["outcomes"]["the client hung up"] > 0
+    assert figures["files_not_sent"] > 0
+    assert figures["name_misses"] > 0
     assert min(figures["memory"]) > 0
 
 

@@ -12,10 +12,11 @@ import pytest
 
 from limpet.router.http.errors import Refusal
 from limpet.tools.bench.chaos import verdicts
-from limpet.tools.bench.chaos.answers import Script, answer_to, error_for
+from limpet.tools.bench.chaos.answers import CACHE_MISS, DISGUISED_MISS, Script, answer_to, error_for
 from limpet.tools.bench.chaos.arrivals import Arrivals
 from limpet.tools.bench.chaos.client import VIOLATION, Client, Target
 from limpet.tools.bench.chaos.mix import Mix
+from limpet.tools.bench.chaos.processor_cache import ProcessorCache
 from limpet.tools.bench.chaos.questions import Questions
 from limpet.tools.bench.chaos.settings import ChaosSettings
 from limpet.tools.bench.chaos.tally import Tally
@@ -92,6 +93,8 @@ WRONG = {
     "an error in plain text": (whole(b"Bad gateway", 502), "not an error document"),
     "another's error": (whole(error_for(SCRIPT._replace(number=7), 500), 500), "for request 7"),
     "another's id": (whole(CUT, 502, b"X-Request-Id: 7\r\n"), "reply to request"),
+    "a miss": (whole(error_for(SCRIPT, 400, CACHE_MISS), 400), "had left out"),
+    "a disguised miss": (whole(error_for(SCRIPT, 500, DISGUISED_MISS), 500), "had left out"),
     "a bug": (whole(BUG, 500), "the router failed"),
     "two replies": (whole(RIGHT) * 2, "no request was waiting"),
     "bytes after the reply": (whole(RIGHT) + FIRST, "no request was waiting"),
@@ -128,8 +131,18 @@ async def test_a_kept_connection_may_close_only_on_a_request_that_no_engine_got(
         assert await client.ask(QUESTION) == outcome
 
 
+def test_an_engine_answers_about_the_file_that_first_had_the_name():
+    cache = ProcessorCache()
+    first = b'"image_url":{"url":"first"}'
+    with pytest.raises(KeyError):
+        cache.restore(b'"image_url":null,"uuid":"a"')
+    for source in (first, b'"image_url":null', b'"image_url":{"url":"second"}'):
+        assert cache.restore(source + b',"uuid":"a"') == first
+
+
 async def test_a_router_that_leaks_and_miscounts_is_found_out():
     route = [sys.executable, str(Path(__file__).with_name("faulty_router.py")), "route"]
+    route.append("--send-whole")
     mix = Mix(ChaosSettings(workers=1), route)
     async with mix.cluster as cluster:
         await mix.serve_calmly()
@@ -147,5 +160,7 @@ async def test_a_router_that_leaks_and_miscounts_is_found_out():
         r"it has 1\d\d open files",
         r"it holds \d+ MiB",
         "logged a traceback",
+        "no file had gone by its name",
+        "no name had missed",
     ):
         assert re.search(complaint, found), found

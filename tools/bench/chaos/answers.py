@@ -5,6 +5,10 @@ from typing import NamedTuple, Self
 
 from xxhash import xxh3_64_hexdigest
 
+# What an engine says when it lacks a named file: vLLM's usual words, or none that give it away.
+CACHE_MISS = "Cache miss for image at index 0 but data is not provided."
+DISGUISED_MISS = "The stand-in has lost something."
+
 _OPENING = b'{"metadata":{"script":"'
 _EVENT = b'data: {"object":"chat.completion.chunk","choices":[{"index":0,"delta":{%b}}]}\n\n'
 _ROLE = _EVENT % b'"role":"assistant"'
@@ -55,6 +59,6 @@ def end_of_first_token(stream: bytes) -> int:
     return stream.index(b"\n\n", len(_ROLE)) + 2
 
 
-def error_for(script: Script, status: int) -> bytes:
-    error = {"message": "The stand-in is sick.", "code": status, "request": script.number}
+def error_for(script: Script, status: int, message: str = "The stand-in is sick.") -> bytes:
+    error = {"message": message, "code": status, "request": script.number}
     return json.dumps({"error": error}).encode()

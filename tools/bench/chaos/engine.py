@@ -1,4 +1,4 @@
-"""A stand-in engine, run as a process, that falls sick as each line on its standard input says."""
+"""A stand-in for vLLM, run as a process, that falls sick as each line on its standard input says."""
 
 import asyncio
 import os
@@ -13,14 +13,18 @@ import uvloop
 
 from limpet.router.http.headers import PROBE_ID
 
-from .answers import Script, answer_to, end_of_first_token, error_for
+from .answers import CACHE_MISS, DISGUISED_MISS, Script, answer_to, end_of_first_token, error_for
 from .arrivals import Arrivals
+from .processor_cache import ProcessorCache
 
 _WHOLE = b"HTTP/1.1 %d \r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
 _STREAM = b"HTTP/1.1 200 \r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 _CHUNK, _LAST_CHUNK = b"%x\r\n%b\r\n", b"0\r\n\r\n"
-_MODELS = b'{"object":"list","data":[{"id":"stand-in","object":"model"}]}'
+_MODELS = b'{"object":"list","data":[{"id":"stand-in","object":"model","owned_by":"vllm"}]}'
 _METRICS = b"vllm:num_requests_running %d\nvllm:num_requests_waiting 0\n"
+# A large body takes this long to reach the cache, so that copies which follow it come too soon.
+_LARGE_BODY = 64 * 1024
+_DECODING_SECONDS = 0.03
 
 
 class Condition(StrEnum):
@@ -43,6 +47,7 @@ class Engine:
 
     def __init__(self, arrivals: Arrivals) -> None:
         self.arrivals = arrivals
+        self.cache = ProcessorCache()
         self.condition = Condition.WELL
         self.running: set[_Connection] = set()
         self.held: dict[_Connection, Callable[[], None]] = {}
@@ -88,24 +93,56 @@ class _Connection(asyncio.Protocol):
         path, body = self._path, b"".join(self._parts)
         self._path, self._parts = b"", []
         if not body:
-            self._answer_probe(path)
+            self._answer_get(path)
             return
-        is_probe = self._id == PROBE_ID.encode()
-        script = Script.of(body := Script(0, is_streamed=True).opening() if is_probe else body)
-        if not (is_probe or self._id.endswith(b"-trial")):  # no client gets the answers to these
+        if self._id == PROBE_ID.encode():
+            self._answer_probe(body)
+        elif len(body) > _LARGE_BODY:
+            self._later(_DECODING_SECONDS, self._take_up, body)
+        else:
+            self._take_up(body)
+
+    def _take_up(self, body: bytes) -> None:
+        script = Script.of(body)
+        try:
+            body = self._engine.cache.restore(body)
+        except KeyError:
+            self._refuse_miss(script)
+            return
+        if not self._id.endswith(b"-trial"):  # No client gets the answer to a trial.
             self._engine.arrivals.add(script.number)
-        self._engine.running.add(self)
         self._answer(script, answer_to(script, body))
 
-    def _answer_probe(self, path: bytes) -> None:
+    def _refuse_miss(self, script: Script) -> None:
+        """vLLM mostly answers a miss with a 400, but sometimes with a 500 or an error event."""
+        if script.number % 4:
+            self._send_whole(400, error_for(script, 400, CACHE_MISS))
+        elif script.is_streamed and script.number % 8:
+            events = b"data: %b\n\ndata: [DONE]\n\n" % error_for(script, 500, DISGUISED_MISS)
+            self._send(_STREAM + _CHUNK % (len(events), events) + _LAST_CHUNK)
+        else:
+            self._send_whole(500, error_for(script, 500, DISGUISED_MISS))
+
+    def _answer_probe(self, body: bytes) -> None:
+        """A router asks whether the engine works, or whether it refuses an unknown name."""
+        script = Script(0, is_streamed=True)
+        if b'"uuid"' in body and self._engine.condition not in _STATUSES:
+            self._send_whole(400, error_for(script, 400, CACHE_MISS))
+        else:
+            self._answer(script, answer_to(script, script.opening()))
+
+    def _answer_get(self, path: bytes) -> None:
         engine = self._engine
         if engine.condition is Condition.SLOW_PROBES:
-            engine.held[self] = lambda: self._answer_probe(path)
+            engine.held[self] = lambda: self._answer_get(path)
             return
         pages = {b"/v1/models": _MODELS, b"/metrics": _METRICS % len(engine.running)}
         self._send_whole(200, pages.get(path, b"{}"))
 
     def _answer(self, script: Script, answer: bytes) -> None:
+        if self._transport.is_closing():
+            return
+        self._engine.running.add(self)
         condition, pause = self._engine.condition, script.pause_ms / 1000
         if condition is Condition.HANGS:
             self._engine.held[self] = lambda: self._answer(script, answer)

@@ -14,7 +14,7 @@ from .connection import SLOW_FOR
 from .faults import OPEN_FILES, Faults
 from .processes import RouterProcess
 from .questions import Questions
-from .rest import unrest
+from .rest import metrics_of, unrest
 from .settings import ChaosSettings
 from .tally import Tally
 from .verdicts import ANSWERED
@@ -38,6 +38,8 @@ class Watched:
     files_at_start: int = 0
     files_at_rest: int = 0
     slowest_health: float = 0
+    files_not_sent: int = 0
+    name_misses: int = 0
 
 
 class Mix:
@@ -91,6 +93,17 @@ class Mix:
         watched.memory.append(routers[0].memory())
         watched.files_at_start = routers[0].files_at_start
         watched.files_at_rest = routers[0].open_files()
+        await self._count_names()
+
+    async def _count_names(self) -> None:
+        """Right answers say nothing about names unless some were used, and some of those missed."""
+        metrics = await metrics_of(self.cluster.routers[0])
+        self.watched.files_not_sent = int(metrics.get("limpet_files_not_sent_total", 0))
+        self.watched.name_misses = int(metrics.get("limpet_name_misses_total", 0))
+        if not self.watched.files_not_sent:
+            self.tally.violate("no file had gone by its name alone")
+        if not self.watched.name_misses:
+            self.tally.violate("no name had missed")
 
     async def _serve_under_faults(self) -> None:
         settings, tally = self._settings, self.tally

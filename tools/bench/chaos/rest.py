@@ -33,7 +33,7 @@ async def unrest(router: RouterProcess, engines: Collection[str], timeout: float
     return amiss
 
 
-async def _metrics_of(router: RouterProcess) -> dict[str, float]:
+async def metrics_of(router: RouterProcess) -> dict[str, float]:
     """Each metric's sum over its labels."""
     totals: defaultdict[str, float] = defaultdict(float)
     for family in text_string_to_metric_families(await router.call("GET", "/metrics")):
@@ -43,7 +43,7 @@ async def _metrics_of(router: RouterProcess) -> dict[str, float]:
 
 
 async def _amiss(router: RouterProcess, engines: Collection[str]) -> list[str]:
-    metrics, target = await _metrics_of(router), router.target
+    metrics, target = await metrics_of(router), router.target
     amiss = [f"{name} is {metrics.get(name)}" for name in _ZERO_AT_REST if metrics.get(name) != 0]
     if not target.taken_up <= (counted := metrics.get(_COUNTED, 0)) <= target.sent:
         amiss.append(f"it counted {counted:.0f} requests, of {target.taken_up} to {target.sent}")

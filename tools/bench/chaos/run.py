@@ -83,6 +83,10 @@ async def _mix(settings: ChaosSettings) -> Results:
     )
     if watched.files_at_rest:
         print(f"It had {watched.files_at_start} open files, and {watched.files_at_rest} at rest.")
+        print(
+            f"It sent {watched.files_not_sent:,} files by name alone, and "
+            f"{watched.name_misses:,} requests again after a miss."
+        )
     counts = {name: getattr(tally, name) for name in ("outcomes", "faults", "moved", "resent")}
     return tally, {"requests": requests, "seconds": tally.seconds, **counts, **asdict(watched)}
 

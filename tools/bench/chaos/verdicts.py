@@ -2,7 +2,7 @@
 
 import json
 
-from .answers import answer_to
+from .answers import CACHE_MISS, DISGUISED_MISS, answer_to
 from .connection import Ending, Reply
 from .questions import PATIENT, Question
 
@@ -63,6 +63,8 @@ def _cause(document: bytes, number: int) -> str:
         raise Violation(f"its error is not an error document: {document[:80]!r}") from None
     if code == "internal_error":
         raise Violation(f"the router failed: {message}")
+    if message in (CACHE_MISS, DISGUISED_MISS):
+        raise Violation("it got the error for a file that the router had left out")
     if error.get("request", number) != number:
         raise Violation(f"it got the error for request {error['request']}")
     return "the engine's own" if "request" in error else str(code)
