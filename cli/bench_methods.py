@@ -76,7 +76,8 @@ OVERHEAD = """
 Routers take turns on one core, before two engines that do nothing, with 16 connections. Limpet has
 its default settings, vllm-router runs round robin, smg its default policy, and nginx reads no JSON.
 Sizes are of the base64. Events are measured on 200 streams of 40 a second. A stall of the event
-loop is taken as the slowest answer from /health meanwhile.
+loop is taken as the slowest answer from /health meanwhile. In sent-once, the one engine presents
+itself as vLLM, and the run fails unless new images come under a name and repeats by name alone.
 """
 
 CAPACITY = """
@@ -90,8 +91,9 @@ CHAOS = """
 An answer follows from its request's bytes, so each client knows what it must get. The routers have
 512 open files and a budget of 16 MB. Up to four faults strike at once, in a seeded order, each for
 up to 2 s. Engines hang, cut streams, fail, freeze, die, join and leave. Routers are paused, blocked
-and replaced, and workers are frozen and killed. Clients flood, stall and read slowly. A violation
-makes it exit with 1.
+and replaced, and workers are frozen and killed. Clients flood, stall and read slowly. The engines
+take files by name, as vLLM does, and keep only 64. A violation makes it exit with 1, and so does a
+run in which no file went by name or no name missed.
 """
 
 ENGINE = """

@@ -174,7 +174,7 @@ def test_an_agent_adds_a_screenshot_on_each_turn_and_a_tag_changes_no_pixel():
 def test_clips_copies_and_agents_are_compared_with_the_best_peer(bench_on_vllm):
     result, runs = bench_on_vllm(
         "--case clips --case copies --case many-agents --clips 1 --questions 3 "
-        "--agents 6 --turns 1 --contender round-robin --contender batch --contender vllm-dp"
+        "--agents 6 --turns 1 --contender send-whole --contender batch --contender vllm-dp"
     )
     assert result.returncode == 0, result.stderr
     figures = [(each["case"], each["requests"], each["differing_logprobs"]) for each in runs[:4]]

@@ -24,6 +24,8 @@ def test_every_figure_is_measured(tmp_path):
     assert all(body["longest_stall_seconds"] > 0 for body in figures["large_bodies"].values())
     assert figures["request_cpu_seconds_by_engines"]["256"] > 0
     assert all(cost > 0 for cost in figures["named_clients_cpu_seconds"].values())
+    for load in ("a new image", "a repeat"):
+        assert min(figures["sent_once_cpu_seconds"][load].values()) > 0
     assert "Choosing among 256 engines" in result.stdout
 
 

@@ -19,6 +19,8 @@ _BASE64 = re.compile(rb'base64,([^"]*)')
 class StandInServer(ABC):
     """Serves an engine's routes on loopback, for as long as its `async with` block lasts."""
 
+    owner = "limpet"  # A router tells the kind of an engine by the owner of its models.
+
     def __init__(self, port: int = 0) -> None:
         self.port = port
 
@@ -49,7 +51,7 @@ class StandInServer(ABC):
         return web.json_response({})
 
     async def _models(self, _: web.Request) -> web.Response:
-        model = {"id": "stand-in", "object": "model", "created": 0, "owned_by": "limpet"}
+        model = {"id": "stand-in", "object": "model", "created": 0, "owned_by": self.owner}
         return web.json_response({"object": "list", "data": [model]})
 
     @abstractmethod

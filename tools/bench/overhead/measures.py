@@ -1,13 +1,14 @@
-"""Each function puts one kind of load on a running router, and returns one figure."""
+"""Each function measures one kind of work, mostly of a running router, and returns one figure."""
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from itertools import cycle
 from random import Random
 
 import aiohttp
+from blake3 import blake3
 
 from limpet.router.fleet.engine import Engine
 from limpet.router.fleet.fleet import Fleet
@@ -23,6 +24,7 @@ from .bodies import chat_body
 
 CONNECTIONS, STREAMS = 16, 200
 _PIECE = 2**20
+_HASHES = 20  # of each body
 
 
 def _client(router: RunningRouter) -> aiohttp.ClientSession:
@@ -46,9 +48,10 @@ async def _post(client: aiohttp.ClientSession, body: bytes) -> None:
 
 
 async def cpu_per_request(
-    router: RunningRouter, bodies: Sequence[bytes], seconds: float, connections: int = CONNECTIONS
+    router: RunningRouter, bodies: Iterable[bytes], seconds: float, connections: int = CONNECTIONS
 ) -> float:
-    upcoming = cycle(bodies)
+    """A list of bodies is sent round and round. An iterator must never end."""
+    upcoming = bodies if isinstance(bodies, Iterator) else cycle(bodies)
 
     async def keep_posting(until: float) -> int:
         posted = 0
@@ -66,6 +69,14 @@ async def cpu_per_request(
         before = router.cpu_seconds()
         requests = await load(seconds)
         return (router.cpu_seconds() - before) / requests
+
+
+def cpu_per_hash(bodies: Sequence[bytes]) -> float:
+    """The CPU time of BLAKE3 for one of the bodies, in this process."""
+    before = time.process_time()
+    for body in [*bodies] * _HASHES:
+        blake3(body).digest()
+    return (time.process_time() - before) / (_HASHES * len(bodies))
 
 
 async def cpu_per_event(router: RunningRouter, seconds: float = 4) -> float:

@@ -1,14 +1,11 @@
 """What it costs the router to keep a named client apart."""
 
 import asyncio
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-
-from blake3 import blake3
 
 from limpet.tools.reporting.tables import print_table, progress_bar
 
@@ -22,7 +19,6 @@ _CONFIGS = {
     "named": "clients: [{name: a, api_key: a}, {name: b, api_key: b}]",
 }
 _HASH = "one hash of the image"
-_HASHES = 20  # of each body
 
 
 async def measure(
@@ -38,7 +34,7 @@ async def measure(
             flags, key = [f"--config={file}"], {"x-api-key": "a"}
             async with running("sticky", engines, core=core, flags=flags, headers=key) as router:
                 samples[name].append(await measures.cpu_per_request(router, bodies, seconds))
-            samples[_HASH].append(_cpu_per_hash(bodies))
+            samples[_HASH].append(measures.cpu_per_hash(bodies))
     return {name: median(samples[name]) for name in (*_CONFIGS, _HASH)}
 
 
@@ -56,10 +52,3 @@ def report(costs: dict[str, float]) -> dict[str, object]:
         ],
     )
     return {"named_clients_cpu_seconds": costs}
-
-
-def _cpu_per_hash(bodies: Sequence[bytes]) -> float:
-    before = time.process_time()
-    for body in [*bodies] * _HASHES:
-        blake3(body).digest()
-    return (time.process_time() - before) / (_HASHES * len(bodies))

@@ -13,11 +13,11 @@ from pydantic import BaseModel, Field, FilePath
 from limpet.tools.reporting.tables import print_table, progress_bar, write_json
 
 from ..contenders import RunningRouter, is_installed, running, set_a_core_aside
-from . import measures, named, scaling
+from . import measures, named, scaling, sent_once
 from .bodies import SPELLINGS, chat_body
 from .idle_engine import EVENTS_PER_SECOND, idle_engine
 
-Case = Literal["text", "1mb", "8mb", "stream", "named", "fleet", "large", "growth"]
+Case = Literal["text", "1mb", "8mb", "stream", "named", "sent-once", "fleet", "large", "growth"]
 
 _PEERS = ("nginx", "vllm-router", "smg")
 _LOADS = {"text": "text only", "1mb": "1 MB image", "8mb": "8 MB image", "stream": "stream event"}
@@ -42,7 +42,8 @@ class OverheadSettings(BaseModel):
     case: list[Case] = Field(
         default=list(get_args(Case)),
         description="Beside the peers: text, 1mb, 8mb or stream. Alone: named (a named "
-        "client against an unnamed one), fleet (256 engines against 8), "
+        "client against an unnamed one), sent-once (a new and a repeated image for vLLM, "
+        "against --send-whole), fleet (256 engines against 8), "
         "large (bodies of up to 80 MB) or growth (long queues and events).",
     )
     beside: FilePath | None = Field(
@@ -72,6 +73,10 @@ async def _run(settings: OverheadSettings, core: int) -> None:
             )
         if "large" in settings.case:
             results |= _report_large_bodies(await _large_bodies(start, settings))
+    if "sent-once" in settings.case:
+        results |= sent_once.report(
+            await sent_once.measure(core, settings.seconds, settings.rounds)
+        )
     if "fleet" in settings.case:
         results |= _report_fleets(await _fleets(settings, core), _choices(settings.rounds))
     if "growth" in settings.case:
