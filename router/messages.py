@@ -206,6 +206,10 @@ class TrialHandle(Protocol):
 class Scheduling(Protocol):
     """The scheduler, as the data path sees it."""
 
+    @property
+    def may_have_vllm(self) -> bool:
+        """Whether a request's files might go under names. It may be a moment out of date."""
+
     async def open(self, arrival: Arrival, forwarder: ForwarderHandle) -> RequestHandle: ...
 
     def open_trial(self, offer: TrialOffer) -> TrialHandle: ...

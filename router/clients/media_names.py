@@ -188,9 +188,14 @@ def read_unscoped(
     content_type: str,
     session_id: str | None,
     route: str,
+    may_have_vllm: bool,
     immutable_urls: Sequence[str],
 ) -> Unscoped:
-    """Reads the hints and, if the body has files or names, makes its template. It never raises."""
+    """Reads the hints and, if the body has files or names, makes its template. It never raises.
+
+    Files alone get no template while the fleet has no vLLM. If one gets the request after all, the
+    files go whole and with no name. A client's own names always get one, so they are replaced.
+    """
     if is_form(content_type):
         hints = read_hints(skeleton, content_type, session_id)
         return Unscoped(hints, hides_names=hints.is_unread and may_hold_names(skeleton.body))
@@ -201,7 +206,7 @@ def read_unscoped(
         hints = read_hints(skeleton, content_type, session_id)
         return Unscoped(hints, hides_names=may_hold_names(skeleton.body))
 
-    has_files = bool(hints.media) and route in NAMING_ROUTES
+    has_files = may_have_vllm and bool(hints.media) and route in NAMING_ROUTES
     if not (has_files or may_hold_names(skeleton.structure)):
         return Unscoped(hints)
     if skeleton.is_whole:

@@ -107,7 +107,9 @@ class DataPath(Listener):
             if (is_short := self.is_nearly_full) or exchange.client.scope:
                 await handle.admit(is_short)
             aliases = self._clients.known_aliases
-            prepared = await self._preparer.prepare(exchange, handle, arrival.headers, aliases)
+            prepared = await self._preparer.prepare(
+                exchange, handle, arrival.headers, aliases, self._scheduler.may_have_vllm
+            )
             return await forwarder.forward(handle, *prepared)
         except Refusal as error:
             refusal = error

@@ -70,7 +70,7 @@ class Inspector:
         return renamed
 
     async def read_unscoped(
-        self, given: Headers, body: Buffer, reservation: Room, route: str
+        self, given: Headers, body: Buffer, reservation: Room, route: str, may_have_vllm: bool
     ) -> Unscoped:
         """Reads a body that any engine but vLLM will get unchanged."""
         size = reservation.size
@@ -81,7 +81,12 @@ class Inspector:
         elif self._sends_whole:
             read = Unscoped(await self._parse(read_hints, given, plain, reservation))
         else:
-            with_names = partial(read_unscoped, route=route, immutable_urls=self._immutable_urls)
+            with_names = partial(
+                read_unscoped,
+                route=route,
+                may_have_vllm=may_have_vllm,
+                immutable_urls=self._immutable_urls,
+            )
             read = await self._parse(with_names, given, plain, reservation)
         if read.template and plain is not body:  # A compressed body is passed on as it is.
             read = Unscoped(read.hints, hides_names=read.template.has_own_names)

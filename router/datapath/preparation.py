@@ -31,6 +31,7 @@ class Preparer:
         handle: RequestHandle,
         for_engine: CIMultiDict[str],
         aliases: Mapping[str, str],
+        may_have_vllm: bool,
     ) -> tuple[Outgoing, Template, Contents]:
         """Returns the request's head, its body, and all that the scheduler needs to know."""
         request = exchange.request
@@ -54,7 +55,9 @@ class Preparer:
                 hints, room.size, demand, prefix, tuple(adapters), alias, files, fields
             )
         else:
-            read = await self._inspector.read_unscoped(given, body, room, exchange.route)
+            read = await self._inspector.read_unscoped(
+                given, body, room, exchange.route, may_have_vllm
+            )
             hints = read.hints
             template = read.template or Template(body, ())
             contents = Contents(

@@ -55,6 +55,8 @@ def digest_salt(cache_salt: Text) -> int:
 
 def is_inline(text: Text) -> bool:
     """Whether the text is a data URL, as opposed to the address of a file that may change."""
+    if isinstance(text, Span) and text.body.startswith(b"data:", text.start):
+        return True
     head = text.decode(_MAX_DATA_URL_HEADER) if isinstance(text, Span) else text
     return head[:5].lower() == "data:"
 

@@ -150,6 +150,8 @@ class Skeleton:
 
         Where the value holds `slot_mark(n)`, the result has `slots[n]`.
         """
+        if type(value) is str and value in self._spans:
+            return [*self._spans[value].as_json()]
         # Half an emoji cannot be UTF-8, and Python's escape for it is also JSON's.
         first, *others = (
             _encode(value).encode(errors="backslashreplace").split(b'"' + _MARK.encode())

@@ -42,6 +42,10 @@ class LocalScheduling(Scheduling):
 
     scheduler: Scheduler
 
+    @property
+    def may_have_vllm(self) -> bool:
+        return self.scheduler.sent_files.may_have_vllm
+
     async def open(self, arrival: Arrival, forwarder: ForwarderHandle) -> RequestHandle:
         return ActiveRequest(self.scheduler, arrival, forwarder)
 

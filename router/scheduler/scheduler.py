@@ -118,5 +118,6 @@ class Scheduler:
         for name in self._warm - warm:
             self.policy.forget(name)
         self._warm = warm
+        self.sent_files.on_members(self.fleet.engines)
         self.sent_files.keep_only({e for e in self.fleet.engines if e.name in warm})
         self._follow_aliases()

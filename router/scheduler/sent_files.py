@@ -69,6 +69,7 @@ class SentFiles:
 
     def __init__(self, clock: Clock, connections: ConnectionPool, *, is_on: bool) -> None:
         self.is_on = is_on
+        self.may_have_vllm = True  # If not, no request need be made ready to have its files named.
         self.clock = clock
         self._connections = connections
         self._engines: dict[Engine, EngineFiles] = {}
@@ -87,6 +88,7 @@ class SentFiles:
 
     def on_scrape(self, engine: Engine, scrape: Scrape) -> None:
         """Notices a restart that was over between two health checks."""
+        self.may_have_vllm |= engine.kind == "vllm"  # Only its metrics may have shown its kind.
         if scrape.started and engine.kind == "vllm":
             if self.of(engine).started not in (None, scrape.started):
                 self.on_restart(engine)
@@ -96,6 +98,12 @@ class SentFiles:
         """It may be another program now, so it must show again that names are safe there."""
         if known := self._engines.pop(engine, None):
             known.support.close()
+
+    def on_members(self, engines: Sequence[Engine]) -> None:
+        """An engine that has yet to start, or to join an empty fleet, may turn out to be vLLM."""
+        self.may_have_vllm = not engines or any(
+            engine.kind == "vllm" or not engine.has_started for engine in engines
+        )
 
     def keep_only(self, engines: set[Engine]) -> None:
         for engine in self._engines.keys() - engines:

@@ -104,8 +104,8 @@ class WorkerLink:
     async def answer_own(self, request: AdminRequest) -> AdminReply:
         return await self._answer_own(request)
 
-    async def on_heartbeat(self, heartbeat: Heartbeat) -> int:
-        """Returns how many bytes of the budget the worker may use without asking."""
+    async def on_heartbeat(self, heartbeat: Heartbeat) -> tuple[int, bool]:
+        """Returns the bytes that the worker may use without asking, and `may_have_vllm`."""
         self.silence = 0
         self.connections = heartbeat.connections
         self.in_inbox = max(0, self.in_inbox - heartbeat.taken)
@@ -113,7 +113,8 @@ class WorkerLink:
         for number, progress in heartbeat.progress.items():
             if request := self._channel.objects.get(number):
                 request.forwarder.output, request.forwarder.is_backed_up = progress
-        return self._scheduler.budget.lend(self._lease, *heartbeat.lease)
+        lent = self._scheduler.budget.lend(self._lease, *heartbeat.lease)
+        return lent, self._scheduler.sent_files.may_have_vllm
 
     def log(self, record: logging.LogRecord) -> None:
         """There is one log, and it is this process that keeps it from blocking."""
@@ -213,6 +214,8 @@ class _RemoteRequest(Proxy):
 
 class RemoteScheduling(Scheduling):
     """Opens handles on the scheduler of another process."""
+
+    may_have_vllm = True  # The reply to each heartbeat sets it.
 
     def __init__(self, channel: Channel, lease: Lease) -> None:
         self._channel = channel

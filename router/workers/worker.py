@@ -88,7 +88,7 @@ class _Worker(WorkerCalls):
                 scheduler.progress(), path.connections, self._inbox.taken, path.is_held_up, renewal
             )
             self._inbox.taken = 0
-            lease.size = await self._link.on_heartbeat(heartbeat)
+            lease.size, scheduler.may_have_vllm = await self._link.on_heartbeat(heartbeat)
             # malloc keeps freed pages. After a flood they must go back to the system, or floods on
             # one worker after another would leave each with a whole budget's worth.
             most_wanted = max(most_wanted, wanted)

@@ -12,7 +12,13 @@ import pytest
 
 from limpet.router.http.errors import Refusal
 from limpet.tools.bench.chaos import verdicts
-from limpet.tools.bench.chaos.answers import CACHE_MISS, DISGUISED_MISS, Script, answer_to, error_for
+from limpet.tools.bench.chaos.answers import (
+    CACHE_MISS,
+    DISGUISED_MISS,
+    Script,
+    answer_to,
+    error_for,
+)
 from limpet.tools.bench.chaos.arrivals import Arrivals
 from limpet.tools.bench.chaos.client import VIOLATION, Client, Target
 from limpet.tools.bench.chaos.mix import Mix
