@@ -1,4 +1,4 @@
-"""A stand-in for vLLM, run as a process, that falls sick as each line on its standard input says."""
+"""A stand-in for vLLM, run as a process. It falls sick as the lines on its standard input say."""
 
 import asyncio
 import os
