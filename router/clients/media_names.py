@@ -10,7 +10,7 @@ can put another file under a name, or ask about a file by its name alone.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from secrets import token_hex
 from typing import Any, NamedTuple
@@ -38,6 +38,7 @@ _TYPES = _SOURCES | {"input_image"}
 _HOLD_PARTS = ("content", "output")  # the fields of a message and of a tool result
 _VIDEO_WITH_SOUND = {"video_embeds", "audio_embeds"}
 _READING_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs")
+_NO_OPTIONS = [None, None, None]  # neither a cache salt nor either of those
 _EVERYONE = Scope(ANONYMOUS.name, UNSCOPED, Priority.NORMAL, is_alone=True)
 # The fields that hold a client's own names, or an escaped letter, which could spell one.
 _MAY_HOLD_NAMES = re.compile(rb'"uuid"|"mm_hashes"|\\u00[5-7]')
@@ -71,7 +72,7 @@ class MediaNamer:
         # vLLM replays a stored response's input later, when its cache may have lost the file.
         is_stored = self._route == "/v1/responses" and document.get("store") is not False
         self._may_leave_out = self._route in NAMING_ROUTES and not is_stored
-        for part in list(_parts(document)):
+        for part in _parts(document):
             self._name_part(part)
         match document.get("features"):
             case {"mm_hashes": dict(by_modality)}:  # the token API's names for rendered media
@@ -132,15 +133,10 @@ class MediaNamer:
         # The name does not depend on the API's wrapping, so one file has one name on every route.
         inner = "data" if field == "input_audio" else "url"
         payload = source.get(inner) if type(source) is dict and inner in source else source
-        others = {name: part[name] for name in part.keys() - {field, "type"}}
-        if payload is not source:
-            others |= {f".{name}": source[name] for name in source.keys() - {inner}}
-        reading = [
-            field,
-            sorted(each for each in others.items() if each[1] != "auto"),
-            self._options,
-        ]
-        context: list[Fragment] = skeleton.dump(reading)
+        others = {name: part[name] for name in part if name not in (field, "type")}
+        if payload is not source and len(source) > 1:
+            others |= {f".{name}": source[name] for name in source if name != inner}
+        context = self._context_of(field, others)
         preamble = self._scope.preamble("file")
 
         key = None
@@ -155,6 +151,15 @@ class MediaNamer:
         named_after = preamble, [*context, *skeleton.dump(payload)]
         part[field] = slot_mark(len(self._slots))
         self._slots.append(Slot(field, value, key, is_always_named, own_name, named_after))
+
+    def _context_of(self, field: str, others: dict[str, Any]) -> list[Fragment]:
+        """The JSON of all that changes how an engine reads a file, such as its part's `detail`."""
+        if (
+            not others and self._options == _NO_OPTIONS
+        ):  # Most files have none, so skip the encoder.
+            return [b'["%b",[],[null,null,null]]' % field.encode()]
+        given = sorted(each for each in others.items() if each[1] != "auto")
+        return self._skeleton.dump([field, given, self._options])
 
     def _is_lasting(self, source: object, field: str) -> bool:
         """Whether the same source will always be the same file."""
@@ -222,21 +227,25 @@ def may_hold_names(body: Buffer) -> bool:
     return b"\0" in body[:4] or bool(_MAY_HOLD_NAMES.search(body))
 
 
-def _parts(document: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yields every object from which an engine may load media, whatever type its parent claims.
+def _parts(document: dict[str, Any]) -> list[dict[str, Any]]:
+    """Finds every object from which an engine may load media, whatever type its parent claims.
 
     Tool calls and schemas are skipped, since a `uuid` there is the client's own text.
     """
+    parts = []
     pending = [value for name, value in document.items() if name not in NOT_CONTENT]
     while pending:
         node = pending.pop()
         if type(node) is dict:
-            pending += (held for name in _HOLD_PARTS if type(held := node.get(name)) is list)
+            for name in _HOLD_PARTS:
+                if name in node and type(node[name]) is list:
+                    pending.append(node[name])
         elif type(node) is list:
             for item in node:
-                if type(item) is dict and (_kind(item) in _TYPES or _SOURCES & item.keys()):
-                    yield item
+                if type(item) is dict and (not _SOURCES.isdisjoint(item) or _kind(item) in _TYPES):
+                    parts.append(item)
             pending += node
+    return parts
 
 
 def _kind(part: dict[str, Any]) -> str | None:

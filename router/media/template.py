@@ -58,8 +58,12 @@ class Template:
     @property
     def written(self) -> int:
         """The bytes that it holds beside its source."""
-        fragments = (*self.pieces, *(each for slot in self.slots for each in slot.value))
-        return sum(len(each) for each in fragments if type(each) is bytes)
+        size = 0
+        for piece in self.pieces:
+            for fragment in piece.value if type(piece) is Slot else (piece,):
+                if type(fragment) is bytes:
+                    size += len(fragment)
+        return size
 
     @property
     def fields(self) -> frozenset[str]:
@@ -72,27 +76,28 @@ class Template:
 
     def bytes_to_hash(self, naming: Naming) -> int:
         """How much work `write` will have."""
-        unnamed = (each for each in self.slots if each.name is None and _is_named(each, naming))
-        return sum(size_of(each.named_after[1]) for each in unnamed)
+        size = 0
+        for slot in self.slots:
+            if slot.name is None and _is_named(slot, naming):
+                size += size_of(slot.named_after[1])
+        return size
 
     def write(self, naming: Naming) -> list[Piece]:
         """Returns the body for one attempt. It is the source's own bytes if nothing need change."""
         source = memoryview(self.source)
         must_change = self.is_needed or (naming.is_vllm and self.has_own_names)
-        if not (must_change or any(slot.field in naming.fields for slot in self.slots)):
+        if not must_change and naming.fields.isdisjoint(self.fields):
             return [source]
-        fragments = self._fragments(naming)
-        return [source[each] if isinstance(each, slice) else each for each in fragments]
-
-    def _fragments(self, naming: Naming) -> Iterator[Fragment]:
+        fragments: list[Fragment] = []
         for piece in self.pieces:
             if not isinstance(piece, Slot):
-                yield piece
+                fragments.append(piece)
                 continue
-            yield from (b"null",) if piece.key in naming.left_out else piece.value
+            fragments += (b"null",) if piece.key in naming.left_out else piece.value
             if _is_named(piece, naming):
                 piece.name = piece.name or self._digest(*piece.named_after)
-                yield b',"uuid":"%b"' % piece.name.encode()
+                fragments.append(b',"uuid":"%b"' % piece.name.encode())
+        return [source[each] if isinstance(each, slice) else each for each in fragments]
 
     def _digest(self, preamble: bytes, fragments: Iterable[Fragment]) -> str:
         hasher = blake3(preamble)
@@ -122,9 +127,10 @@ class Template:
 
 
 def size_of(fragments: Iterable[Fragment]) -> int:
-    return sum(
-        each.stop - each.start if isinstance(each, slice) else len(each) for each in fragments
-    )
+    size = 0
+    for each in fragments:
+        size += each.stop - each.start if isinstance(each, slice) else len(each)
+    return size
 
 
 def _is_named(slot: Slot, naming: Naming) -> bool:

@@ -52,6 +52,7 @@ class NameSupport:
         self._clock = clock
         self._connections = connections
         self._findings: dict[tuple[str, str], _Finding] = {}
+        self._shown: dict[str, frozenset[str]] = {}  # the fields that are known safe, by route
 
     def close(self) -> None:
         for finding in self._findings.values():
@@ -74,12 +75,16 @@ class NameSupport:
         self, route: str, fields: frozenset[str], headers: CIMultiDict[str]
     ) -> frozenset[str]:
         """Returns those of the fields whose files may go under a name on this route."""
+        if self._shown.get(route, frozenset()) >= fields:
+            return fields
         findings = {
             field: self._find(route, field, headers) for field in fields & MODALITIES.keys()
         }
         if probes := [finding.probe for finding in findings.values() if finding.probe]:
             await asyncio.wait(probes, timeout=_LONGEST_WAIT)
-        return frozenset([field for field, finding in findings.items() if not finding.why_not])
+        shown = frozenset([field for field, finding in findings.items() if not finding.why_not])
+        self._shown[route] = shown.union(self._shown.get(route, ()))
+        return shown
 
     def _find(self, route: str, field: str, headers: CIMultiDict[str]) -> _Finding:
         finding = self._findings.get((route, field))

@@ -20,6 +20,7 @@ from ..messages import Arrival, Contents, Fault
 from ..upstream.pool import ConnectionPool
 from .name_support import NameSupport
 
+_NO_NAMES = Naming(is_vllm=True)
 _FILES_KEPT = 65_536  # over all engines
 
 # A miss costs far less than a hit saves, so names stop only when nearly all of them miss.
@@ -146,7 +147,7 @@ class Delivery:
     """Gets one request's files to one engine. It must be ended, however the attempt goes."""
 
     def __init__(self, sent: SentFiles, engine: Engine, contents: Contents) -> None:
-        self.naming = Naming(is_vllm=True)
+        self.naming = _NO_NAMES
         self.has_missed = False
         self._sent = sent
         self._clock = sent.clock
@@ -197,7 +198,7 @@ class Delivery:
             self.has_missed = self._was_refused
             if self.has_missed or self.naming.left_out:
                 known.misses.append(self.has_missed)
-            if sum(known.misses) >= _MISSES_TO_STOP:
+            if self.has_missed and sum(known.misses) >= _MISSES_TO_STOP:
                 known.misses.clear()
                 known.stopped_until = self._clock.now() + _STOPPED_FOR
         self._stop_carrying()
@@ -228,11 +229,15 @@ class Delivery:
             carrier.next_try = now + carrier.delay
             carrier.delay = min(_BACK_OFF * carrier.delay, _LONGEST_DELAY)
         self._following = carrier
-        self.naming = self.naming._replace(left_out=frozenset(each.key for each in self._files))
+        self._leave_out(self._files)
+
+    def _leave_out(self, files: Collection[File]) -> None:
+        self.naming = Naming(True, self.naming.fields, frozenset([each.key for each in files]))
 
     def _carry(self, files: Sequence[File], left_out: Collection[File]) -> None:
         self._following = None
-        self.naming = self.naming._replace(left_out=frozenset([each.key for each in left_out]))
+        if left_out or self.naming.left_out:
+            self._leave_out(left_out)
         carriers = self._known.carriers
         if new := [each for each in files if each.key not in carriers]:
             delay = min(max(_SHORTEST_DELAY, _FIRST_DELAY_PER_BYTE * _cost(new)), _LONGEST_DELAY)
