@@ -6,6 +6,7 @@ import pytest
 
 from limpet.router.media.hints import RoutingHints
 from limpet.tools.bench.placement.prompts import Piece, parts_of
+from limpet.tools.simulator.api_server import ApiServer
 from limpet.tools.simulator.clock import SimulatedClock
 from limpet.tools.simulator.engine import Job
 from limpet.tools.simulator.gpu_engine import GpuEngine
@@ -163,3 +164,19 @@ def test_a_client_awaits_its_whole_burst_and_then_pauses():
     burst = Burst([request(text("a")), request(text("a"), answer=5)], pause=2)
     short, long, later, _ = world.play(Traffic(sessions=[[burst], [burst]], clients=1))
     assert short.ended < long.ended == pytest.approx(later.sent - 2)
+
+
+@pytest.mark.parametrize(
+    ("sends_names", "between", "decoded"), [(False, 0, 2), (True, 0, 1), (True, 400_000, 2)]
+)
+def test_an_api_server_decodes_a_repeat_unless_it_comes_by_name(sends_names, between, decoded):
+    clock = SimulatedClock()
+    server = ApiServer(clock, GpuEngine(clock))
+    clip = Burst([request(Piece("clip", 10_000, "video"), text("question"))])
+    other = Burst([request(image("evicts the clip", between + 1))])
+    router = LimpetRouter(clock, "sticky", ["only"], sends_names=sends_names)
+    *_, repeat = World(clock, [server], [router]).play(
+        Traffic(sessions=[[clip, other, clip]], clients=1)
+    )
+    assert server.cpu_seconds == pytest.approx(1.5 * decoded + 12e-6 * (between + 1))
+    assert (repeat.first_token - repeat.sent > 1.5) == (decoded == 2)

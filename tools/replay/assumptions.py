@@ -37,6 +37,7 @@ def list_gain_assumptions(fleets: Sequence[Fleet], routers: int, gain: Gain) -> 
         f"Each is a model of vLLM on a GPU, not your hardware: {KV_TOKENS:,} tokens of prefix "
         f"cache and {ENCODER_TOKENS:,} of encoder cache, both empty at first."
     )
+    yield "Its API server decodes each file that it is sent. Only Limpet sends repeats by name."
     if gain.requests < len(requests):
         yield f"Only {gain.requests:,} requests in a row are simulated: in a log, the busiest."
     if logged:

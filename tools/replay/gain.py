@@ -7,6 +7,7 @@ from functools import cache
 from limpet.router.media.hints import RoutingHints
 from limpet.router.placement.sticky import PolicyName
 from limpet.tools.reporting.statistics import percentile
+from limpet.tools.simulator.api_server import ApiServer
 from limpet.tools.simulator.clock import SimulatedClock
 from limpet.tools.simulator.engine import Job
 from limpet.tools.simulator.gpu_engine import GpuEngine
@@ -137,8 +138,13 @@ def _play(traffic: Traffic, policy: PolicyName, names: Sequence[str], speed: flo
     clock = SimulatedClock()
     engines = [GpuEngine(clock, speed) for _ in names]
     last_router = max((arrival.router or 0 for arrival in traffic.arrivals), default=0)
-    routers = [LimpetRouter(clock, policy, names) for _ in range(last_router + 1)]
-    timings = World(clock, engines, routers).play(traffic)
+    # The other policy stands for a plain balancer, which sends every file whole.
+    is_limpet = policy == "sticky"
+    routers = [
+        LimpetRouter(clock, policy, names, sends_names=is_limpet) for _ in range(last_router + 1)
+    ]
+    servers = [ApiServer(clock, engine, speed) for engine in engines]
+    timings = World(clock, servers, routers).play(traffic)
 
     requests = [arrival.request for arrival in traffic.arrivals]
     requests += (each for bursts in traffic.sessions for burst in bursts for each in burst.requests)

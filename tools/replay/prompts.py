@@ -38,9 +38,14 @@ class Sizer:
             Block(self._rng.getrandbits(64), Kind.TEXT, QUESTION_TOKENS),
         )
         return [
-            self._parts.setdefault(block.key, Part(block.key, max(1, round(price)), block.media))
+            self._parts.setdefault(block.key, _part_of(block, price))
             for block, price in zip(blocks, self._prices.of(blocks), strict=True)
         ]
+
+
+def _part_of(block: Block, price: float) -> Part:
+    """A file whose size was guessed from its length has no image's header, so it is a video."""
+    return Part(block.key, max(1, round(price)), block.media, is_video=block.kind is Kind.FILE)
 
 
 def put_images_first(requests: Sequence[Request]) -> list[Request] | None:

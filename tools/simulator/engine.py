@@ -16,17 +16,23 @@ class Job:
     request: Request
     on_first_token: Callable[[], None]
     on_end: Callable[[], None]
+    left_out: frozenset[int] = frozenset()  # the files that it names and does not carry
+    on_miss: Callable[[], None] = lambda: None  # in place of the others, if one of those is gone
     cached_tokens: int = 0  # known by its first token
 
 
-class EngineModel(Protocol):
-    """An engine with no weights: it has caches, takes time, and counts its work."""
-
-    work_seconds: float  # of its device, on prompts
-    hits: int
-    queries: int
+class Server(Protocol):
+    """What a router sends its requests to."""
 
     def submit(self, job: Job) -> None: ...
 
     def gauges(self) -> Gauges | None:
         """What its metrics would say now, if it has any."""
+
+
+class EngineModel(Server, Protocol):
+    """An engine with no weights: it has caches, takes time, and counts its work."""
+
+    work_seconds: float  # of its device, on prompts
+    hits: int
+    queries: int

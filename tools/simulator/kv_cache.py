@@ -25,7 +25,7 @@ class KvCache:
     def hold(self, request: Request) -> int:
         """Takes room for a prompt and its answer. Returns how many first parts were cached."""
         cached = 0
-        for place, (prefix, tokens, _) in enumerate(request.parts):
+        for place, (prefix, tokens, *_) in enumerate(request.parts):
             if cached == place and (prefix in self._holders or prefix in self._free):
                 cached += 1
             if prefix not in self._holders:
@@ -39,7 +39,7 @@ class KvCache:
 
     def release(self, request: Request) -> None:
         self._held_tokens -= request.answer_tokens
-        for prefix, tokens, _ in reversed(request.parts):
+        for prefix, tokens, *_ in reversed(request.parts):
             self._holders[prefix] -= 1
             if not self._holders[prefix]:
                 del self._holders[prefix]

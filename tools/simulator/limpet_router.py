@@ -14,11 +14,21 @@ from limpet.router.clock import Clock as RouterClock
 from limpet.router.clock import Timer
 from limpet.router.config.address import EngineAddress
 from limpet.router.config.settings import RouterSettings
+from limpet.router.dialects.metrics import EngineKind
 from limpet.router.dialects.usage import Usage
 from limpet.router.fleet.engine import locate
 from limpet.router.fleet.fleet import Fleet, log
 from limpet.router.fleet.listing import Listing
-from limpet.router.messages import Arrival, Contents, ForwarderHandle, Relayed, RequestEnd
+from limpet.router.media.template import File
+from limpet.router.messages import (
+    Arrival,
+    Assignment,
+    Contents,
+    Fault,
+    ForwarderHandle,
+    Relayed,
+    RequestEnd,
+)
 from limpet.router.placement.policy import Gauges
 from limpet.router.placement.sticky import PolicyName
 from limpet.router.scheduler.request import ActiveRequest
@@ -29,6 +39,8 @@ from .clock import Clock
 from .routers import Placement, RouterModel
 from .traffic import Request
 
+_FIELD = "image_url"
+_BYTES_PER_TOKEN = 250  # of a file
 _ARRIVAL = Arrival(
     id="",
     arrived=0,
@@ -93,7 +105,7 @@ class _SchedulerClock(RouterClock):
             steps.send(None).add_done_callback(lambda _: self.run(steps))
 
 
-def bring_up(fleet: Fleet, names: Sequence[str]) -> None:
+def bring_up(fleet: Fleet, names: Sequence[str], kind: EngineKind | None = None) -> None:
     """Makes the fleet these engines, which take any model and have no real address."""
     location = locate(EngineAddress.model_validate("simulated.invalid"), "flag", RouterSettings())
     log.disabled = True  # It would name each engine as that comes up.
@@ -101,15 +113,25 @@ def bring_up(fleet: Fleet, names: Sequence[str]) -> None:
         with fleet.one_change():
             fleet.become(replace(location, name=name) for name in names)
             for engine in fleet.engines:
-                fleet.mark_listed(engine, Listing())
+                fleet.mark_listed(engine, Listing(kind=kind))
     finally:
         log.disabled = False
 
 
 class LimpetRouter(RouterModel):
-    """It sees a first token only in a stream, and token counts only in a reply that is not one."""
+    """It sees a first token only in a stream, and token counts only in a reply that is not one.
 
-    def __init__(self, clock: Clock, policy: PolicyName, names: Sequence[str]) -> None:
+    With `sends_names`, it takes the engines for vLLM, so each must have an `ApiServer`.
+    """
+
+    def __init__(
+        self,
+        clock: Clock,
+        policy: PolicyName,
+        names: Sequence[str],
+        *,
+        sends_names: bool = False,
+    ) -> None:
         self._numbers = {name: number for number, name in enumerate(names)}
         self._clock = _SchedulerClock(clock)
         self._scheduler = Scheduler(
@@ -120,7 +142,9 @@ class LimpetRouter(RouterModel):
             lambda engine, within: self.ask_for_reading(self._numbers[engine.name], within),
             relist=lambda: asyncio.sleep(0),
         )
-        bring_up(self._scheduler.fleet, names)
+        bring_up(self._scheduler.fleet, names, "vllm" if sends_names else None)
+        for engine in self._scheduler.fleet.engines:
+            self._scheduler.sent_files.of(engine).support.assume(_ARRIVAL.route, _FIELD)
 
     def submit(self, request: Request, send: Callable[[Placement], None]) -> None:
         self._clock.call_soon(self._clock.run, self._place(request, send))
@@ -136,16 +160,34 @@ class LimpetRouter(RouterModel):
             hints = replace(hints, previous_response=None)
         handle = ActiveRequest(self._scheduler, _ARRIVAL, cast(ForwarderHandle, _Unwatched()))
         handle.request.arrived = self._clock.now()
-        assignment = await handle.place(Contents(hints))
+        files = [
+            File(part.media, _FIELD, part.tokens * _BYTES_PER_TOKEN)
+            for part in request.parts
+            if part.media is not None
+        ]
+        fields = frozenset(file.field for file in files)
+        first = await handle.place(Contents(hints, files=files, fields=fields))
 
         def on_first_token() -> None:
             if hints.is_streamed:
-                handle.answered(assignment.attempt, 200, None)
+                handle.answered(first.attempt, 200, None)
 
         def on_end() -> None:
+            usage = None
             if not hints.is_streamed:
-                handle.answered(assignment.attempt, 200, None)
-            usage = None if hints.is_streamed else Usage(request.prompt_tokens)
+                handle.answered(first.attempt, 200, None)
+                usage = Usage(request.prompt_tokens, output=request.answer_tokens)
             handle.close(RequestEnd(200, relayed=Relayed(usage)))
 
-        send(Placement(self._numbers[assignment.engine], on_first_token, on_end))
+        def forward(assignment: Assignment) -> None:
+            engine = self._numbers[assignment.engine]
+            left_out = assignment.naming.left_out
+            send(Placement(engine, on_first_token, on_end, left_out, lambda: run(retry())))
+
+        async def retry() -> None:
+            step = await handle.retry(first.attempt, Fault("cache_miss", 400))
+            assert isinstance(step, Assignment), "the same engine gets it again"
+            forward(step)
+
+        run = self._clock.run
+        forward(first)

@@ -14,6 +14,8 @@ class Placement(NamedTuple):
     engine: int
     on_first_token: Callable[[], None]
     on_end: Callable[[], None]
+    left_out: frozenset[int] = frozenset()
+    on_miss: Callable[[], None] = lambda: None
 
 
 class RouterModel(Protocol):
@@ -23,6 +25,6 @@ class RouterModel(Protocol):
     ask_for_reading: Callable[[int, float], None] = staticmethod(lambda *_: None)
 
     def submit(self, request: Request, send: Callable[[Placement], None]) -> None:
-        """Calls `send` when the request may go."""
+        """Calls `send` when the request may go, and again after each miss."""
 
     def on_gauges(self, engine: int, gauges: Gauges | None) -> None: ...

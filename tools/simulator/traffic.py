@@ -13,6 +13,7 @@ class Part(NamedTuple):
     prefix: int
     tokens: int
     media: int | None = None
+    is_video: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from math import inf
 from random import Random
 
 from .clock import SimulatedClock
-from .engine import EngineModel, Job
+from .engine import Job, Server
 from .routers import Placement, RouterModel
 from .traffic import Burst, Request, Traffic
 
@@ -30,7 +30,7 @@ class World:
     def __init__(
         self,
         clock: SimulatedClock,
-        engines: Sequence[EngineModel],
+        engines: Sequence[Server],
         routers: Sequence[RouterModel],
         seed: int = 0,
     ) -> None:
@@ -95,7 +95,8 @@ class World:
             then()
 
         timing.engine = placement.engine
-        self._engines[placement.engine].submit(Job(request, on_first_token, on_end))
+        job = Job(request, on_first_token, on_end, placement.left_out, placement.on_miss)
+        self._engines[placement.engine].submit(job)
 
     def _scrape(self, router: RouterModel, engine: int, interval: float) -> None:
         self._read_at[router, engine], self._due[router, engine] = self._clock.now, inf

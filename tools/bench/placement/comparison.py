@@ -12,7 +12,9 @@ import uvloop
 from limpet.router.media.hints import RoutingHints, read_hints
 from limpet.router.placement.sticky import POLICY_NAMES
 from limpet.tools.reporting.tables import progress_bar
+from limpet.tools.simulator.api_server import ApiServer
 from limpet.tools.simulator.clock import SimulatedClock
+from limpet.tools.simulator.engine import Server
 from limpet.tools.simulator.gpu_engine import KV_TOKENS, GpuEngine
 from limpet.tools.simulator.limpet_router import LimpetRouter
 from limpet.tools.simulator.rivals import RULES, RivalRouter, least_loaded
@@ -143,10 +145,15 @@ class _Contest:
         def router() -> RouterModel:
             if contender in RIVALS:
                 return RivalRouter(RIVALS[contender], len(names), KV_TOKENS, ties)
+            if contender == "send-whole":
+                return LimpetRouter(clock, "sticky", names)
             assert contender in POLICY_NAMES, "a peer runs only live"
-            return LimpetRouter(clock, contender, names)
+            return LimpetRouter(clock, contender, names, sends_names=not settings.live)
 
-        world = World(clock, engines, [router() for _ in range(routers)], settings.seed)
+        servers: Sequence[Server] = engines  # A live run's stand-ins decode nothing.
+        if not settings.live:
+            servers = [ApiServer(clock, each, settings.engine_speed) for each in engines]
+        world = World(clock, servers, [router() for _ in range(routers)], settings.seed)
         return world.play(traffic), engines
 
 

@@ -37,7 +37,8 @@ def parts_of(pieces: Sequence[Piece]) -> list[Part]:
     for piece in pieces:
         key = xxh3_64_intdigest(piece.name.encode())
         prefix = xxh3_64_intdigest(piece.name.encode(), seed=prefix)
-        parts.append(Part(prefix, piece.tokens, None if piece.kind == "text" else key))
+        media = None if piece.kind == "text" else key
+        parts.append(Part(prefix, piece.tokens, media, is_video=piece.kind == "video"))
     return parts
 
 

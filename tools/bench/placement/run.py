@@ -26,6 +26,10 @@ def run(settings: PlacementSettings) -> None:
     for contender in settings.contender:
         if contender in POLICY_NAMES or (contender in RIVALS and has_gpu_engines):
             continue
+        if contender == "send-whole":
+            if has_gpu_engines and not settings.live:
+                continue
+            raise BenchError("only simulated GPU engines decode files, so send-whole needs those")
         if contender in RIVALS:
             raise BenchError(f"{contender} goes by tokens, so it needs --workload or --trace")
         if not settings.live:

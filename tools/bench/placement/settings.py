@@ -9,7 +9,7 @@ from .shapes import SHAPES, STANDARD
 from .workloads import WORKLOADS
 
 Contender = Literal[
-    "sticky", "round-robin", "least-loaded", "lmetric", "llm-d", "vllm-router", "smg"
+    "sticky", "round-robin", "least-loaded", "send-whole", "lmetric", "llm-d", "vllm-router", "smg"
 ]
 _ONLY_FOR_SHAPES = ("shape", "cache_images", "text_first")
 
@@ -45,8 +45,8 @@ class PlacementSettings(BaseModel):
     )
     contender: list[Contender] = Field(
         default=["sticky", "round-robin", "least-loaded"],
-        description="A policy; on GPU engines also lmetric or llm-d; with --live also vllm-router "
-        "or smg. Repeatable.",
+        description="A policy; on GPU engines also send-whole, lmetric or llm-d; with --live "
+        "also vllm-router or smg. Repeatable.",
     )
     routers: list[Annotated[int, Field(ge=1)]] = Field(
         default=[1, 4], description="How many routers share the traffic. Repeatable."
