@@ -75,8 +75,9 @@ async def measure(core: int, seconds: float, rounds: int) -> dict[str, dict[str,
     ):
         # This lets the router try the engine's names, and send it each image that will repeat.
         await measures.cpu_per_request(naming, bodies, seconds / _TURNS)
+        turns = [load for load in loads for _ in range(rounds * _TURNS)]
         with progress_bar() as progress:
-            for load in progress.track([*loads] * rounds * _TURNS, description="Names of files"):
+            for load in progress.track(turns, description="Names of files"):
                 samples[load]["whole"].append(await cost(whole, load, "with no name"))
                 samples[load]["named"].append(await cost(naming, load, named_as[load]))
                 samples[load]["hash"].append(measures.cpu_per_hash(bodies))
