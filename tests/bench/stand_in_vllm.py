@@ -15,9 +15,10 @@ PROMPT_TOKENS, IMAGE_TOKENS = 100, 80
 
 
 def read(body):
-    """Returns a digest of the last message's file, and its question."""
-    file, question = body["messages"][-1]["content"]
-    return sha256(file[file["type"]]["url"].encode()).hexdigest(), question["text"]
+    """Returns a digest of the last message's files, and its question."""
+    *files, question = body["messages"][-1]["content"]
+    urls = "".join(file[file["type"]]["url"] for file in files)
+    return sha256(urls.encode()).hexdigest(), question["text"]
 
 
 def logprobs(page, error=0):
