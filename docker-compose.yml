@@ -15,6 +15,8 @@ services:
       - LIMPET_MAX_BUFFERED_MB
       - LIMPET_MAX_IN_FLIGHT
       - LIMPET_QUEUE_TIMEOUT
+      - LIMPET_SEND_WHOLE
+      - LIMPET_IMMUTABLE_URL
     ports: ["${LIMPET_PUBLISH:-127.0.0.1:8000}:8000"]
     depends_on: [engine]
     restart: unless-stopped

@@ -20,6 +20,8 @@ from ..messages import Arrival, Contents, Fault
 from ..upstream.pool import ConnectionPool
 from .name_support import NameSupport
 
+NO_FILE_YET = "it has not been sent a file yet"
+
 _NO_NAMES = Naming(is_vllm=True)
 _FILES_KEPT = 65_536  # over all engines
 
@@ -122,7 +124,7 @@ class SentFiles:
             return [], "only vLLM takes a file by its name"
         known = self._engines.get(engine)
         if not (known and (tried := known.support.by_modality())):
-            return [], "it has not been sent a file yet"
+            return [], NO_FILE_YET
         if self.clock.now() < known.stopped_until:
             return [], "most names missed, as with a small cache or several API processes"
         causes = (f"{modality}: {cause}" for modality, cause in sorted(tried.items()) if cause)

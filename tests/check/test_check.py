@@ -41,11 +41,16 @@ class ScriptedVllm(FakeEngine):
     prefix_caching = processor_cache = has_metrics = reports_cached_tokens = True
     version = "0.32.0"
     slowness = 1
+    decoding = 0  # seconds for each image that comes whole
+    keeps_names = True
+    on_unknown_name = 400, "Cache miss for image at index 0 but data is not provided."
 
     def __init__(self, name, clock):
         super().__init__(name)
         self.clock = clock
         self.answer = self.complete
+        self.answer_name_probe = self.refuse_name
+        self.named = {}
         self.counts = Counter()
         self.texts = {}  # for each rank and image, the texts that have followed it
         self.encoded = OrderedDict()
@@ -69,6 +74,19 @@ class ScriptedVllm(FakeEngine):
             lines.append(f'vllm:cache_config_info{{{config},engine="{rank}"}} 1.0')
         return "\n".join(lines)
 
+    async def refuse_name(self, request):
+        status, message = self.on_unknown_name
+        reply = {"error": {"message": message}} if message else {"usage": {"prompt_tokens": 5}}
+        return web.json_response(reply, status=status)
+
+    def find(self, part):
+        if not part["image_url"]:
+            return self.named.get(part["uuid"])
+        self.clock.now += self.decoding
+        if self.processor_cache and self.keeps_names:
+            self.named[part.get("uuid")] = part["image_url"]["url"]
+        return part["image_url"]["url"]
+
     async def complete(self, request):
         rank = int(request.headers.get("X-data-parallel-rank", len(self.received) % self.ranks))
         if rank >= self.ranks:
@@ -76,7 +94,9 @@ class ScriptedVllm(FakeEngine):
             return web.json_response({"error": {"message": message}}, status=400)
         *images, text = json.loads(self.received[-1].body)["messages"][0]["content"]
         words = text["text"].split()
-        cached = self.read(rank, images[0]["image_url"]["url"], words) if images else 0
+        if None in (images := list(map(self.find, images))):
+            return await self.refuse_name(request)
+        cached = self.read(rank, images[0], words) if images else 0
         usage = {"prompt_tokens": len(images) * self.image_tokens + len(words)}
         self.counts["prompt_tokens", rank] += usage["prompt_tokens"]
         self.counts["prefix_cache_hits", rank] += cached
@@ -168,6 +188,50 @@ async def test_it_says_what_is_saved_and_what_to_do(start):
     assert "16 words of fixed text between the image and the question: here it then took 20 ms" in (
         result.stdout
     )
+
+
+@pytest.mark.parametrize("through_router", [False, True])
+async def test_a_repeat_is_timed_whole_and_by_name(start, rig, through_router):
+    way = direct(await start(decoding=0.03))
+    if through_router:
+        way = "--router", (await rig.new_router(admin_key="admin")).url, "--admin-key", "admin"
+    result = await invoke(*way, "--other-tokens", 0)
+    text = " ".join(result.stdout.split())
+    assert "The same request again 50 ms 86% 99% with the image's name alone 20 ms 95% 99%" in text
+    assert "A repeat takes 50 ms with its image, and 20 ms by name." in text
+    assert "by-name" not in text
+
+
+@pytest.mark.parametrize(("encoder_cache_images", "expected"), [(100, []), (16, ["fault encoder"])])
+async def test_repeats_that_a_router_sends_by_name_are_judged_alike(
+    start, rig, encoder_cache_images, expected
+):
+    await start(decoding=0.03, encoder_cache_images=encoder_cache_images)
+    document = await check("--router", (await rig.new_router()).url)
+    assert verdicts(document) == expected
+    assert document["engines"][0]["at_once"]["new_question"][0]["seconds"] == pytest.approx(0.02)
+    assert "The router sent repeats by name." in document["summary"]
+
+
+@pytest.mark.parametrize(
+    ("facts", "settings", "cause"),
+    [
+        ({"on_unknown_name": (200, None)}, None, "because it took a name that it cannot know."),
+        ({"on_unknown_name": (200, None)}, {}, "because it took a name that it cannot know."),
+        ({"on_unknown_name": (400, "No URL")}, None, "HTTP 400: No URL."),
+        ({"keeps_names": False}, None, "several API processes."),
+        ({}, {"send_whole": True}, "because the router has --send-whole."),
+        ({}, {"send_whole": True, "admin_key": "admin"}, "because the router has --send-whole."),
+    ],
+)
+async def test_it_says_why_names_are_off(start, rig, facts, settings, cause):
+    way = direct(await start(**facts))
+    if settings is not None:
+        way = "--router", (await rig.new_router(**settings)).url
+    admin_key = (settings or {}).get("admin_key")
+    document = await check(*way, "--other-tokens", 0, LIMPET_ADMIN_KEY=admin_key)
+    assert (verdicts(document), document["exit_status"]) == (["warning by-name"], 0)
+    assert document["findings"][0]["message"].endswith(cause)
 
 
 async def test_it_says_how_much_it_had_time_for(start):
@@ -273,7 +337,7 @@ async def test_no_picture_is_used_on_two_engines_or_in_two_runs(start):
     engines = [await start(), await start()]
     for _ in range(2):
         await check(*direct(*engines), "--other-tokens", 0)
-    assert len({key for engine in engines for key in engine.texts}) == 2 * 2 * 4
+    assert len({key for engine in engines for key in engine.texts}) == 2 * 2 * 5
 
 
 async def test_keys_reach_engines_and_stay_out_of_the_output(start):

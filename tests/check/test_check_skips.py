@@ -51,7 +51,7 @@ async def test_through_a_router_only_what_did_not_run_is_listed(start, rig):
     await start(), await start()
     document = await check("--router", (await rig.new_router()).url, "--other-tokens", 1)
     first, second = reasons(document, "e0"), reasons(document, "e1")
-    assert set(first) == {"image-cache", "max-model-len", "weights"}
+    assert set(first) == {"image-cache", "by-name", "max-model-len", "weights"}
     assert "--engine" in first["image-cache"]
     assert set(second) - set(first) == {"encoder-later", "evicted"}
     assert all(skip["engines"] for skip in document["skipped"])

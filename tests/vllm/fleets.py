@@ -67,10 +67,10 @@ def metric(url, name, key=None, **labels):
 
 
 @contextmanager
-def vllm_serve(*flags):
+def vllm_serve(model, *flags, port=None):
     """Yields the URL of one `vllm serve`, once it is healthy."""
-    port = free_port()
-    command = ["vllm", "serve", MODEL, *FLAGS, *flags, "--host", "127.0.0.1", "--port", str(port)]
+    port = port or free_port()
+    command = ["vllm", "serve", model, *flags, "--host", "127.0.0.1", "--port", str(port)]
     url = f"http://127.0.0.1:{port}"
     process = subprocess.Popen(command, env=os.environ | VARIABLES, start_new_session=True)
 

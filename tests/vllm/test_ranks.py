@@ -3,12 +3,12 @@
 import pytest
 
 from tests.cli.process import Server, eventually
-from tests.vllm.fleets import QUESTION, ask, engine_of, metric, picture, vllm_serve
+from tests.vllm.fleets import FLAGS, MODEL, QUESTION, ask, engine_of, metric, picture, vllm_serve
 
 
 @pytest.fixture(scope="module")
 def server():
-    with vllm_serve("-dp", "2", "--api-server-count", "1") as url:
+    with vllm_serve(MODEL, *FLAGS, "-dp", "2", "--api-server-count", "1") as url:
         yield url
 
 

@@ -101,7 +101,8 @@ def test_a_uuid_finds_its_image_again_and_an_unknown_one_is_refused(up):
 
     first = ask(up.url, image_part(picture("named")) | {"uuid": "named"}, QUESTION)
     routed = ask(up.url, by_name("named"), QUESTION)
-    direct = ask(up.engine_url(engine_of(first)), by_name("named"), QUESTION)
+    # The engine knows the image by a digest of that uuid, so it is asked with the image itself.
+    direct = ask(up.engine_url(engine_of(first)), picture("named"), QUESTION)
     assert len({each.parse().choices[0].message.content for each in (first, routed, direct)}) == 1
     with pytest.raises(openai.BadRequestError, match="Cache miss"):
         ask(up.url, by_name("never sent"), QUESTION)

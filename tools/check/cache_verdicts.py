@@ -31,6 +31,9 @@ def judge_caches(engine: EngineRecord) -> Iterator[Finding]:
 def _judge(engine: EngineRecord, times: AtOnce) -> Iterator[Finding]:
     if engine.cache_hits.get("mm") == 0:
         yield _image_cache_off(engine)
+    elif engine.why_no_names:  # Names need that cache, so its fault says enough.
+        message = f"Repeated images go whole and are decoded again, because {engine.why_no_names}."
+        yield Finding(Level.WARNING, "by-name", message)
     has_hits = has_prefix_hits(engine, times)
     limit = threshold(engine.new_images, times)
     if has_hits is False:

@@ -11,6 +11,7 @@ import aiohttp
 from pydantic import BaseModel, Field, ValidationError
 from yarl import URL
 
+from limpet.router.dialects.answers import is_cache_miss
 from limpet.router.http.headers import ENGINE, REASON
 
 from .measurements import Sample
@@ -31,6 +32,10 @@ class RequestFailed(Exception):
 
 class KeyRefused(RequestFailed):
     """It got a 401 or a 403."""
+
+
+class NameUnknown(RequestFailed):
+    """The engine has no file under the name that it was sent."""
 
 
 class _TokenDetails(BaseModel):
@@ -80,10 +85,18 @@ class Client:
     tls_name: str | None = None
     engine: str | None = None  # through a router: the engine that must answer
 
-    async def ask(self, model: str | None, picture: str | None, text: str) -> Sample:
-        """Times a request for one token, which stands for the wait for a first token."""
-        image = [{"type": "image_url", "image_url": {"url": picture}}] if picture else []
-        message = {"role": "user", "content": [*image, {"type": "text", "text": text}]}
+    async def ask(
+        self, model: str | None, picture: str | None, text: str, name: str | None = None
+    ) -> Sample:
+        """Times a request for one token, which stands for the wait for a first token.
+
+        `name` is the picture's `uuid`. With no picture, the engine must find it by that name.
+        """
+        image = {"type": "image_url", "image_url": {"url": picture} if picture else None}
+        if name:
+            image["uuid"] = name
+        images = [image] if picture or name else []
+        message = {"role": "user", "content": [*images, {"type": "text", "text": text}]}
         request = {"messages": [message], "max_tokens": 1} | ({"model": model} if model else {})
         reply = await self._fetch("v1/chat/completions", json.dumps(request).encode())
         usage = reply.parse(_Completion, "a chat completion with token counts").usage
@@ -109,7 +122,8 @@ class Client:
         if reply.status in (401, 403):
             raise KeyRefused(f"the key is missing or wrong. Give {self.key_flag}")
         if reply.status != 200:
-            raise RequestFailed(f"/{path} gave HTTP {reply.status}: {_complaint(reply.body)}")
+            failure = NameUnknown if is_cache_miss(reply.body) else RequestFailed
+            raise failure(f"/{path} gave HTTP {reply.status}: {_complaint(reply.body)}")
         return reply
 
     async def _send(self, path: str, body: bytes | None) -> _Reply:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from limpet.router.dialects.metrics import Exposition
 from limpet.router.http.headers import RANK
 
-from .client import Client, RequestFailed
+from .client import Client, NameUnknown, RequestFailed
 from .measurements import EngineRecord
 from .settings import CheckSettings
 from .subjects import Subject
@@ -64,6 +64,8 @@ async def inspect(subject: Subject, model: str | None) -> None:
         before = await _scrape(subject)
         record.at_once = await trials.at_once()
         _note_caches(subject, before, await _scrape(subject))
+        if record.owner == "vllm" and subject.client.engine is None and not record.hides_ranks:
+            await _try_names(record, trials)
 
 
 async def inspect_later(subject: Subject, settings: CheckSettings) -> None:
@@ -97,6 +99,22 @@ async def _identify(subject: Subject, model: str | None) -> None:
             record.weights, record.max_model_len = card.root, card.max_model_len
     with suppress(RequestFailed):
         record.version = (await subject.client.read_json("version", _Version)).version[:50]
+
+
+async def _try_names(record: EngineRecord, trials: Trials) -> None:
+    """An engine that takes no names still works, so a refusal here does not end its check."""
+    try:
+        if await trials.refuses_unknown_name():
+            record.both_ways = await trials.both_ways()
+        else:
+            record.why_no_names = "it took a name that it cannot know"
+    except NameUnknown:
+        record.why_no_names = (
+            "it missed a name that it had just been given, "
+            "as with a small cache or several API processes"
+        )
+    except RequestFailed as error:
+        record.why_no_names = f"when it was asked by name, {error}"
 
 
 async def _count_ranks(subject: Subject) -> None:

@@ -24,6 +24,14 @@ class AtOnce:
 
 
 @dataclass(frozen=True)
+class BothWays:
+    """Repeats of one request, sent with its picture and then with only the picture's name."""
+
+    whole: list[Sample]
+    by_name: list[Sample]
+
+
+@dataclass(frozen=True)
 class Later:
     """Repeats that were sent after other images. Each sample had a picture of its own."""
 
@@ -56,6 +64,9 @@ class EngineRecord:
     cache_hits: dict[str, int] = field(default_factory=dict)  # its counters' rise over `at_once`
     at_once: AtOnce | None = None
     later: Later | None = None
+    both_ways: BothWays | None = None
+    repeats_went_by_name: bool = False  # A router left the picture out of the other repeats.
+    why_no_names: str | None = None  # why a router must send this vLLM engine every image whole
     failure: str | None = None  # why its check ended early
 
     @property

@@ -7,7 +7,7 @@ from statistics import median, median_low
 from typing import Any
 
 from .findings import Finding, Level, exit_status
-from .measurements import AtOnce, EngineRecord, Later, Measurements, Sample
+from .measurements import AtOnce, EngineRecord, Measurements, Sample
 from .skips import list_skips
 from .timing import best, duration, saving
 
@@ -39,17 +39,19 @@ def savings(measured: Measurements) -> Iterator[Saving]:
                 f"{duration(slowest)} for a new image"
             )
         rows = [("A new image", duration(best(engine.new_images)), "", _cached(times.new_image))]
-        for name, samples in _repeats(times, engine.later):
+        for name, samples in _repeats(times, engine):
             share = saving(engine.new_images, samples)
             saved = "unclear" if share is None else _percent(share)
             rows.append((name, duration(best(samples)), saved, _cached(samples)))
         yield Saving(title, rows)
 
 
-def _repeats(times: AtOnce, later: Later | None) -> Iterator[tuple[str, list[Sample]]]:
+def _repeats(times: AtOnce, engine: EngineRecord) -> Iterator[tuple[str, list[Sample]]]:
     yield "The same request again", times.same_request
+    if engine.both_ways:
+        yield "  with the image's name alone", engine.both_ways.by_name
     yield "A new question", times.new_question
-    if later:
+    if later := engine.later:
         after = f"after {later.other_images:,} other images"
         yield f"The same request, {after}", later.same_request
         yield f"A new question, {after}", later.new_question
@@ -70,7 +72,7 @@ def _percent(share: float) -> str:
 
 
 def summary(measured: Measurements, findings: Sequence[Finding]) -> str:
-    """One sentence on what a repeat saves, and one on the outcome."""
+    """Says what a repeat saves, what its name adds to that, and the outcome."""
     timed = [engine for engine in measured.engines if engine.at_once]
     faults = sum(finding.level is Level.FAULT for finding in findings)
     outcome = "1 fault" if faults == 1 else f"{faults} faults"
@@ -80,7 +82,7 @@ def summary(measured: Measurements, findings: Sequence[Finding]) -> str:
     if not faults:
         outcome = "No fault found" + " in the tests that ran" * bool(list_skips(measured))
     counted = f"{outcome}, with {len(timed)} of {len(measured.engines)} engines timed."
-    return f"{_what_is_saved(timed)} {counted}"
+    return " ".join(filter(None, [_what_is_saved(timed), _what_names_save(timed), counted]))
 
 
 def _what_is_saved(timed: Sequence[EngineRecord]) -> str:
@@ -93,6 +95,16 @@ def _what_is_saved(timed: Sequence[EngineRecord]) -> str:
 
     sentence = f"A new question on a known image saves {saved(at_once)} at once"
     return sentence + (f", and {saved(later)} after other images." if later else ".")
+
+
+def _what_names_save(timed: Sequence[EngineRecord]) -> str | None:
+    if tried := [engine.both_ways for engine in timed if engine.both_ways]:
+        whole = duration(median_low(best(each.whole) for each in tried))
+        by_name = duration(median_low(best(each.by_name) for each in tried))
+        return f"A repeat takes {whole} with its image, and {by_name} by name."
+    if any(engine.repeats_went_by_name for engine in timed):
+        return "The router sent repeats by name."
+    return None
 
 
 def document(measured: Measurements, findings: Sequence[Finding]) -> dict[str, Any]:

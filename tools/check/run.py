@@ -4,11 +4,14 @@ import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from math import ceil
 
 import aiohttp
 from rich.progress import Progress
 
+from limpet.router.scheduler.sent_files import NO_FILE_YET
+from limpet.router.telemetry.status_schema import decode_status
 from limpet.tools.reporting.tables import progress_bar
 
 from .cache_verdicts import has_prefix_hits
@@ -44,6 +47,8 @@ async def measure(
                 chosen = _one_of_each_kind(subjects)
                 for subject in progress.track(chosen, description="After other images"):
                     await inspect_later(subject, settings)
+        if router:
+            await _note_names(router, session, subjects)
     records = [subject.record for subject in subjects]
     has_admin_key = bool(router and router.admin_key)
     return Measurements(
@@ -58,6 +63,34 @@ async def _lacks_client_key(router: RouterView, session: aiohttp.ClientSession) 
     except RequestFailed as error:
         return isinstance(error, KeyRefused)
     return False
+
+
+async def _note_names(
+    router: RouterView, session: aiohttp.ClientSession, subjects: Sequence[Subject]
+) -> None:
+    """Reads the status afresh, since the check's own pictures may be the first that it routed."""
+    client = replace(router, key=router.key or router.admin_key).client(session)
+    try:
+        status = decode_status(await client.read("status.json"))
+    except (RequestFailed, ValueError):
+        return
+    by_engine = {member.name: member.by_name for member in status.members if member.kind == "vllm"}
+    for subject in subjects:
+        record = subject.record
+        if not (record.at_once and (names := by_engine.get(record.name))):
+            continue
+        if "image" in names.modalities:
+            record.repeats_went_by_name = subject.client.engine is not None
+        elif cause := _cause_for_images(names.why_not or ""):
+            record.why_no_names = cause
+
+
+def _cause_for_images(why_not: str) -> str | None:
+    """The status gives one cause for the whole engine, or one for each kind of file."""
+    for cause in why_not.split("; "):
+        if cause != NO_FILE_YET and not cause.startswith(("audio: ", "video: ")):
+            return cause.removeprefix("image: ")
+    return None
 
 
 async def _inspect_all(subjects: Sequence[Subject], model: str | None, progress: Progress) -> None:

@@ -11,7 +11,7 @@ from .timing import threshold
 
 _AFTER_OTHERS = ("encoder-later", "evicted")
 _ENCODER = ("encoder", *_AFTER_OTHERS)
-_CACHES = ("prefix-cache", "image-cache", "block-size", *_ENCODER)
+_CACHES = ("prefix-cache", "image-cache", "block-size", "by-name", *_ENCODER)
 _OF_AN_ENGINE = ("timing", *_CACHES)
 _COMPARISONS = {  # each with what it compares
     "prompt-tokens": attrgetter("at_once"),
@@ -92,6 +92,8 @@ def _cache_gaps(engine: EngineRecord, times: AtOnce, untold: str) -> Iterator[_G
         yield ("prefix-cache",), untold
     if "mm" not in engine.cache_hits:
         yield ("image-cache",), untold
+    if engine.owner == "vllm" and not (engine.both_ways or engine.why_no_names):
+        yield ("by-name",), untold
     if not has_hits and engine.block_size is None:  # a hit shows that a block is short enough
         yield ("block-size",), untold
 

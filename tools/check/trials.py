@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from functools import partial
 from itertools import cycle, islice
+from secrets import token_hex
 
-from .client import Client
-from .measurements import AtOnce, Later, Sample
+from .client import Client, NameUnknown
+from .measurements import AtOnce, BothWays, Later, Sample
 from .pictures import new_picture
 from .settings import CheckSettings
 
@@ -16,6 +18,7 @@ _SIDES = (924, 952, 980)
 _FIRST, _SECOND = "What is in this picture?", "Name its brightest colour."
 _FIXED_TEXT = "Look at the picture with care and then answer in a few plain words."
 _MOST_OTHER_IMAGES = 2000
+_REPEATS_EACH_WAY = 3
 
 
 class Trials:
@@ -37,6 +40,26 @@ class Trials:
     async def at_once(self) -> AtOnce:
         visits = [await self.visit(side) for side in _SIDES]
         return AtOnce(*map(list, zip(*visits, strict=True)))
+
+    async def refuses_unknown_name(self) -> bool:
+        """A router sends no names to an engine that would answer without the picture."""
+        try:
+            await self._client.ask(self._model, None, _FIRST, name=token_hex(32))
+        except NameUnknown:
+            return True
+        return False
+
+    async def both_ways(self) -> BothWays:
+        """Needs a direct way to the engine, since a router decides by itself what goes whole."""
+        picture = await _picture(max(_SIDES))
+        name = token_hex(32)
+        # vLLM caches a picture with a name apart from one without, so each way first sends it anew.
+        await self._ask(picture, _FIRST)
+        whole = [await self._ask(picture, _FIRST) for _ in range(_REPEATS_EACH_WAY)]
+        ask = partial(self._client.ask, self._model, text=_FIRST, name=name)
+        await ask(picture)
+        by_name = [await ask(None) for _ in range(_REPEATS_EACH_WAY)]
+        return BothWays(whole, by_name)
 
     async def later(self, words: int, settings: CheckSettings) -> Later:
         """Repeats after other images. `words` is the length of the fixed text that it tries."""
