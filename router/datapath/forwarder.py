@@ -193,8 +193,8 @@ class Forwarder(ForwarderHandle):
             if exchange.is_background or exchange.stored_response:
                 status = call.status  # Such a response may be cancelled, and that is its answer.
             else:
-                # A request with files left out must be able to go again until it has output.
-                until_output = bool(assignment.naming.left_out)
+                # A request whose files may miss must be able to go again until it has output.
+                until_output = assignment.naming.may_miss
                 status = await true_status(
                     call, is_kept_alive=exchange.is_event_stream, until_output=until_output
                 )

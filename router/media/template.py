@@ -31,6 +31,11 @@ class Naming(NamedTuple):
     is_vllm: bool = False  # Routers may name files there, so clients' own names are replaced.
     fields: frozenset[str] = frozenset()  # Files in these go under a name.
     left_out: frozenset[int] = frozenset()  # Files with these keys go by their name alone.
+    has_doubtful_file: bool = False  # One goes whole, but the engine's cache may still fail on it.
+
+    @property
+    def may_miss(self) -> bool:
+        return bool(self.left_out) or self.has_doubtful_file
 
 
 @dataclass(slots=True)

@@ -76,7 +76,8 @@ class SentFiles:
         self.clock = clock
         self._connections = connections
         self._engines: dict[Engine, EngineFiles] = {}
-        self._held: OrderedDict[tuple[int, int], None] = OrderedDict()  # serials and files' keys
+        # By an engine's serial and a file's key: True if it holds the file, False if in doubt.
+        self._held: OrderedDict[tuple[int, int], bool] = OrderedDict()
         self._serials = count()
 
     def close(self) -> None:
@@ -131,11 +132,19 @@ class SentFiles:
         return sorted(each for each in tried if not tried[each]), "; ".join(causes) or None
 
     def holds(self, known: EngineFiles, key: int) -> bool:
-        return (known.serial, key) in self._held
+        return self._held.get((known.serial, key), False)
 
-    def remember(self, known: EngineFiles, files: Sequence[File]) -> None:
+    def doubts(self, known: EngineFiles, key: int) -> bool:
+        """Whether the file last went to the engine in a request that got no answer.
+
+        vLLM's API process may then have cached the file while its core has not. The next request
+        with that file gets a 500 even if it is whole, and that failure mends the cache.
+        """
+        return self._held.get((known.serial, key)) is False
+
+    def remember(self, known: EngineFiles, files: Sequence[File], is_held: bool = True) -> None:
         for file in files:
-            self._held[known.serial, file.key] = None
+            self._held[known.serial, file.key] = is_held
             self._held.move_to_end((known.serial, file.key))
         while len(self._held) > _FILES_KEPT:
             self._held.popitem(last=False)
@@ -160,6 +169,8 @@ class Delivery:
         self._following: _Carrier | None = None
         self._follows_until = self._clock.now() + _LONGEST_FOLLOWING
         self._was_refused = False
+        self._has_had_server_error = False
+        self._has_ended = False
 
     @property
     def left_out(self) -> list[File]:
@@ -173,14 +184,20 @@ class Delivery:
         self._files = [file for file in self._contents.files if file.field in fields]
         if self._clock.now() >= self._known.stopped_until:
             await self._choose()
+        else:
+            self._note_doubt()
 
     async def try_again(self, fault: Fault) -> bool:
-        """Sets `naming` for another try on the same engine, if leaving files out may be to blame.
+        """Sets `naming` for another try on the same engine, if its cache may be to blame.
 
         A miss is usually a 400 that says so, but not always. So any refusal gets one whole try.
         """
-        if not self.naming.left_out or fault.kind not in ("cache_miss", "too_long", "error"):
+        if fault.kind not in ("cache_miss", "too_long", "error"):
             return False
+        is_server_error = (fault.status or 0) >= 500
+        if not (self.naming.left_out or (self.naming.has_doubtful_file and is_server_error)):
+            return False
+        self._has_had_server_error |= is_server_error
         self._stop_carrying()
         if self._following and fault.kind == "cache_miss":  # The files have yet to arrive.
             self._following.is_being_tried = False
@@ -193,6 +210,9 @@ class Delivery:
 
     def end(self, *, is_answered: bool) -> None:
         """An answer shows that the engine has all of the files. Calling it again does nothing."""
+        if self._has_ended:
+            return
+        self._has_ended = True
         known = self._known
         if is_answered:
             self._sent.remember(known, self._files)
@@ -203,6 +223,9 @@ class Delivery:
             if self.has_missed and sum(known.misses) >= _MISSES_TO_STOP:
                 known.misses.clear()
                 known.stopped_until = self._clock.now() + _STOPPED_FOR
+        else:
+            unsure = [each for each in self._files if not self._sent.holds(known, each.key)]
+            self._sent.remember(known, unsure, is_held=False)
         self._stop_carrying()
 
     async def _choose(self) -> None:
@@ -240,12 +263,21 @@ class Delivery:
         self._following = None
         if left_out or self.naming.left_out:
             self._leave_out(left_out)
+        self._note_doubt()
         carriers = self._known.carriers
         if new := [each for each in files if each.key not in carriers]:
             delay = min(max(_SHORTEST_DELAY, _FIRST_DELAY_PER_BYTE * _cost(new)), _LONGEST_DELAY)
             keys = list({each.key for each in new})
             self._carrying = _Carrier(keys, delay, next_try=self._clock.now() + delay)
             carriers |= dict.fromkeys(keys, self._carrying)
+
+    def _note_doubt(self) -> None:
+        """One server error mends the engine's cache, so a second one has another cause."""
+        has_doubt = not self._has_had_server_error and any(
+            self._sent.doubts(self._known, each.key) for each in self._files
+        )
+        if has_doubt != self.naming.has_doubtful_file:
+            self.naming = self.naming._replace(has_doubtful_file=has_doubt)
 
     def _stop_carrying(self) -> None:
         """Wakes the followers. If the files did not arrive, the first of them carries them next."""

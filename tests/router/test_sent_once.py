@@ -123,6 +123,30 @@ async def test_a_request_that_is_wrong_itself_goes_whole_once_and_is_no_miss(rig
 
 
 @in_both_modes
+@pytest.mark.parametrize("failure", [a_500, error_event])
+async def test_a_file_of_a_refused_request_gets_a_second_try_though_it_went_whole(rig, failure):
+    """vLLM's API process has cached the file and its core has not, so the next request fails."""
+    vllm = await start(rig)
+    answers = iter([another_400, failure])
+    vllm.engine.answer = lambda request: next(answers, vllm.answer)(request)
+    assert (await rig.post(chat(PAGE))).status == 400
+    for _ in range(2):
+        assert await saw(await rig.post(chat(PAGE, stream=True))) == pictures(PAGE)
+    assert vllm.sent() == [[WHOLE], [WHOLE], [WHOLE], [NAMED]]
+    assert await rig.metric("limpet_retries_total") == 0
+
+
+@pytest.mark.parametrize(("code", "tries"), [(400, 1), (500, 2)])
+async def test_a_file_of_a_refused_request_gets_no_more_tries_than_could_help(rig, code, tries):
+    vllm = await start(rig)
+    vllm.engine.fail_with(400)
+    await rig.post(chat(PAGE))
+    vllm.engine.fail_with(code)
+    assert (await rig.post(chat(PAGE))).status == code
+    assert vllm.sent() == [[WHOLE]] * (1 + tries)
+
+
+@in_both_modes
 async def test_a_retry_on_another_engine_has_the_whole_file(rig):
     fakes = await start(rig, engines=2)
     home, other = sorted(fakes, key=lambda each: rig.ranking(PAGE).index(each.engine))
