@@ -8,8 +8,8 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from limpet.router.placement.pieces import IMAGES_HELD
 from limpet.tools.batch.job import Job
-from limpet.tools.batch.order import IMAGES_HELD
 from limpet.tools.batch.results import SUCCESSES, State
 from limpet.tools.batch.run import Tally
 

@@ -46,7 +46,7 @@ def status(as_json: bool, **flags: Any) -> None:
     if as_json:
         click.echo(json.dumps(json.loads(body), indent=2))
     else:
-        fleet = (_engines, _waiting, _model_loads, _aliases)
+        fleet = (_engines, _conversations, _waiting, _model_loads, _aliases)
         parts = (*fleet, _history, _caches, _names, _uncached, _decisions, _usage)
         show(_summary(target, router), *filter(None, (part(router) for part in parts)))
 
@@ -125,6 +125,13 @@ def _outcome_cells(requests: RequestCounts) -> tuple[RenderableType, ...]:
 def _first_few(names: Sequence[str]) -> Text:
     others = names[_NAMES_SHOWN:]
     return plain(", ".join(names[:_NAMES_SHOWN]) + (f", {len(others)} more" if others else ""))
+
+
+def _conversations(router: RouterStatus) -> RenderableType | None:
+    held = router.conversations
+    if not (held.open or held.waiting):
+        return None
+    return plain(f"Conversations: {held.open:,} open, {held.waiting:,} waiting. {held.why}")
 
 
 def _waiting(router: RouterStatus) -> RenderableType | None:

@@ -149,6 +149,10 @@ class RouterSettings(BaseModel):
     extra_path: list[Annotated[str, AfterValidator(check_extra_path)]] = Field(
         default=[], description="A further path to forward. Repeat for each path."
     )
+    in_order: bool = Field(
+        default=False,
+        description="Send a client's requests in order of arrival, even if that costs cache hits.",
+    )
     send_whole: bool = Field(
         default=False, description="Send vLLM each file every time, and never by its name alone."
     )

@@ -61,6 +61,7 @@ DIALECTS = (
             "prefix_queries": ("prefix_cache_queries_total",),
             "mm_hits": ("mm_cache_hits_total",),
             "mm_queries": ("mm_cache_queries_total",),
+            "external_hits": ("external_prefix_cache_hits_total",),  # through a KV connector
         },
         gauges={
             "running": "num_requests_running",
@@ -166,6 +167,7 @@ class Scrape:
     def gauges(self) -> Gauges | None:
         if self.running is None:
             return None
+        has_other_cache = self.mm_cache == "encoder" or self.counts["external_hits"] > 0
         return Gauges(
             running=self.running,
             waiting=self.waiting or 0,
@@ -175,6 +177,8 @@ class Scrape:
             deferred=self.deferred or 0,
             tokens=self.tokens,
             is_asleep=self.is_asleep,
+            prompt_tokens=self.counts.get("prompt_tokens"),
+            cached_tokens=None if has_other_cache else self.counts.get("cached_tokens"),
         )
 
     def since(self, earlier: "Scrape") -> Counter[str]:

@@ -11,7 +11,7 @@ from enum import IntEnum, auto
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_64
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from .digest import digest_text
 from .parts import Media, MediaFinder
@@ -32,12 +32,13 @@ _NOT_IN_THE_PROMPT = frozenset({"type", "cache_control"})
 
 _FIRST_BLOCK = 256 * BYTES_PER_TEXT_TOKEN
 _GROWTH = 5  # a later block adds a fifth to the text before it
-_MOST_BLOCKS = 128
+MOST_BLOCKS = 128
 # An option of up to this many characters is hashed as it is. Even fully escaped, it is too short
 # for the skeleton to replace with a placeholder.
 _LONGEST_NAME = 128
 _LONGEST_TEXT = 2**20  # characters that are hashed; the rest only adds to the size
 _TEXT_READ = 65_536  # characters; texts that share so long a prefix belong together anyway
+_FIRST_WORDS = 128  # bytes
 _FROM_THE_MODEL = ("function_call", "computer_call", "reasoning")
 
 
@@ -62,8 +63,8 @@ _QUESTION, _ANSWER = _Mark
 
 def read_blocks(
     document: dict[str, Any], skeleton: Skeleton, finder: MediaFinder, media: Sequence[Media]
-) -> tuple[tuple[Block, ...], range]:
-    """Returns the prompt's blocks, and the range of those that belong to its opening.
+) -> tuple[tuple[Block, ...], range, int | None]:
+    """Returns the prompt's blocks, the range of those in its opening, and its first words' key.
 
     The opening's blocks end after the system prompt and before the model's first turn. The last
     block is never among them, since the next turn will lengthen it and so change its key.
@@ -87,8 +88,8 @@ def read_blocks(
             chain.add_media(piece)
         elif type(piece) is bytes:
             chain.add_text(piece)
-    stop = min(first.get(_ANSWER, len(chain.blocks)), _MOST_BLOCKS)
-    return chain.finish(), range(first.get(_QUESTION, 0), stop)
+    stop = min(first.get(_ANSWER, len(chain.blocks)), MOST_BLOCKS)
+    return chain.finish(), range(first.get(_QUESTION, 0), stop), _first_words(pieces, skeleton)
 
 
 def chain_of_media(media: Sequence[Media], model: str | None) -> tuple[Block, ...]:
@@ -180,6 +181,21 @@ def _flatten(content: list[Any], finder: MediaFinder | None) -> list[str | bytes
     return pieces
 
 
+def _first_words(pieces: list[str | bytes | Media | _Mark], skeleton: Skeleton) -> int | None:
+    """A key for how the first turn with any text begins. A job's prompts tend to share it."""
+    words = b""
+    for piece in pieces:
+        if type(piece) is str:
+            text = skeleton.text(piece)
+            start = text.decode(_FIRST_WORDS) if isinstance(text, Span) else text[:_FIRST_WORDS]
+            words += start.encode(errors="surrogatepass")
+        elif type(piece) is bytes:
+            words += piece[:_FIRST_WORDS]
+        if len(words) >= _FIRST_WORDS or (words and type(piece) is _Mark):
+            break
+    return xxh3_64_intdigest(words[:_FIRST_WORDS]) if words else None
+
+
 def _pack_token_ids(ids: list[Any]) -> bytes:
     """Packs ids at four bytes each, so that they count like text at `BYTES_PER_TEXT_TOKEN`."""
     try:
@@ -232,10 +248,10 @@ class _Chain:
 
     def finish(self) -> tuple[Block, ...]:
         self._end_text()
-        if len(self.blocks) <= _MOST_BLOCKS:
+        if len(self.blocks) <= MOST_BLOCKS:
             return tuple(self.blocks)
-        blocks = self.blocks[:_MOST_BLOCKS]
-        rest = self.blocks[_MOST_BLOCKS:]
+        blocks = self.blocks[:MOST_BLOCKS]
+        rest = self.blocks[MOST_BLOCKS:]
         for kind in Kind:  # Merge the excess blocks by kind, so that their size still counts.
             if same := [block for block in rest if block.kind is kind]:
                 key = self._hasher.intdigest() ^ kind

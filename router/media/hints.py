@@ -42,6 +42,7 @@ class RoutingHints:
     request_id: str | None = None
     blocks: tuple[Block, ...] = ()  # the prompt, in order
     opening_blocks: range = range(0)  # the blocks after the system prompt, before any answer
+    start: int | None = None  # the key of its first words, even if those are a system prompt
     is_streamed: bool = False
     has_priority: bool = False  # the body has a `priority` for the engine's scheduler
     is_unread: bool = False  # the body could not be parsed, so it may name any model
@@ -102,7 +103,7 @@ def hints_of_document(
     finder = MediaFinder(skeleton, salt)
     media = finder.find_in_request(document)
     opening = read_opening(document, skeleton)
-    blocks, opening_blocks = read_blocks(document, skeleton, finder, media)
+    blocks, opening_blocks, start = read_blocks(document, skeleton, finder, media)
     hints = RoutingHints(
         model=_name(document.get("model"), skeleton),
         session=session_key(session_id, salt),
@@ -113,6 +114,7 @@ def hints_of_document(
         request_id=_name(document.get("request_id"), skeleton),
         blocks=blocks,
         opening_blocks=opening_blocks,
+        start=start,
         is_streamed=_is_on(document.get("stream")),
         has_priority=document.get("priority") is not None,
     )

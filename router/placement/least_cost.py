@@ -21,6 +21,8 @@ from .traffic import Traffic
 # A missed token costs this many queued ones, since computing it also slows every running answer and
 # pushes something else out of the cache.
 _MISS = 4
+# While an engine is idle, a miss there slows nobody. It still takes GPU time and room in a cache.
+_MISS_WHILE_IDLE = 2
 _RUNNING_REQUEST = 0.1  # the share of a typical price that each running request costs
 # A reply that is not streamed hides the end of its prefill, so this share of its prompt counts as
 # queued for as long as it runs.
@@ -71,6 +73,8 @@ class LeastCost(Plan):
         self._engine: str | None = None  # where the latest attempt went
         self._queued_on: EngineLoad | None = None
         self._queued = 0.0
+        self._queued_hits = 0.0
+        self._held = 0.0  # the tokens that the engine of the latest attempt was believed to hold
         self._ranked: object = None  # the key and the engines that `_home` is for
         self._home: object = None
         self._sent_blocks: Sequence[Block] = ()
@@ -120,12 +124,16 @@ class LeastCost(Plan):
         self._sent_blocks = ()
         self.on_release()
 
+    def on_timed(self, seconds: float) -> None:
+        self._traffic.count_time(seconds, sum(self._quote.prices), self._held)
+
     def on_usage(self, prompt_tokens: int) -> None:
         self._traffic.prices.calibrate(self._quote.blocks, prompt_tokens)
 
     def on_release(self) -> None:
         if self._engine is not None and (load := self._queued_on):
             load.queued_tokens = max(0, load.queued_tokens - self._queued)
+            load.queued_hits = max(0, load.queued_hits - self._queued_hits)
             self._prefixes.settle(self._engine, self._sent_blocks, is_computed=False)
             self._queued_on = None
 
@@ -154,6 +162,7 @@ class LeastCost(Plan):
     def _cheapest(self, candidates: Sequence[E], wanted: E) -> E:
         """The candidate of least cost. A tie goes to the first, which is the nearest to home."""
         mean = sum(map(_IN_FLIGHT, candidates)) / sum(map(_WEIGHT, candidates))
+        has_idle = self._loads.is_alone and not all(map(_IN_FLIGHT, candidates))
         cheapest = wanted
         least = inf
         for engine in candidates:
@@ -161,12 +170,14 @@ class LeastCost(Plan):
             # An engine with no gauges shows trouble only by piling up requests, so skip it then.
             if not load.is_read and _is_piling_up(engine.in_flight, mean * engine.weight):
                 continue
-            if (cost := self._cost(engine, load, is_home=engine is wanted)) < least:
+            if (
+                cost := self._cost(engine, load, is_home=engine is wanted, has_idle=has_idle)
+            ) < least:
                 cheapest = engine
                 least = cost
         return cheapest
 
-    def _cost(self, engine: Candidate, load: EngineLoad, *, is_home: bool) -> float:
+    def _cost(self, engine: Candidate, load: EngineLoad, *, is_home: bool, has_idle: bool) -> float:
         """The request's cost on this engine, in tokens of prefill. Only differences matter."""
         quote = self._quote
         typical = self._traffic.typical_price
@@ -183,6 +194,12 @@ class LeastCost(Plan):
         # Missed: the tokens that the engine must compute anew, times `_MISS`. It runs from 0, if
         # all is cached, to `_MISS * at_stake`. A home's bonus can make it negative.
         missed = _MISS * (quote.at_stake - cached)
+        # Beside an idle engine, a hit is worth only the time that hits have been seen to save, and
+        # those that are queued take time too. So a request does not wait for longer than a miss.
+        if has_idle:
+            hit_price = self._traffic.hit_price
+            missed *= (1 - hit_price) * _MISS_WHILE_IDLE / _MISS
+            queued += hit_price * load.queued_hits if engine.in_flight else 0
         # An engine of twice the weight clears its load twice as fast.
         return (queued + running) / engine.weight + missed
 
@@ -217,12 +234,15 @@ class LeastCost(Plan):
         uncached = min(sum(quote.prices[first_new:]), sum(quote.prices) - quote.held.get(engine, 0))
         typical = self._traffic.typical_price
         self._queued = min(uncached, _MOST_QUEUED * typical)
+        self._held = sum(quote.prices) - uncached
+        self._queued_hits = self._held if quote.is_streamed else _UNSEEN_PROGRESS * self._held
         # Other routers' prompts are probably ahead of it, so add their share of a typical price.
         if quote.is_streamed:
             self._queued += typical * (1 - (self._loads.own_share or 1))
         else:
             self._queued *= _UNSEEN_PROGRESS
         load.queued_tokens = self._queued + (0 if is_first else load.queued_tokens)
+        load.queued_hits = self._queued_hits + (0 if is_first else load.queued_hits)
         self._engine = engine
         self._queued_on = load
         self._sent_blocks = blocks

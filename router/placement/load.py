@@ -15,6 +15,7 @@ class EngineLoad:
     """One engine's load, beyond the count of this router's requests on it."""
 
     queued_tokens: float = 0  # the uncached tokens of our requests that have no first token yet
+    queued_hits: float = 0  # the cached tokens of the same requests
     # How far other routers' requests here are above the fleet's mean, less what chance explains.
     # These are counts of requests, and are negative on an engine that is below the mean.
     extra_running: float = 0
@@ -57,9 +58,9 @@ class FleetLoad(dict[str, EngineLoad]):
         load.kv_tokens = gauges.kv_tokens or _UNKNOWN_KV_TOKENS
         if total:
             self._count_share(min(own, total), total)
-        elif self.own_share is None and gauges.hits_out_of_order:
-            # These engines favour a key's home so strongly that a first burst would leave the
-            # others idle. So until there is load to judge by, assume that there is no other router.
+        elif self.own_share is None:
+            # A first burst that went by its keys alone would leave some engines idle. So until
+            # there is load to judge by, take an idle fleet to mean that there is no other router.
             self.is_alone = True
 
         foreign = max(0, 1 - own / total) if total else 0

@@ -70,6 +70,10 @@ class Deferred(Plan):
         if self._plan:
             self._plan.on_answer()
 
+    def on_timed(self, seconds: float) -> None:
+        if self._plan:
+            self._plan.on_timed(seconds)
+
     def on_usage(self, prompt_tokens: int) -> None:
         if self._plan:
             self._plan.on_usage(prompt_tokens)

@@ -19,6 +19,10 @@ class Gauges(NamedTuple):
     deferred: int = 0  # waiting requests that lack something other than a seat
     tokens: int | None = None  # a counter that rises while it works, and not only as requests end
     is_asleep: bool | None = None
+    prompt_tokens: int | None = None  # a counter
+    cached_tokens: int | None = (
+        None  # a counter of hits, unless a cache beyond `kv_tokens` gives any
+    )
 
     @property
     def queued(self) -> int:
@@ -97,6 +101,10 @@ class Plan:
         """The chosen engine has begun a good answer, so it has computed the prompt."""
         return
 
+    def on_timed(self, seconds: float) -> None:
+        """Takes the time of the prompt's prefill, on an engine that had nothing else to do."""
+        return
+
     def on_usage(self, prompt_tokens: int) -> None:
         """Takes the engine's own count of the prompt's tokens, to correct later estimates."""
         return
@@ -108,6 +116,11 @@ class Plan:
 
 class Policy(Protocol):
     """Makes plans, and hears what the router learns of its engines."""
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether it keeps a conversation on one engine, and no other router seems to send any."""
+        return False
 
     def __call__(self, hints: RoutingHints, fleet_size: int, /) -> Plan:
         """Called once for each request, with the size of the fleet that could serve it."""

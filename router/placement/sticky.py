@@ -37,6 +37,10 @@ class Sticky(Policy):
         self._traffic: dict[str | None, Traffic] = {}
         self._least_loaded = LeastLoaded()
 
+    @property
+    def is_alone(self) -> bool:
+        return self._loads.is_alone
+
     def __call__(self, hints: RoutingHints, fleet_size: int) -> Plan:
         if hints.uuid is not None:
             return PinnedToKey(hints.uuid)
@@ -62,7 +66,9 @@ class Sticky(Policy):
         reused = max(held.values()) if held else 0
         traffic.count(sum(prices), min(1, reused / at_stake) if at_stake else 1)
 
-        at_home = self._assume_at_home(affinity, traffic, at_stake, reused)
+        # With no other router, a conversation's history is where this one last sent it.
+        is_traced = hints.is_follow_up and reused > 0 and self.is_alone
+        at_home = 0 if is_traced else self._assume_at_home(affinity, traffic, at_stake, reused)
         is_lone = len(hints.media) == 1 and not hints.is_follow_up and hints.session is None
         lone_image = hints.media[0] if is_lone else None
         quote = Quote(

@@ -13,6 +13,8 @@ _SIZE_DECAY = 0.01  # the weight of each request in the average price
 _REUSE_DECAY = 0.007  # the weight of each request in the average reuse
 # One of several routers sees only some repeats, so the share that it sees is raised to this power.
 _UNSEEN_REUSE = 0.5
+_TIME_DECAY = 0.2  # the weight of each timed request
+_CLEAR_CASE = 0.3  # a prompt is a hit or a miss if less than this share of it is the other
 _NO_REUSE = 0.03  # reuse below this counts as none; reaching it takes 500 requests with no repeat
 
 
@@ -26,6 +28,24 @@ class Traffic:
         self._requests = 0
         self._log_price = 0.0
         self._seen_reuse = 1.0
+        self._log_seconds: dict[bool, float] = {}  # for a token, by whether its prompt was a hit
+
+    @property
+    def hit_price(self) -> float:
+        """The time that a hit takes, as a share of a miss's. It is 0 until both have been timed.
+
+        A hit is not always cheap: vLLM may encode an image again although it has the prefix.
+        """
+        times = self._log_seconds
+        return min(1, exp(times[True] - times[False])) if len(times) == 2 else 0
+
+    def count_time(self, seconds: float, price: float, held: float) -> None:
+        """Takes the time of a prompt of that price, of which its engine seemed to hold some."""
+        is_hit = held > price / 2
+        if seconds > 0 and min(held, price - held) < _CLEAR_CASE * price:
+            sample = log(seconds / price)
+            mean = self._log_seconds.get(is_hit, sample)
+            self._log_seconds[is_hit] = mean + _TIME_DECAY * (sample - mean)
 
     def count(self, price: float, reused_share: float) -> None:
         self._requests += 1

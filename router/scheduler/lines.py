@@ -5,17 +5,15 @@ use the same engines. So if the head of a line cannot go, none behind it can, an
 another. Serving the queue therefore costs a step for each line, however many requests wait.
 """
 
-from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
 from math import inf
-from operator import attrgetter
 
 from ..fleet.engine import Engine
 from ..http.headers import RANKS, Priority
 from ..placement.plans import Pinned
 from .limit import LOOSE, EngineLimits
+from .line import Line
 from .turns import FairShare, Level, Rights, Ticket
 
 # How many requests past a close limit each priority may go, so that an urgent one need not wait.
@@ -24,25 +22,10 @@ _HEADROOM = {Priority.HIGH: 2, Priority.NORMAL: 1, Priority.LOW: 0}
 _STRETCH = 2
 # This many requests may wait for the one engine that holds their prompt, or as many as it has.
 _MOST_PARKED = 32
-_BY_AGE = attrgetter("issued")
-
-
-@dataclass(eq=False, slots=True)
-class _Line:
-    """One client's requests of one kind, the oldest first."""
-
-    key: Hashable
-    share: FairShare
-    engines: Sequence[Engine]
-    members: frozenset[Engine]
-    tickets: list[Ticket] = field(default_factory=list)
-
-    def precedence(self) -> tuple[tuple[int, float], float]:
-        return self.share.precedence, self.tickets[0].issued
 
 
 class Lines:
-    """Owns the waiting tickets, and every engine's count of requests in flight. It has no clock.
+    """Owns the waiting tickets, and every engine's count of requests in flight.
 
     A slot goes to a waiting ticket the moment that it is free, so no newcomer can jump the queue.
     `on_slot` is called for a ticket that had to wait, and `on_demand` for each engine that
@@ -50,14 +33,18 @@ class Lines:
     """
 
     def __init__(
-        self, on_slot: Callable[[Ticket], None], on_demand: Callable[[Engine], None]
+        self,
+        on_slot: Callable[[Ticket], None],
+        on_demand: Callable[[Engine], None],
+        now: Callable[[], float],
     ) -> None:
         self.limits = defaultdict[Engine, EngineLimits](EngineLimits)
         self.is_paused = False
         self._on_slot = on_slot
         self._on_demand = on_demand
-        self._line_of: dict[Ticket, _Line] = {}
-        self._lines: dict[Hashable, _Line] = {}
+        self._now = now
+        self._line_of: dict[Ticket, Line] = {}
+        self._lines: dict[Hashable, Line] = {}
         self._levels: dict[tuple[str | None, Priority], Level] = {}
         self._parked = Counter[Engine]()  # the tickets that wait for that engine alone
         self._healthy: set[Engine] = set()  # as of the fleet's last change
@@ -98,8 +85,7 @@ class Lines:
 
     def withdraw(self, ticket: Ticket) -> None:
         line = self._line_of.pop(ticket)
-        first_of_its_age = bisect_left(line.tickets, ticket.issued, key=_BY_AGE)
-        del line.tickets[line.tickets.index(ticket, first_of_its_age)]
+        line.remove(ticket)
         line.share.waiting -= 1
         if len(line.engines) == 1:
             self._parked[line.engines[0]] -= 1
@@ -126,14 +112,15 @@ class Lines:
         """Hands out what room there is on that engine, or on all."""
         hopeful = [line for line in self._lines.values() if not engine or engine in line.members]
         while hopeful:
-            line = min(hopeful, key=_Line.precedence)
-            ticket = line.tickets[0]
+            line = min(hopeful, key=Line.precedence)
+            ticket = line.next_at(self._now())
             level = line.share.level
             # Every 20th turn goes to a lower priority. Give it the displaced priority's limit, or
             # it would find no slot.
             rights = level.passed_by if level.is_overdue else ticket.rights
             awaited = ticket.awaited
             if self._try(ticket, line.engines, rights, freed=engine):
+                line.call_others(ticket)
                 self.withdraw(ticket)
                 self._on_slot(ticket)
             elif ticket.awaited is not awaited:  # It now waits for one engine, in another line.
@@ -222,12 +209,16 @@ class Lines:
         return [e for e in with_room if is_open or e.in_flight < _STRETCH * limits[e]]
 
     def _without_runaways(self, usable: list[Engine], limits: dict[Engine, float]) -> list[Engine]:
-        """A limit that is in doubt keeps doubling, so it is capped by the best that is not."""
+        """A limit that is in doubt keeps doubling, so it is capped by the best that is not.
+
+        If all are in doubt, the least is the cap. The first to double must not take the backlog.
+        """
         doubted = {e for e in usable if self.limits[e].is_in_doubt and e.capacity == inf}
         if not doubted:
             return usable
-        known = (e for e in limits if e.healthy and not self.limits[e].is_in_doubt)
-        most = max((limits[e] / e.weight for e in known), default=inf)
+        shares = {e: limits[e] / e.weight for e in limits if e.healthy}
+        known = (share for e, share in shares.items() if not self.limits[e].is_in_doubt)
+        most = max(known, default=min(shares.values(), default=inf))
         return [e for e in usable if e not in doubted or e.in_flight < most * e.weight]
 
     def _park(self, ticket: Ticket, engines: Sequence[Engine], usable: Sequence[Engine]) -> bool:
@@ -262,10 +253,10 @@ class Lines:
         share = self._share_of(ticket)
         key = _key_of(ticket, engines)
         if (line := self._lines.get(key)) is None:
-            line = self._lines[key] = _Line(key, share, engines, _members_of(ticket, engines))
+            line = self._lines[key] = Line(key, share, engines, _members_of(ticket, engines))
             for engine in engines:
                 self._on_demand(engine)
-        insort(line.tickets, ticket, key=_BY_AGE)
+        line.add(ticket)
         self._line_of[ticket] = line
         line.share.waiting += 1
         if len(engines) == 1:
@@ -287,6 +278,8 @@ class Lines:
             ticket.awaited = ticket.plan.target(engines, usable)
         if ticket.awaited:
             engines = [ticket.awaited]
+        elif (admitted := ticket.room_on) and admitted.healthy and admitted in engines:
+            engines = [admitted]
         return [each for each in engines if each not in ruled_out] if ruled_out else engines
 
 

@@ -31,7 +31,7 @@ MODALITIES = {
 _TIMEOUT = 30
 _LONGEST_WAIT = 2  # for a request, which then goes as it would to any other engine
 _ASK_AGAIN_AFTER = 30  # if the reply said nothing about names
-_SAYS_NOTHING = (401, 403, 429, 502, BUSY, 504)
+_SAYS_NOTHING = (401, 403, 404, 429, 500, 502, BUSY, 504)
 _TAKES_NO_AUDIO = b"At most 0 audio"
 
 

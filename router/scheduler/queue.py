@@ -53,7 +53,7 @@ class RequestQueue:
         self._clock = clock
         self._timeout = queue_timeout
         self._ask_for_reading = ask_for_reading
-        self._lines = Lines(self._wake, self._watch)
+        self._lines = Lines(self._wake, self._watch, clock.now)
         self._waits: dict[Ticket, _Wait] = {}
         # Requests for a model that is down are *stranded*, and may hold half of the byte budget.
         # If they filled it, no other model's request could be read.
@@ -112,7 +112,7 @@ class RequestQueue:
 
     def move(self, ticket: Ticket, pool: ModelPool) -> None:
         """Changes the ticket's pool. If it is waiting, `reconsider` must follow."""
-        if ticket in self._waits:
+        if ticket in ticket.pool.waiting:
             ticket.pool.waiting.remove(ticket)
             pool.waiting.add(ticket)
         ticket.pool = pool

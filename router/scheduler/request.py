@@ -24,8 +24,9 @@ from ..messages import (
     TrialHandle,
     TrialOffer,
 )
-from ..placement.plans import PinnedToEngine
+from ..placement.plans import Pinned, PinnedToEngine
 from ..placement.policy import Plan, Reason
+from .admission import Turn
 from .budget import Reservation
 from .record import Attempt, Request, RetryCause
 from .retries import Retries
@@ -33,6 +34,7 @@ from .scheduler import Scheduler
 from .sent_files import Delivery
 from .turns import Rights, Ticket
 
+_SHORT_ANSWER = 8  # tokens. Writing more would hide the time that the prompt took.
 _ATTEMPTS_KEPT = 15  # the latest ones, beside the first
 
 
@@ -81,6 +83,7 @@ class ActiveRequest(RequestHandle):
         self._spooled = 0  # bytes on disk
         self._prefix = b""  # of the latest attempt's body
         self._stuck: _Stuck | None = None
+        self._turn: Turn | None = None
         scheduler.requests.add(self.request)
 
     @property
@@ -155,6 +158,13 @@ class ActiveRequest(RequestHandle):
         self._retries = Retries(scheduler, request, self._ticket)
         if scheduler.catalog.contexts_differ:
             self._retries.shun_short_contexts(hints)
+        if request.shows_health and not (
+            scheduler.keeps_order or isinstance(self._ticket.plan, Pinned)
+        ):
+            self._ticket.hints = hints
+            self._turn = scheduler.admission.enter(hints, self._ticket)
+            if self._turn and self._turn.woken:
+                await scheduler.admission.wait(self._turn)
         return await self._start_attempt()
 
     async def retry(self, attempt: int, fault: Fault) -> Assignment | Step:
@@ -212,6 +222,10 @@ class ActiveRequest(RequestHandle):
         if status < 400 and request.shows_health:
             self._ticket.plan.on_answer()
             self._retries.blame_suspects()
+            if self._turn:
+                self._scheduler.admission.on_answer(self._turn, winner.engine)
+            if winner.is_streamed:
+                self._time_prefill(winner)
         if response_id:
             request.response_id = response_id
             self._scheduler.responses.learn_owner(response_id, winner.engine)
@@ -256,6 +270,8 @@ class ActiveRequest(RequestHandle):
         engine, reason = await scheduler.queue.acquire(ticket)
         if self._stuck:
             reason = Reason.FAILOVER
+        if self._turn:
+            scheduler.admission.on_placed(self._turn, engine)
         if request.prefix:
             self._prefix = request.prefix.for_engine(engine.kind)
             request.uncached = request.prefix.uncached_on(engine.kind)
@@ -404,6 +420,13 @@ class ActiveRequest(RequestHandle):
             request.count_tokens(attempt, end.relayed)
             if request.usage and request.usage.prompt:
                 self._ticket.plan.on_usage(request.usage.prompt)
+                if not attempt.is_streamed and request.usage.output <= _SHORT_ANSWER:
+                    self._time_prefill(attempt)
+
+    def _time_prefill(self, attempt: Attempt) -> None:
+        """Only a request that had its engine to itself shows what its own prompt cost."""
+        if not attempt.in_flight:
+            self._ticket.plan.on_timed(self._scheduler.clock.now() - attempt.sent)
 
     def _follow_in_background(self, attempt: Attempt) -> bool:
         """Work that outlasts its reply keeps its slot, and is finished only when that work ends."""
@@ -430,6 +453,8 @@ class ActiveRequest(RequestHandle):
         scheduler.requests.discard(request)
         if ticket := request.ticket:
             scheduler.queue.release(ticket, request.tokens if ticket.charged else 0)
+        if self._turn:
+            scheduler.admission.leave(self._turn, request.usage and request.usage.prompt)
         if self._charge:
             self._charge.settle(request.tokens, request.output_tokens)
         for observer in scheduler.observers:

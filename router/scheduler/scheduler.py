@@ -15,12 +15,14 @@ from ..placement.plans import Deferred, UuidOwners
 from ..placement.policy import Gauges, Plan
 from ..placement.sticky import make_policy
 from ..upstream.pool import ConnectionPool
+from .admission import Admission
 from .budget import Budget
 from .models import NameResolver
 from .queue import RequestQueue
 from .record import Observer, Request
 from .sent_files import SentFiles
 from .stored_responses import StoredResponses
+from .turns import Ticket
 
 
 class Scheduler:
@@ -49,6 +51,8 @@ class Scheduler:
         self.uuids = UuidOwners()
         self.responses = StoredResponses(connections, fleet.time_unit, settings.request_timeout)
         self.sent_files = SentFiles(clock, connections, is_on=not settings.send_whole)
+        self.keeps_order = settings.in_order or settings.policy != "sticky"
+        self.admission = Admission(self.policy, clock, self.budget.limit // 2, ask_for_reading)
         self._warm: set[str] = set()  # the engines whose caches may hold what was sent to them
 
         # Each of these three follows a change of the fleet, and needs the one before it.
@@ -69,13 +73,19 @@ class Scheduler:
         await self.responses.aclose()
 
     @property
+    def tickets(self) -> list[Ticket]:
+        """Those that wait for a slot, or for room for their conversations."""
+        return [*self.queue.tickets, *self.admission.tickets]
+
+    @property
     def waiting(self) -> int:
-        """The requests that are in the queue, or wait to learn what an alias stands for."""
+        """The requests that wait for an engine, or to learn what an alias stands for."""
         held = () if self.models.settled.is_set() else self.requests
-        return self.queue.waiting + sum(request.awaits_aliases for request in held)
+        return len(self.tickets) + sum(request.awaits_aliases for request in held)
 
     def on_gauges(self, engine: Engine, gauges: Gauges | None) -> None:
         self.policy.on_gauges(engine, gauges if engine.name in self._warm else None)
+        self.admission.read(engine, gauges if engine.name in self._warm else None)
         self.outliers.on_gauges(engine, gauges, self.clock.now())
 
     def sweep(self, *, is_held_up: bool) -> None:
@@ -119,5 +129,7 @@ class Scheduler:
             self.policy.forget(name)
         self._warm = warm
         self.sent_files.on_members(self.fleet.engines)
-        self.sent_files.keep_only({e for e in self.fleet.engines if e.name in warm})
+        engines = {engine for engine in self.fleet.engines if engine.name in warm}
+        self.sent_files.keep_only(engines)
+        self.admission.keep_only(engines)
         self._follow_aliases()

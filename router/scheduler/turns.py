@@ -10,9 +10,12 @@ from typing import NamedTuple
 from ..fleet.engine import Engine
 from ..fleet.pool import ModelPool
 from ..http.headers import RANKS, Priority
+from ..media.hints import RoutingHints
 from ..placement.policy import Choice, Plan
 
 TURNS = 20  # A priority that others outrank still gets one turn in this many.
+# No request is held back for the caches' sake for more seconds than this. SDKs give up at 600.
+LONGEST_WAIT = 300
 _LEAST_CHARGE = 16  # tokens, so that no request is free
 # Past use fades by this factor with each turn. A client that can use only some of the engines falls
 # ever further behind, and could otherwise shut the others out later for just as long.
@@ -40,13 +43,13 @@ class Ticket:
     weight: float = 1
     rights: Rights = field(default_factory=Rights)
     runs_model: bool = True
+    hints: RoutingHints | None = None  # only if it may leave along with requests like it
 
     busy: set[Engine] = field(default_factory=set)  # They had no room: skipped until a back-off.
-    shunned: set[Engine] = field(
-        default_factory=set
-    )  # They failed it: skipped if there are others.
+    shunned: set[Engine] = field(default_factory=set)  # They failed it: used only if none is left.
     excluded: set[Engine] = field(default_factory=set)  # They cannot answer it: never tried.
     awaited: Engine | None = None  # the one engine that can answer it, or that holds its prompt
+    room_on: Engine | None = None  # where its conversation has just been given room
 
     choice: Choice[Engine] | None = None  # set while it has a slot
     turn: Priority = Priority.NORMAL  # whose turn it took: its own priority's, or a higher one's

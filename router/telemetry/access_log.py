@@ -65,6 +65,7 @@ def _entry(request: Request) -> dict[str, Any]:
         "uuid": hints.uuid,
         "session": hints.session,
         "cache_key": hints.cache_key,
+        "start": hints.start,
         "opening_text": hints.opening_text if is_placed_by_text else None,
     }
     return {

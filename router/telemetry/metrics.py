@@ -128,6 +128,10 @@ class Metrics(Observer, Collector):
         meaning = "1 while files may go to it by name."
         yield self._by_engine(Gauge, "engine_takes_names", meaning, self._takes_names)
         yield Gauge("limpet_queued_requests", "Waiting for an engine.", self._scheduler.waiting)
+        admission = self._scheduler.admission
+        yield Gauge("limpet_open_conversations", "Those with room in a KV cache.", admission.open)
+        held = len(list(admission.tickets))
+        yield Gauge("limpet_waiting_conversations", "Those that wait for such room.", held)
         yield Gauge("limpet_buffered_bytes", "Reserved for request bodies.", budget.in_use)
         yield Gauge("limpet_buffer_waiting_requests", "Waiting to be read.", budget.waiting)
         yield Gauge("limpet_paused", "1 while requests are held.", queue.is_paused)

@@ -124,6 +124,7 @@ class StatusReporter:
             requests=self.health.outcomes.of_fleet(),
             queued_requests=self.scheduler.waiting,
             waiting=self._waiting(viewer),
+            conversations=self._conversations(),
             history=self.health.history.chart(),
             buffered_bytes=self.scheduler.budget.in_use,
             prompt_tokens=_prompt_tokens(recent),
@@ -151,7 +152,7 @@ class StatusReporter:
     def _waiting(self, viewer: Viewer) -> list[schema.WaitingRequests]:
         now = time.monotonic()
         waits: defaultdict[tuple[Priority, str], list[float]] = defaultdict(list)
-        for ticket in self.scheduler.queue.tickets:
+        for ticket in self.scheduler.tickets:
             waits[ticket.priority, ticket.client].append(now - ticket.issued)
         rows = [
             schema.WaitingRequests(client, priority, len(seconds), round(max(seconds), 1))
@@ -159,6 +160,15 @@ class StatusReporter:
             if viewer.sees(client)
         ]
         return sorted(rows, key=lambda row: (RANKS[Priority(row.priority)], row.client))
+
+    def _conversations(self) -> schema.ConversationStatus:
+        admission = self.scheduler.admission
+        why = admission.explain(
+            [engine for engine in self.scheduler.fleet.engines if engine.healthy]
+        )
+        if self.scheduler.keeps_order:
+            why = "None is held, since the router has --in-order, or a policy that ignores caches."
+        return schema.ConversationStatus(admission.open, len(list(admission.tickets)), why)
 
     def _models(self, findings: dict[str, list[Finding]]) -> list[schema.ModelStatus]:
         """Has a row for each listed model, and one for all other names if they are in use."""

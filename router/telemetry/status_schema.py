@@ -114,6 +114,14 @@ class WaitingRequests(Struct):
     oldest_wait_seconds: float
 
 
+class ConversationStatus(Struct):
+    """The conversations that hold room in the KV caches, those that wait for it, and why."""
+
+    open: int
+    waiting: int
+    why: str
+
+
 class HourlyChart(Struct):
     """Each list has a figure for each minute of the last hour, the oldest first."""
 
@@ -176,6 +184,7 @@ class RouterStatus(Struct):
     requests: RequestCounts
     queued_requests: int
     waiting: list[WaitingRequests]
+    conversations: ConversationStatus
     history: HourlyChart
     buffered_bytes: int
     prompt_tokens: PromptTokens

@@ -131,3 +131,12 @@ async def test_the_stand_in_speaks_as_vllm_does():
     assert (reading.kind, reading.running, reading.waiting, reading.kv_usage) == ("vllm", 0, 0, 0)
     assert reading.kv_tokens == 720_000
     assert (reading.counts["cached_tokens"], reading.counts["prompt_tokens"]) == (2000, 3000)
+
+
+def test_overload_compares_the_default_queue_with_one_that_keeps_order(tmp_path):
+    file = tmp_path / "results.json"
+    result = run("bench", "placement", "--overload", "--requests=100", "--json-file", file)
+    assert result.stdout.startswith("Simulated"), result.stderr
+    runs = {one["case"]: one for one in json.loads(file.read_text())["runs"]}
+    assert runs["128 agents"]["default"] == runs["128 agents"]["in_order"]  # So few all fit.
+    assert runs["a flood"]["default"]["cached_share"] > 0.5

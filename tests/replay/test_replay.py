@@ -238,7 +238,7 @@ def test_a_mistake_is_an_error(tmp_path, monkeypatch, arguments, cause):
         ([logged(1, 0, engine=None)], "", "no requests"),
         ([chat()], "--cache-images 16", "no request has an image"),
         ([chat(image(n)) for n in range(50)], "", "almost no prompt starts as an earlier one"),
-        (pages(distinct=1), "", "least-loaded already finds"),
+        ([chat(text="A manual. " * 400)] * 400, "", "least-loaded already finds"),
         ([logged(1, 0, media=[])], "", "cannot tell"),
         ([chat(image(n)) for n in range(50)], "--cache-images 16", "no image repeats"),
         ([chat(image(n % 99)) for n in range(100)], "--cache-images 16", "almost no image repeats"),
@@ -256,6 +256,10 @@ def test_it_says_when_limpet_would_not_help(replay, bodies, flags, cause):
     result = replay(bodies, flags=flags)
     assert not result.figures["would_help"]
     assert cause in result.out
+
+
+def test_a_page_that_every_engine_holds_is_still_decoded_less_often(replay):
+    assert "saves little GPU time" in replay(pages(distinct=1), flags="").out
 
 
 def test_urls_that_differ_in_more_than_a_signature_are_not_re_signed(replay):

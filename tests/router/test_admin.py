@@ -138,7 +138,7 @@ async def test_a_cache_reset_reaches_every_engine_and_reports_each_answer(rig):
     ids=str,
 )
 async def test_placement_forgets_what_a_call_took_out_of_a_prefix_cache(rig, paths, is_emptied):
-    home, _ = await start(rig, "mm")
+    home, other = await start(rig, "mm")
     await home.until_asked("/metrics", 2)
     manual = chat(text="A long manual. " * 2000)
     await rig.admin("POST", "engines/e0/drain")
@@ -147,13 +147,15 @@ async def test_placement_forgets_what_a_call_took_out_of_a_prefix_cache(rig, pat
     for path in paths:
         assert (await call(rig, path))[0] == 200
 
-    # The manual's home is a little busy, and is passed over only for an engine that holds it.
-    home.gate.clear()
-    rig.post_soon(chat(next(rig.images_at_home_on(home))))
-    await until(lambda: home.open_requests)
+    # Both are equally busy, so the manual's home is passed over only for an engine that holds it.
+    for engine in (home, other):
+        engine.gate.clear()
+        rig.post_soon(chat(next(rig.images_at_home_on(engine))))
+        await until(lambda engine=engine: engine.open_requests)
     again = rig.post_soon(manual)
-    await until(lambda: again.done() or home.open_requests == 2)
+    await until(lambda: home.open_requests + other.open_requests == 3)
     home.gate.set()
+    other.gate.set()
     assert placed(await again)[0] == ("e0" if is_emptied else "e1")
 
 

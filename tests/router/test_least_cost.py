@@ -286,3 +286,23 @@ async def test_prices_follow_the_usage_that_engines_report(rig, is_streamed):
         rig.post_soon(chat(png(16_000, f"new {number}")))
     await until(lambda: sum(engine.open_requests for engine in rig.engines) == 4)
     assert other.open_requests == 3
+
+
+@pytest.mark.parametrize(("seconds_of_a_hit", "engines_used"), [(0.1, 1), (2.4, 2)])
+def test_a_hit_is_worth_waiting_for_only_if_hits_have_been_quick(seconds_of_a_hit, engines_used):
+    router = Router(engines=2)
+    home = router.engines[0]
+    pages = [page for page, _ in zip(router.pages_at_home_on(home), range(4), strict=False)]
+    for page in pages:
+        for seconds in (3, seconds_of_a_hit):
+            assert router.ask(chat(page)) is home
+            router.plan.on_timed(seconds)
+    assert len({router.send(chat(page, text="And this?")) for page in pages}) == engines_used
+
+
+def test_agents_that_share_a_long_system_prompt_leave_no_engine_idle():
+    router = Router(engines=2)
+    system = {"role": "system", "content": "You are an agent. " * 250}
+    turns = (user(image_part(png(1200, str(agent)))) for agent in range(4))
+    used = Counter(router.send({"model": "m", "messages": [system, turn]}) for turn in turns)
+    assert sorted(used.values()) == [2, 2]

@@ -2,9 +2,12 @@
 
 import asyncio
 from functools import partial
+from itertools import count
 
 import pytest
 
+from limpet.router.media.hints import session_key
+from limpet.router.placement.rendezvous import rank
 from tests.bodies import chat, data_url, image
 from tests.router.faults import until_nothing_is_held
 from tests.router.sicknesses import (
@@ -23,8 +26,9 @@ from tests.router.timed import on_virtual_clock
 async def test_a_sick_engine_is_ejected_tried_at_no_cost_and_let_back(rig, sickness):
     sick = (await rig.start(4)).engines[0]
     sick.work = SICKNESSES[sickness](sick)
-    results = await rig.arrivals(2, 120, seconds=1, stream=True, patience=30)
-    settled = 80 if sickness == "a hang that spares probes" else 30  # five clients must give up
+    # Five clients must give up on such a hang, and an engine that has a request gets few others.
+    settled = 170 if sickness == "a hang that spares probes" else 30
+    results = await rig.arrivals(2, settled + 40, seconds=1, stream=True, patience=30)
     assert [each for each in results if each.sent > settled and not each.is_whole] == []
     assert rig.seen[0].trouble
     assert ejections(rig)[1:] == [0, 0, 0]
@@ -173,6 +177,11 @@ async def test_a_404_is_tried_elsewhere_once_if_the_engine_lists_the_model(rig, 
     assert sum(len(engine.received) for engine in rig.engines) == tries
 
 
+def session_at_home_on(rig, engine):
+    sessions = map(str, count())
+    return next(s for s in sessions if rank(session_key(s, None), rig.engines)[0] is engine)
+
+
 @pytest.mark.parametrize(("fault", "within"), [("frozen", 10), ("stopped", 20)])
 @on_virtual_clock
 async def test_requests_move_on_from_an_engine_that_is_down_and_silent(rig, fault, within):
@@ -185,7 +194,7 @@ async def test_requests_move_on_from_an_engine_that_is_down_and_silent(rig, faul
     }
     background = rig.post_soon({"input": [turn], "background": True}, path="/v1/responses")
     await asyncio.sleep(0.1)
-    stuck = rig.ask_soon(image(1))
+    stuck = rig.ask_soon(image(1), headers={"x-session-id": session_at_home_on(rig, victim)})
     await asyncio.sleep(0.1)
     assert victim.open_requests == 2
     if fault == "frozen":
@@ -209,8 +218,11 @@ async def test_an_engine_that_fails_at_once_is_ejected_however_long_its_peers_an
 @on_virtual_clock
 async def test_a_stream_from_before_an_ejection_does_not_bring_the_engine_back(rig):
     sick, _ = (await rig.start(2)).engines
-    sick.work = partial(sick.generate, tokens=800)
-    rig.ask_soon(next(rig.images_at_home_on(sick)), seconds=1, stream=True)
+    for engine in rig.engines:  # Both are busy, or new requests would avoid the sick one.
+        engine.work = partial(engine.generate, tokens=800)
+        rig.ask_soon(next(rig.images_at_home_on(engine)), seconds=1, stream=True)
+        await asyncio.sleep(0.1)
+        engine.work = engine.generate
     await asyncio.sleep(1)
     sick.work = SICKNESSES["an error after a token"](sick)
     results = await rig.arrivals(3, 60, stream=True)

@@ -1,7 +1,7 @@
 """The order in which requests reuse the most: those that share a piece run side by side.
 
-A *piece* is an image, which an engine can reuse wherever it stands in a prompt, or a long text that
-a prompt begins with. Each request joins the group of one of its pieces. Nothing here does I/O.
+Each request joins the group of one of its pieces, by the rule that the router's queue also uses.
+This keeps a million requests' pieces in little memory. Nothing here does I/O.
 """
 
 from array import array
@@ -9,12 +9,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 
 from limpet.router.media.hints import RoutingHints
-from limpet.router.placement.affinity import LONG_TEXT
+from limpet.router.placement.pieces import anchor_of, pieces_of
 
-# What an engine is taken to hold. Its encoder cache holds about one step's tokens.
-IMAGES_HELD, _TOKENS_HELD = 8, 200_000
-# The blocks of a text that count as pieces. They thin out, so that a long prompt costs little.
-_TEXT_BLOCKS = frozenset((0, 1, 2, 3, 5, 7, 10, 14, 19, 25, 32))
 ALONE = 0  # the group of the requests that share nothing
 _BUCKETS = 64  # keys are counted a bucket at a time, or the count would outweigh all else
 
@@ -32,16 +28,10 @@ class Order:
         return len(self._ends) - 1
 
     def add(self, hints: RoutingHints) -> None:
-        sizes = {block.media: block.tokens for block in hints.blocks}
-        for key in hints.media:
-            self._add_piece(key, sizes.get(key, 0), is_image=True)
-        tokens = 0
-        for place, block in enumerate(hints.blocks):
-            if block.media is not None:  # what follows can be shared only along with it
-                break
-            tokens += block.tokens
-            if tokens >= LONG_TEXT and place in _TEXT_BLOCKS:
-                self._add_piece(block.key, tokens, is_image=False)
+        for key, tokens, is_image in pieces_of(hints):
+            self._keys.append(key)
+            self._tokens.append(min(tokens, 2**31))
+            self._is_image.append(is_image)
         self._ends.append(len(self._keys))
         self._all_tokens += hints.tokens
 
@@ -80,31 +70,14 @@ class Order:
                     cache.popitem(last=False)
         return misses
 
-    def _add_piece(self, key: int, tokens: int, *, is_image: bool) -> None:
-        self._keys.append(key)
-        self._tokens.append(min(tokens, 2**31))
-        self._is_image.append(is_image)
-
     def _pieces(self, number: int) -> range:
         return range(self._ends[number], self._ends[number + 1])
 
     def _anchor(self, number: int, uses: dict[int, int]) -> int | None:
-        """Its most used piece, so that the turns of a conversation all choose their first.
-
-        A logo or a system prompt comes round so often that it stays cached in any order. Such a
-        piece counts only if the request shares no other.
-        """
-
-        def merit(piece: int) -> tuple[bool, int, int, int]:
-            count = uses[key := self._keys[piece]]
-            if self._is_image[piece]:
-                needs_help = len(self) > IMAGES_HELD * count
-            else:
-                needs_help = self._all_tokens > _TOKENS_HELD * count
-            return needs_help, count if needs_help else -count, self._tokens[piece], key
-
-        shared = [piece for piece in self._pieces(number) if self._keys[piece] in uses]
-        return self._keys[max(shared, key=merit)] if shared else None
+        own = slice(self._ends[number], self._ends[number + 1])
+        are_images = map(bool, self._is_image[own])
+        pieces = zip(self._keys[own], self._tokens[own], are_images, strict=True)
+        return anchor_of(pieces, lambda key: uses.get(key, 0), len(self), self._all_tokens)
 
     def _shared_keys(self, number: int, uses: dict[int, int]) -> bytes:
         """Sorted by these, a group's requests lie beside those that they share the most with."""

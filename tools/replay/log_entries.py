@@ -29,6 +29,7 @@ class _Keys(BaseModel):
     session: _Digest | None = None
     cache_key: _Digest | None = None
     opening_text: _Digest | None = None
+    start: _Digest | None = None
 
 
 class _Entry(BaseModel):
@@ -65,6 +66,7 @@ def read_entry(document: dict[str, Any], file: int) -> Request | None:
         uuid=_key(entry.keys.uuid),
         session=_key(entry.keys.session),
         cache_key=_key(entry.keys.cache_key),
+        start=_key(entry.keys.start),
         is_follow_up=entry.opening_media is not None,
         opening_text=_key(entry.keys.opening_text),
         opening_media=frozenset(int(digest, 16) for digest in entry.opening_media or ()),

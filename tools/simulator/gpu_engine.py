@@ -71,7 +71,8 @@ class GpuEngine:
             start, length, steps = self._stretch
             generated += min(steps, int((self._clock.now - start) / length)) * len(self._running)
         kv = self._kv
-        return Gauges(running, len(self._waiting), kv.usage, kv.capacity, tokens=generated)
+        load = Gauges(running, len(self._waiting), kv.usage, kv.capacity, tokens=generated)
+        return load._replace(prompt_tokens=self.queries, cached_tokens=self.hits)
 
     def _step(self) -> None:
         decoding = len(self._running)

@@ -131,11 +131,12 @@ class LimpetRouter(RouterModel):
         names: Sequence[str],
         *,
         sends_names: bool = False,
+        in_order: bool = False,
     ) -> None:
         self._numbers = {name: number for number, name in enumerate(names)}
         self._clock = _SchedulerClock(clock)
         self._scheduler = Scheduler(
-            RouterSettings(policy=policy),
+            RouterSettings(policy=policy, in_order=in_order),
             Fleet(max_in_flight=None),
             self._clock,
             ConnectionPool(),

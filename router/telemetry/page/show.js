@@ -34,6 +34,7 @@ export function show(status) {
   showUncached(status.uncached);
   showHealth(up, members);
   showLoad(status);
+  showConversations(status.conversations);
   showWaiting(status);
   showHistory(status.history);
   showDecisions(status);
@@ -152,6 +153,12 @@ function showWaiting({ waiting, queued_requests: queued, paused_since: pausedSin
     write($("b", row), each.client);
     row.querySelectorAll("div").forEach((cell, at) => write(cell, figures[at]));
   });
+}
+
+function showConversations({ open, waiting, why }) {
+  $("#conversations").hidden = !open && !waiting;
+  write($("#conversations b"), `${count(open)} open, ${count(waiting)} waiting.`);
+  write($("#conversations span"), why);
 }
 
 function showDecisions({ decisions, reasons, requests }) {

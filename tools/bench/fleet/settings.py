@@ -32,7 +32,7 @@ _CASE_DEFAULTS: dict[Case, dict[str, float]] = {
     "by-question": {"pages": 36, "clients": 6},
     "clips": {"questions": 8},
     "copies": {"questions": 8, "clips": 8},
-    "many-agents": {"agents": 18, "clients": 12, "turns": 8, "pause": 0.2},
+    "many-agents": {"agents": 18, "clients": 12, "pause": 0.2},
 }
 
 # Each cache holds 20 of the default model's untiled pages, and the default set is 1.6 times that.
@@ -84,7 +84,7 @@ class FleetBenchSettings(BaseModel):
     )
     clips: int = Field(default=12, ge=1, description="How many videos there are; 8 in copies.")
     agents: int = Field(default=4, ge=1, description="Agents in all; 18 in many-agents.")
-    turns: int = Field(default=12, ge=1, description="Each agent's turns; 8 in many-agents.")
+    turns: int = Field(default=12, ge=1, description="Each agent's turns.")
     pause: float = Field(
         default=0,
         ge=0,

@@ -27,8 +27,10 @@ class Piece(NamedTuple):
     role: Literal["system", "user", "assistant"] = "user"
 
 
-def request_of(pieces: Sequence[Piece], answer_tokens: int, *, is_streamed: bool) -> Request:
-    hints = read_hints(body_of(pieces, stream=is_streamed))
+def request_of(
+    pieces: Sequence[Piece], answer_tokens: int, *, is_streamed: bool, **fields: object
+) -> Request:
+    hints = read_hints(body_of(pieces, stream=is_streamed, **fields))
     return Request(parts_of(pieces), answer_tokens, hints)
 
 

@@ -14,6 +14,7 @@ from .comparison import RIVALS, compare
 from .comparison_report import report
 from .live import play_live
 from .outcome import Outcome
+from .overload import run_overload
 from .settings import PlacementSettings
 from .simulation import simulate
 from .workload import Step, draw_sessions
@@ -38,7 +39,9 @@ def run(settings: PlacementSettings) -> None:
             raise BenchError(f"{contender} is not on the PATH")
     if settings.json_file and not settings.json_file.parent.is_dir():
         raise BenchError(f"cannot write {settings.json_file}: no such folder")
-    if has_gpu_engines:
+    if settings.overload:
+        run_overload(settings)
+    elif has_gpu_engines:
         report(compare(settings), settings)
     else:
         _report(_play_shapes(settings), settings)

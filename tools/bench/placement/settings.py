@@ -40,6 +40,9 @@ class PlacementSettings(BaseModel):
     trace: list[Path] = Field(
         default=[], description="For GPU engines: a file of requests' sizes. Repeatable."
     )
+    overload: bool = Field(
+        default=False, description="In place of those: more agents than fit, and a flood."
+    )
     trace_speed: float = Field(
         default=1, ge=0.01, le=1e6, description="Play a timed trace this many times as fast."
     )

@@ -42,7 +42,7 @@ def new_text(rng: Random, tokens: int) -> Piece:
     return Piece(_name(rng), tokens)
 
 
-def _new_reply(rng: Random, tokens: int) -> Piece:
+def new_reply(rng: Random, tokens: int) -> Piece:
     return Piece(_name(rng), tokens, role="assistant")
 
 
@@ -89,7 +89,7 @@ def osworld(rng: Random, scale: float) -> Workload:
 
     def task() -> Iterator[Ask]:
         steps = rng.randint(6, 20)
-        turns = [(_new_reply(rng, 90), new_image(rng, 2040)) for _ in range(steps)]
+        turns = [(new_reply(rng, 90), new_image(rng, 2040)) for _ in range(steps)]
         goal, actions = new_text(rng, 60), [new_text(rng, 20) for _ in range(steps)]
         for step in range(steps):
             dropped = max(0, step - 4)
@@ -110,7 +110,7 @@ def chats(rng: Random, scale: float) -> Workload:
                 pieces.append(new_image(rng, log_normal(rng, 900, 2500)))
             pieces.append(new_text(rng, log_normal(rng, 40, 120)))
             yield Ask(pieces.copy(), [answer := log_normal(rng, 100, 264)])
-            pieces.append(_new_reply(rng, answer))
+            pieces.append(new_reply(rng, answer))
 
     sessions = [list(chat()) for _ in range(round(900 * scale))]
     return Workload(sessions, clients=round(96 * scale), is_streamed=True)
