@@ -74,6 +74,7 @@ class LeastCost(Plan):
         self._queued_on: EngineLoad | None = None
         self._queued = 0.0
         self._queued_hits = 0.0
+        self._is_first_in_line = False
         self._held = 0.0  # the tokens that the engine of the latest attempt was believed to hold
         self._ranked: object = None  # the key and the engines that `_home` is for
         self._home: object = None
@@ -125,7 +126,8 @@ class LeastCost(Plan):
         self.on_release()
 
     def on_timed(self, seconds: float) -> None:
-        self._traffic.count_time(seconds, sum(self._quote.prices), self._held)
+        if self._is_first_in_line:  # Any other's time includes the prompts that were ahead of it.
+            self._traffic.count_time(seconds, sum(self._quote.prices), self._held)
 
     def on_usage(self, prompt_tokens: int) -> None:
         self._traffic.prices.calibrate(self._quote.blocks, prompt_tokens)
@@ -241,6 +243,7 @@ class LeastCost(Plan):
             self._queued += typical * (1 - (self._loads.own_share or 1))
         else:
             self._queued *= _UNSEEN_PROGRESS
+        self._is_first_in_line = is_first or load.queued_tokens + load.queued_hits < 1
         load.queued_tokens = self._queued + (0 if is_first else load.queued_tokens)
         load.queued_hits = self._queued_hits + (0 if is_first else load.queued_hits)
         self._engine = engine

@@ -102,7 +102,7 @@ class Plan:
         return
 
     def on_timed(self, seconds: float) -> None:
-        """Takes the time of the prompt's prefill, on an engine that had nothing else to do."""
+        """Takes the time from sending the request until its engine had computed the prompt."""
         return
 
     def on_usage(self, prompt_tokens: int) -> None:

@@ -424,9 +424,7 @@ class ActiveRequest(RequestHandle):
                     self._time_prefill(attempt)
 
     def _time_prefill(self, attempt: Attempt) -> None:
-        """Only a request that had its engine to itself shows what its own prompt cost."""
-        if not attempt.in_flight:
-            self._ticket.plan.on_timed(self._scheduler.clock.now() - attempt.sent)
+        self._ticket.plan.on_timed(self._scheduler.clock.now() - attempt.sent)
 
     def _follow_in_background(self, attempt: Attempt) -> bool:
         """Work that outlasts its reply keeps its slot, and is finished only when that work ends."""
