@@ -62,7 +62,8 @@ class Router:
         self.fleet = Fleet(settings.max_in_flight, time_unit=1 / settings.timer_speed)
         self._settings = settings
         self._clients = ClientRegistry(settings)
-        self._is_awaiting_all, self._is_draining = await_all, False
+        self._is_awaiting_all = await_all
+        self._is_draining = False
         self._reloader: Reloader | None = None
         self._front: DataPath | Workers | None = None
 
@@ -105,7 +106,9 @@ class Router:
         await self._stack.aclose()
 
     async def _assemble(self, stack: AsyncExitStack, pool: ConnectionPool) -> OwnRoutes:
-        settings, fleet, clients = self._settings, self.fleet, self._clients
+        settings = self._settings
+        fleet = self.fleet
+        clients = self._clients
         caller = Caller(pool, settings.request_timeout)
         # An operator who has set no admin key does not expect a router to change engines.
         inventory = Inventory(fleet, caller, may_change_engines=lambda: clients.has_admin_key)
@@ -121,7 +124,8 @@ class Router:
             fleet, pool, settings, lister, lambda engine: records[engine].last_sign_of_life
         )
         stack.callback(checker.close)
-        queue, caches = scheduler.queue, FleetCacheStats(fleet)
+        queue = scheduler.queue
+        caches = FleetCacheStats(fleet)
         health = ModelHealth(scheduler, History(caches.fleet_total))
         stack.callback(supervise("status", partial(_look, health, scheduler.outliers.unit)).cancel)
         scraper = Scraper(
@@ -202,7 +206,9 @@ class Router:
     def _make_front(
         self, sockets: list[socket.socket], routes: OwnRoutes, pool: ConnectionPool
     ) -> DataPath | Workers:
-        settings, scheduler, clients = self._settings, routes.scheduler, self._clients
+        settings = self._settings
+        scheduler = routes.scheduler
+        clients = self._clients
         listening = settings, sockets, lambda: len(self.fleet.engines)
         if (settings.workers or 1) == 1:
             return DataPath(

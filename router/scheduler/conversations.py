@@ -96,8 +96,7 @@ class Conversations:
 
     def begin_turn(self, hints: RoutingHints, ticket: Ticket, now: float) -> Conversation:
         """Returns the conversation that the request continues, or else a new one."""
-        blocks = lasting_blocks(hints.blocks)
-        tip = (blocks or hints.blocks)[-1].key
+        blocks = lasting_blocks(hints.blocks) or hints.blocks
         key = ticket.pool, ticket.client, ticket.priority, hints.start or hints.blocks[0].key
         if (job := self._jobs.get(key)) is None:
             job = self._jobs[key] = Job(ticket.pool, ticket.client, ticket.weight, ticket.priority)
@@ -105,13 +104,14 @@ class Conversations:
 
         if conversation := self._find(job, blocks, ticket.tokens, hints.is_follow_up):
             self._remove(conversation)
-            job.count_pause(max(0, now - conversation.ended_at))
+            if ticket.tokens > conversation.tokens:  # Otherwise the same turn is being sent again.
+                job.count_pause(max(0, now - conversation.ended_at))
         else:
             # One that was begun elsewhere, or has rewritten its past, is not kept waiting.
             conversation = Conversation(job, now, must_wait=not hints.is_follow_up)
             if hints.is_follow_up:
                 job.continuity.add(False)
-        conversation.tip = tip
+        conversation.tip = blocks[-1].key
         conversation.tokens = ticket.tokens
         conversation.turns += 1
         conversation.ended_at = inf
@@ -127,12 +127,16 @@ class Conversations:
     def _find(
         self, job: Job, blocks: Sequence[Block], tokens: int, is_follow_up: bool
     ) -> Conversation | None:
-        # Token ids show no roles, so there only a further block tells a turn from a new question.
-        for block in reversed(blocks if is_follow_up else blocks[:-1]):
-            if alike := self._by_tip.get(block.key):
-                conversation = next(reversed(alike))
-                if conversation.job is job and conversation.tokens <= tokens:
-                    return conversation
+        for block in reversed(blocks):
+            if not (alike := self._by_tip.get(block.key)):
+                continue
+            conversation = next(reversed(alike))
+            # Token ids show no roles, so there a further block tells a turn from a new question.
+            has_grown = is_follow_up or block is not blocks[-1]
+            # A client that timed out and asks again keeps its place among those that wait.
+            is_same = has_grown or conversation.must_wait
+            if is_same and conversation.job is job and conversation.tokens <= tokens:
+                return conversation
         return None
 
     def _remove(self, conversation: Conversation) -> None:

@@ -130,6 +130,24 @@ async def test_after_five_minutes_a_turn_is_sent_anyway(rig):
 
 
 @on_virtual_clock
+async def test_a_client_that_times_out_and_asks_again_keeps_its_place(rig):
+    agents = await fill(rig)
+    impatient = Agent(rig, first=png(LARGE, "mine"))
+    await asyncio.sleep(1)
+    later = Agent(rig, 2 * LARGE)
+    await asyncio.sleep(1)
+    impatient.task.cancel()
+    await asyncio.sleep(1)
+    again = Agent(rig, first=png(LARGE, "mine"))
+    await asyncio.sleep(1)
+    for agent in agents:
+        agent.task.cancel()
+    await asyncio.sleep(5)
+    assert again.turns
+    assert not later.turns
+
+
+@on_virtual_clock
 async def test_a_client_that_leaves_while_it_waits_leaves_nothing_behind(rig):
     agents = [*await fill(rig), Agent(rig)]
     await rig.until_metric("limpet_waiting_conversations", 1)
