@@ -14,6 +14,7 @@ _REUSE_DECAY = 0.007  # the weight of each request in the average reuse
 # One of several routers sees only some repeats, so the share that it sees is raised to this power.
 _UNSEEN_REUSE = 0.5
 _TIME_DECAY = 0.2  # the weight of each timed request
+_COSTLY_HIT = 0.7
 _CLEAR_CASE = 0.3  # a prompt is a hit or a miss if less than this share of it is the other
 _NO_REUSE = 0.03  # reuse below this counts as none; reaching it takes 500 requests with no repeat
 
@@ -32,12 +33,14 @@ class Traffic:
 
     @property
     def hit_price(self) -> float:
-        """The time that a hit takes, as a share of a miss's. It is 0 until both have been timed.
+        """The time that a hit takes, as a share of a miss's. It is 0 unless that share is large.
 
-        A hit is not always cheap: vLLM may encode an image again although it has the prefix.
+        A hit is not always cheap: vLLM may encode an image again although it has the prefix. But
+        any time also includes a step that all requests share, so a small share is no real work.
         """
         times = self._log_seconds
-        return min(1, exp(times[True] - times[False])) if len(times) == 2 else 0
+        share = exp(times[True] - times[False]) if len(times) == 2 else 0
+        return min(1, share) if share > _COSTLY_HIT else 0
 
     def count_time(self, seconds: float, price: float, held: float) -> None:
         """Takes the time of a prompt of that price, of which its engine seemed to hold some."""

@@ -288,7 +288,7 @@ async def test_prices_follow_the_usage_that_engines_report(rig, is_streamed):
     assert other.open_requests == 3
 
 
-@pytest.mark.parametrize(("seconds_of_a_hit", "engines_used"), [(0.1, 1), (2.4, 2)])
+@pytest.mark.parametrize(("seconds_of_a_hit", "engines_used"), [(0.1, 1), (1.8, 1), (2.4, 2)])
 def test_a_hit_is_worth_waiting_for_only_if_hits_have_been_quick(seconds_of_a_hit, engines_used):
     router = Router(engines=2)
     home = router.engines[0]
