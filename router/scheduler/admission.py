@@ -85,7 +85,7 @@ class Admission:
         """Says in a sentence why conversations wait, or why none does."""
         if self._lines:
             return "Open conversations fill the KV caches, so others wait for one to end."
-        if not all(each in self._rooms and self._rooms[each].is_known for each in engines):
+        if not self._are_known(engines):
             return "None is held, since not every engine has shown its KV cache's size and hits."
         if not self._policy.is_alone:
             return "None is held, since the engines have requests that this router cannot see."
@@ -216,10 +216,12 @@ class Admission:
         """The rooms that it could use, or none if the router cannot see all that fills them."""
         ticket = turn.ticket
         engines = [e for e in ticket.pool.engines if e.healthy and e not in ticket.shunned]
-        are_known = all(each in self._rooms and self._rooms[each].is_known for each in engines)
-        if not (are_known and self._policy.is_alone):
+        if not (self._are_known(engines) and self._policy.is_alone):
             return {}
         return {each: self._rooms[each] for each in engines}
+
+    def _are_known(self, engines: Sequence[Engine]) -> bool:
+        return all(each in self._rooms and self._rooms[each].is_known for each in engines)
 
     def _take_room(self, job: Job) -> Engine | None:
         """Takes the room of another job's youngest conversation, if this job is entitled to it."""
