@@ -53,6 +53,7 @@ class Admin:
         calls: ModelCalls,
         changeover: Changeover,
     ) -> None:
+        self._scheduler = scheduler
         self._fleet = scheduler.fleet
         self._queue = scheduler.queue
         self._catalog = scheduler.catalog
@@ -203,7 +204,7 @@ class Admin:
         log.info("The admin API pauses the fleet")
         if not await self._queue.pause():
             raise Refusal(409, "resumed", "The fleet was resumed before it was idle.")
-        return {"paused": True, "queued_requests": self._queue.waiting}, 200
+        return {"paused": True, "queued_requests": self._scheduler.waiting}, 200
 
     async def _pause_model(self, model: str) -> Answer:
         if model not in self._catalog.listed:

@@ -10,6 +10,7 @@ from aiohttp import web
 from limpet.router.media.hints import read_hints
 from tests.bodies import chat, image_part, png, user
 from tests.router.faults import until_nothing_is_held
+from tests.router.rig import ADMIN_KEY
 from tests.router.timed import TimedEngine, on_virtual_clock
 
 KV_TOKENS = 20_000
@@ -119,6 +120,15 @@ async def test_a_single_question_passes_them_with_nothing_to_mark_it(rig):
     await asyncio.sleep(1)
     assert (await rig.ask(png(LARGE, "mine"))).seconds < 1
     assert not unopened.turns
+
+
+@on_virtual_clock
+async def test_a_pause_counts_the_conversations_that_wait(rig):
+    await fill(rig, settings={"admin_key": ADMIN_KEY})
+    Agent(rig)
+    await rig.until_metric("limpet_waiting_conversations", 1)
+    _, reply = await rig.admin("POST", "pause")
+    assert reply["queued_requests"] == 1
 
 
 @on_virtual_clock
