@@ -15,7 +15,7 @@ from limpet.router.media.parts import has_payload
 from .errors import BadLine, BatchError
 from .expectation import Expectation, expectation_of
 from .forms import FORM_ROUTES, check_form
-from .media_files import Fingerprint, MediaFiles, objects_in, replace_paths
+from .media_files import Fingerprint, MediaFiles, objects_in, refuse_local_files, replace_paths
 from .order import Order
 from .request import Request, parse_request
 from .source import Line, Source
@@ -99,6 +99,8 @@ class Job:
         if (earlier := self.find(request.custom_id)) is not None:
             shown = repr(request.custom_id)[:100]
             raise BadLine(f"line {self._line_numbers[earlier]} has the same custom_id, {shown}")
+        if not self._files.reads_local_files:
+            refuse_local_files(request.body)
         digest, body, files = self._describe(request)
         if request.url in FORM_ROUTES:
             check_form(request.body)

@@ -18,6 +18,12 @@ from .source import LONGEST_LINE
 
 _URL_FIELDS = frozenset({"image_url", "video_url", "audio_url", "file_url"})
 _URL = re.compile(r"\s*(data:|[a-z][a-z0-9+.-]+://)", re.IGNORECASE)
+_FILE_URL = re.compile(r"\s*file:", re.IGNORECASE)
+_MEDIA_FIELDS = _URL_FIELDS | {
+    *("input_audio", "file", "file_data"),
+    *("image", "video", "audio", "images", "videos", "image_data", "video_data", "audio_data"),
+}
+_SOURCE_FIELDS = ("url", "data", "file_data")
 _LONGEST_PATH = 1024  # a longer text is bare base64, which llama.cpp takes
 _FILES_REMEMBERED = 2**17
 
@@ -30,11 +36,19 @@ class Fingerprint(NamedTuple):
 
 
 class MediaFiles:
-    """Reads only regular files that, once all links are followed, lie in an allowed folder."""
+    """The only way to the files that lines name.
 
-    def __init__(self, folder: Path, also_allowed: Sequence[Path] = ()) -> None:
+    It reads only regular files that, once all links are followed, lie in an allowed folder. Without
+    `reads_local_files`, as for a job that was uploaded, it never touches the disk.
+    """
+
+    def __init__(
+        self, folder: Path, also_allowed: Sequence[Path] = (), *, reads_local_files: bool = True
+    ) -> None:
+        self.reads_local_files = reads_local_files
         self._folder = folder
-        self._allowed = [each.resolve() for each in (folder, *also_allowed)]
+        allowed = (folder, *also_allowed) if reads_local_files else ()
+        self._allowed = [each.resolve() for each in allowed]
         self.fingerprint = lru_cache(_FILES_REMEMBERED)(self._fingerprint)
 
     def data_url(self, path: str, key: int) -> str:
@@ -51,6 +65,8 @@ class MediaFiles:
 
     def _read(self, path: str) -> bytes:
         shown = f"its media {path!r}"
+        if not self.reads_local_files:
+            raise _not_read_here(path)
         try:
             real = Path(os.path.realpath(self._folder / path))
             if not any(map(real.is_relative_to, self._allowed)):
@@ -68,6 +84,35 @@ class MediaFiles:
             raise BadLine(f"cannot read {shown}: {error.strerror}") from None
         except ValueError:
             raise BadLine(f"{shown} is neither a URL nor a path") from None
+
+
+def refuse_local_files(body: dict[str, Any]) -> None:
+    """Raises BadLine for a path or a file URL, also in the fields that only an engine opens."""
+    pending: list[Any] = []
+    for part in objects_in(body):
+        pending += map(part.get, _MEDIA_FIELDS.intersection(part))
+        if type(source := part.get("source")) is dict and source.get("type") != "text":
+            pending.append(source)
+    while pending:
+        match pending.pop():
+            case list(items):
+                pending += items
+            case dict(fields):
+                pending += map(fields.get, _SOURCE_FIELDS)
+            case str(value) if _FILE_URL.match(value) or _is_no_payload(value):
+                raise _not_read_here(value)
+
+
+def _is_no_payload(value: str) -> bool:
+    """Whether it can only be a path. The base64 of a JPEG also begins with a slash, but is long."""
+    if _URL.match(value):
+        return False
+    return "." in value or ("/" in value and len(value) <= _LONGEST_PATH)
+
+
+def _not_read_here(path: str) -> BadLine:
+    remedy = "Give it as a data URL or an http(s) URL"
+    return BadLine(f"its media {path[:200]!r} is a local file, and this job reads none. {remedy}")
 
 
 def replace_paths(body: dict[str, Any], url_of: Callable[[str], str]) -> None:
