@@ -22,6 +22,7 @@ from .upstream.errors import Symptom
 from .upstream.pool import Endpoint
 
 CLIENT_LEFT = 499  # nginx's status for a request whose client hung up
+START_OVER = "start_over"  # the code of a Refusal that asks for all of a list's parts again
 
 
 @dataclass(eq=False)
@@ -150,6 +151,15 @@ class RequestHandle(Protocol):
 
     async def may_spool(self, model: str | None, size: int) -> bool:
         """Whether its body should wait in a file. Ask only while `room.is_in_demand`."""
+
+    async def count_parts(self, model: str | None) -> int:
+        """Into how many parts a list of prompts for that model may be split, at most."""
+
+    async def begin_parts(self, contents: Contents) -> None:
+        """Takes the place of `place` for a list that is split. Call it again to start over."""
+
+    def open_part(self, forwarder: "ForwarderHandle") -> "RequestHandle":
+        """A handle for one part, which must be closed before this one."""
 
     async def place(self, contents: Contents) -> Assignment:
         """Waits for its turn and a slot."""

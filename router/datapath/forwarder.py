@@ -1,13 +1,13 @@
-"""Sends one request to one engine after another, as the scheduler says, and relays the answer."""
+"""Sends one request to one engine after another, as the scheduler says, until one answers."""
 
 import asyncio
 import re
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import aiohttp
-from aiohttp import web
 
 from ..dialects.answers import BUSY, is_cache_miss, is_caused_by_request, is_too_long
 from ..health.trial_sender import TrialSender
@@ -21,7 +21,9 @@ from ..upstream.pool import ConnectionPool
 from . import headers
 from .exchange import Exchange
 from .inspection import in_thread
-from .relay import KeepAlive, relay
+from .relay import KeepAlive
+
+R = TypeVar("R")
 
 _ID_FIELD = re.compile(rb'"id"\s*:\s*"([\w-]+)"')  # The first is the response's own.
 _ID_IS_WITHIN = 4096
@@ -65,9 +67,14 @@ class Forwarder(ForwarderHandle):
         self._answer: Call | None = None
 
     async def forward(
-        self, handle: RequestHandle, head: Outgoing, template: Template, contents: Contents
-    ) -> web.StreamResponse:
-        """Raises a Refusal if no engine will answer."""
+        self,
+        handle: RequestHandle,
+        head: Outgoing,
+        template: Template,
+        contents: Contents,
+        deliver: Callable[[Exchange, Call, int, bool], Awaitable[R]],
+    ) -> R:
+        """Hands the answer to `deliver`. Raises a Refusal if no engine will answer."""
         exchange = self._exchange
         self._handle = handle
         self._head = head
@@ -89,7 +96,7 @@ class Forwarder(ForwarderHandle):
             template.clear()
             call.forget_body()
             handle.room.shrink_to(0)
-            return await relay(exchange, call, status, is_streamed)
+            return await deliver(exchange, call, status, is_streamed)
         finally:
             # A traceback or a cycle would keep these alive until the next garbage collection.
             template.clear()

@@ -34,11 +34,12 @@ from ..upstream.pool import ConnectionPool
 from . import headers
 from .body_reader import read_unbudgeted
 from .exchange import Exchange
+from .fan_out import FanOut
 from .forwarder import Forwarder
 from .headers import query_for_engine
 from .listener import Listener
 from .preparation import Preparer
-from .relay import end_with
+from .relay import end_with, relay
 
 _LARGEST_ADMIN_BODY = 16 * 1024
 _LARGEST_BODY_FOR_ENGINES = 64 * MIB  # for an admin's call that is passed on to them
@@ -86,7 +87,7 @@ class DataPath(Listener):
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         exchange = self._new_exchange(request)
-        forwarder = Forwarder(exchange, self._pool, self._timeout, self._trials)
+        forwarder = self._new_forwarder(exchange)
         handle = None
         was_abandoned = False
         try:
@@ -110,7 +111,12 @@ class DataPath(Listener):
             prepared = await self._preparer.prepare(
                 exchange, handle, arrival.headers, aliases, self._scheduler.may_have_vllm
             )
-            return await forwarder.forward(handle, *prepared)
+            if prepared.parts:
+                reply = await FanOut(exchange, handle, prepared, self._new_forwarder).answer()
+                if reply is not None:
+                    return reply
+            head, template, contents, _ = prepared
+            return await forwarder.forward(handle, head, template, contents, relay)
         except Refusal as error:
             refusal = error
             exchange.status = refusal.status
@@ -138,6 +144,9 @@ class DataPath(Listener):
             return _described(refusal.response(), exchange)
         await end_with(refusal, exchange, exchange.opened)
         return exchange.opened
+
+    def _new_forwarder(self, exchange: Exchange) -> Forwarder:
+        return Forwarder(exchange, self._pool, self._timeout, self._trials)
 
     def _new_exchange(self, request: web.BaseRequest) -> Exchange:
         request_id = request.headers.get(REQUEST_ID)

@@ -16,6 +16,7 @@ from ..http.codings import BROKEN_CODING, DECODER_MEMORY, Decoder, decoders_for
 from ..http.errors import Refusal
 from ..media.aliases import model_of, rename_model
 from ..media.hints import RoutingHints, read_hints
+from ..media.lists import PromptList, split
 from ..media.multipart import is_form
 from ..media.skeleton import Buffer, Skeleton
 from ..messages import Room
@@ -27,6 +28,7 @@ Headers = CIMultiDictProxy[str]
 # A body within both of these sizes is parsed on the event loop, and a larger one in a thread.
 _LIGHT_STRUCTURE = 64 * 1024
 _LIGHT_BODY = 2 * MIB
+_COPIES_TO_SPLIT = 2  # of a list's prompts, while they are sorted into groups
 
 # Few threads, since each competes with the event loop for the GIL.
 _THREADS = ThreadPoolExecutor(2, "inspector")
@@ -111,6 +113,14 @@ class Inspector:
         await reservation.grow_to(size)
         reservation.shrink_to(size)
         return scoped
+
+    async def split(
+        self, given: Headers, body: Buffer, reservation: Room, route: str, most_parts: int
+    ) -> PromptList | None:
+        """Divides a list of prompts. The reservation grows by what reading that list takes."""
+        plain = await self._inflate(given, body, reservation) or b""
+        await reservation.grow_to(reservation.size + _COPIES_TO_SPLIT * len(plain))
+        return await in_thread(split, plain, route, most_parts)
 
     async def _parse(
         self,

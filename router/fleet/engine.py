@@ -106,6 +106,7 @@ class Engine:
         self.lacks: dict[str, str] = {}  # If it is stale, "weights" or "adapters" has the cause.
         self.is_frozen = False  # Its server has taken a `/pause`, so its requests stand still.
         self.is_paused = False  # It is frozen, or the admin API has paused one of its models.
+        self.resumed_at = -inf  # A pause or a sleep last ended then, perhaps with new weights.
         self.is_asleep = False  # This outlasts its state, so that it is still asleep when back up.
         self.sleep_called_at = -inf  # A reading from before then cannot tell whether it sleeps.
         self.capacity: float = 0  # Its state and `--max-in-flight` set this hard limit.

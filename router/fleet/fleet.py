@@ -159,6 +159,8 @@ class Fleet:
         if is_asleep is None or is_asleep == engine.is_asleep:
             return
         engine.is_asleep = is_asleep
+        if not is_asleep:
+            engine.resumed_at = time.monotonic()
         if engine.state in _PASSING_CHECKS:
             self.bring_up(engine)
 
@@ -219,6 +221,8 @@ class Fleet:
         self._update_capacity(engine)
 
     def _update_capacity(self, engine: Engine) -> None:
+        if engine.is_paused:  # This call may end that.
+            engine.resumed_at = time.monotonic()
         models = engine.listing.models if engine.listing else ()
         engine.is_paused = engine.is_frozen or any(model in models for model in self.paused_models)
         engine.capacity = (

@@ -12,6 +12,8 @@ from .parts import Media, MediaFinder
 from .sizes import BYTES_PER_TEXT_TOKEN, size_of_file
 from .skeleton import Buffer, Skeleton, Span
 
+SMALLEST_PART = 4  # answers. A list of prompts is never split into parts with fewer.
+
 _LONGEST_NAME = 1024
 _OFF = ("false", "f", "no", "n", "off", "0")
 _ANSWER_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
@@ -46,6 +48,7 @@ class RoutingHints:
     is_streamed: bool = False
     has_priority: bool = False  # the body has a `priority` for the engine's scheduler
     is_unread: bool = False  # the body could not be parsed, so it may name any model
+    may_split: bool = False  # it may hold a list of prompts that is long enough to split
 
     @property
     def tokens(self) -> int:
@@ -117,6 +120,7 @@ def hints_of_document(
         start=start,
         is_streamed=_is_on(document.get("stream")),
         has_priority=document.get("priority") is not None,
+        may_split=_may_split(document, skeleton),
     )
     if type(cache_key := document.get("prompt_cache_key")) is str and cache_key:
         hints.cache_key = salted(digest_text("session", skeleton.text(cache_key)), salt)
@@ -166,6 +170,20 @@ def _name(value: Any, skeleton: Skeleton) -> str | None:
         return None
     text = skeleton.text(value)
     return (text.decode(_LONGEST_NAME) if isinstance(text, Span) else text[:_LONGEST_NAME]) or None
+
+
+def _may_split(document: dict[str, Any], skeleton: Skeleton) -> bool:
+    """A quick test, which spares nearly every request a closer look."""
+    prompts = document.get("prompt") or document.get("input") or document.get("messages")
+    if type(prompts) is not list:
+        return skeleton.is_bulky  # A very long list is left unparsed.
+    if (
+        len(prompts) < 2
+        or type(first := prompts[0]) is int
+        or (type(first) is dict and "role" in first)
+    ):
+        return False
+    return len(prompts) * (_count(document.get("n")) or 1) >= 2 * SMALLEST_PART
 
 
 def _prompts(document: dict[str, Any]) -> int:

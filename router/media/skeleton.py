@@ -113,6 +113,7 @@ class Skeleton:
         ] = {}  # by a payload's parsed string, so none is hashed twice
         self.size = len(body)  # the bytes to parse, which leaves out the long strings
         self.is_whole = True  # False once `parse` has had to leave something out
+        self.is_bulky = False  # True once `parse` has found too many values to parse them all
         if self.size > LONG_STRING:
             self._lift_long_strings()
 
@@ -167,6 +168,7 @@ class Skeleton:
 
     def _parse_fields(self, source: Buffer) -> dict[str, Any]:
         """Parses top-level fields, shortest first, while their total stays within the limits."""
+        self.is_bulky = True
         fields = _all_fields(source) if source.count(b":") <= MAX_VALUES else None
         if fields is None:
             fields = _routing_fields(source)

@@ -62,6 +62,7 @@ class Reason(StrEnum):
     GROUPED = "grouped"
     FOLLOWED = "followed"
     SPREAD = "spread"
+    SPLIT = "split"
     SPILLED = "spilled"
     DRAINED = "drained"
     FAILOVER = "failover"

@@ -6,6 +6,7 @@ time: timeouts, back-offs and the operator's pause.
 
 import asyncio
 import random
+import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -48,6 +49,7 @@ class RequestQueue:
         ask_for_reading: Callable[[Engine, float], None] = lambda *_: None,
     ) -> None:
         self.paused_since: float | None = None
+        self.resumed_at = -inf
         self._fleet = fleet
         self._catalog = catalog
         self._clock = clock
@@ -158,6 +160,8 @@ class RequestQueue:
         return self.is_paused and settled is self._pause_settled
 
     def resume(self) -> None:
+        if self.is_paused:
+            self.resumed_at = time.monotonic()
         self._lines.is_paused = False
         self.paused_since = None
         self._pause_settled.set()

@@ -1,5 +1,6 @@
 """What is known of one request, for those who count, log and trace it."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
@@ -63,6 +64,8 @@ class Request(Arrival):
     alias: str | None = None  # the name that its client wrote, if that is an alias
     awaits_aliases: bool = False
     ticket: Ticket | None = None
+    whole: "Request | None" = None  # the client's request, if this is one part of its list
+    parts_on: Counter[str] | None = None  # how many of that list's parts each engine was given
 
     attempts: list[Attempt] = field(default_factory=list)  # in the order that they were sent
     current: Attempt | None = None  # the one that is under way, or that gave the answer
@@ -145,4 +148,4 @@ class Observer:
         """That attempt has failed or is stuck, and the request will be placed again."""
 
     def on_finish(self, request: Request) -> None:
-        """Called exactly once for each request, however it ended."""
+        """Called exactly once for each request, however it ended, and never for a part."""

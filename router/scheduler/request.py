@@ -7,6 +7,7 @@ from ..clients.media_names import NAMING_ROUTES
 from ..clients.quotas import Charge
 from ..dialects.usage import Usage
 from ..fleet.engine import Engine
+from ..fleet.pool import ModelPool
 from ..http.errors import Refusal
 from ..http.headers import Priority
 from ..http.routes import RESPONSE_ID
@@ -32,6 +33,7 @@ from .record import Attempt, Request, RetryCause
 from .retries import Retries
 from .scheduler import Scheduler
 from .sent_files import Delivery
+from .split import Split, count_parts
 from .turns import Rights, Ticket
 
 _SHORT_ANSWER = 8  # tokens. Writing more would hide the time that the prompt took.
@@ -73,10 +75,14 @@ class ActiveRequest(RequestHandle):
     _ticket: Ticket
     _retries: Retries
 
+    _split: Split | None = None  # Both a list that is split and each of its parts have this.
+    _has_paid = False
+
     def __init__(self, scheduler: Scheduler, arrival: Arrival, forwarder: ForwarderHandle) -> None:
         fields: list[Any] = [*vars(arrival).values(), scheduler.clock]  # quicker than by name
         self.request = Request(*fields)
         self.forwarder = forwarder
+        self._arrival = arrival
         self._scheduler = scheduler
         self._room: Reservation | None = None
         self._charge: Charge | None = None
@@ -121,30 +127,35 @@ class ActiveRequest(RequestHandle):
         budget.room_on_disk -= size
         return True
 
+    async def count_parts(self, model: str | None) -> int:
+        pool = self._scheduler.catalog.find(model, may_guess=self.request.client.models is None)
+        return count_parts(pool.engines) if pool else 0
+
+    async def begin_parts(self, contents: Contents) -> None:
+        self._split = Split(self.request)
+        await self._accept(contents)
+
+    def open_part(self, forwarder: ForwarderHandle) -> "ActiveRequest":
+        assert self._split
+        part = ActiveRequest(self._scheduler, self._arrival, forwarder)
+        part._split = self._split
+        self._split.add(part.request)
+        return part
+
     async def place(self, contents: Contents) -> Assignment:
         scheduler = self._scheduler
         request = self.request
         client = request.client
-        self._contents = contents
-        hints = request.hints = contents.hints
-        request.demand = contents.demand
-        request.prefix = contents.prefix
-        request.alias = contents.alias
-        request.at_most_once = hints.is_background and request.route == "/v1/responses"
-        for adapter in contents.adapters:
-            client.require_model(adapter)
-        if hints.previous_response:
-            client.require_response(hints.previous_response)
-
-        pool = await scheduler.models.resolve(request, hints)
-        if client.tokens_per_minute:
-            await self._pay_advance()
+        hints = contents.hints
+        if not request.whole:
+            self._split = None  # If it was split, it goes whole after all.
+        pool = await self._accept(contents)
         plan = None
         if response_id := request.stored_response or hints.previous_response:
             owner = await scheduler.responses.find_owner(response_id, pool.engines, request.headers)
             plan = PinnedToEngine(owner) if owner else None
         self._ticket = request.ticket = Ticket(
-            plan or scheduler.plan_for(hints, len(pool.engines)),
+            plan or scheduler.plan_for(request, hints, pool),
             hints.model,
             pool,
             issued=scheduler.clock.now(),
@@ -159,7 +170,7 @@ class ActiveRequest(RequestHandle):
         if scheduler.catalog.contexts_differ:
             self._retries.shun_short_contexts(hints)
         if request.shows_health and not (
-            scheduler.keeps_order or isinstance(self._ticket.plan, Pinned)
+            scheduler.keeps_order or request.whole or isinstance(self._ticket.plan, Pinned)
         ):
             self._ticket.hints = hints
             self._turn = scheduler.admission.enter(hints, self._ticket)
@@ -251,6 +262,26 @@ class ActiveRequest(RequestHandle):
         if not (attempt and request.at_most_once and self._follow_in_background(attempt)):
             self._finish()
 
+    async def _accept(self, contents: Contents) -> ModelPool:
+        """Checks what the body asks for against the client's rights and quota."""
+        request = self.request
+        client = request.client
+        self._contents = contents
+        hints = request.hints = contents.hints
+        request.demand = contents.demand
+        request.prefix = contents.prefix
+        request.alias = contents.alias
+        request.at_most_once = hints.is_background and request.route == "/v1/responses"
+        for adapter in contents.adapters:
+            client.require_model(adapter)
+        if hints.previous_response:
+            client.require_response(hints.previous_response)
+        pool = await self._scheduler.models.resolve(request, hints)
+        if client.tokens_per_minute and not self._has_paid:
+            await self._pay_advance()
+            self._has_paid = True
+        return pool
+
     async def _pay_advance(self) -> None:
         request = self.request
         if not (self._charge and request.demand and request.runs_model):
@@ -268,6 +299,8 @@ class ActiveRequest(RequestHandle):
         if request.alias:
             scheduler.follow_alias(request)
         engine, reason = await scheduler.queue.acquire(ticket)
+        if self._split:
+            self._split.check_weights(engine, ticket.model, scheduler.queue.resumed_at)
         if self._stuck:
             reason = Reason.FAILOVER
         if self._turn:
@@ -451,6 +484,10 @@ class ActiveRequest(RequestHandle):
         scheduler.requests.discard(request)
         if ticket := request.ticket:
             scheduler.queue.release(ticket, request.tokens if ticket.charged else 0)
+        if request.whole:
+            return  # A part is charged and reported along with the others.
+        if self._split:
+            self._split.sum_up()
         if self._turn:
             scheduler.admission.leave(self._turn, request.usage and request.usage.prompt)
         if self._charge:

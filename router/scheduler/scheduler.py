@@ -8,6 +8,7 @@ from ..config.settings import MIB, RouterSettings
 from ..fleet.catalog import Catalog
 from ..fleet.engine import Engine, State
 from ..fleet.fleet import Fleet
+from ..fleet.pool import ModelPool
 from ..health.outliers import OutlierDetector
 from ..health.trials import Trials
 from ..media.hints import RoutingHints
@@ -21,6 +22,7 @@ from .models import NameResolver
 from .queue import RequestQueue
 from .record import Observer, Request
 from .sent_files import SentFiles
+from .split import Apart
 from .stored_responses import StoredResponses
 from .turns import Ticket
 
@@ -107,15 +109,16 @@ class Scheduler:
         if request.ticket and request.hints and (pool := self.models.follow_alias(request)):
             ticket = request.ticket
             ticket.model = request.hints.model
-            ticket.plan = self.plan_for(request.hints, len(pool.engines))
+            ticket.plan = self.plan_for(request, request.hints, pool)
             ticket.awaited = None
             self.queue.move(ticket, pool)
 
-    def plan_for(self, hints: RoutingHints, engines: int) -> Plan:
+    def plan_for(self, request: Request, hints: RoutingHints, pool: ModelPool) -> Plan:
         """How a request will choose among its pool's engines, by what its body holds."""
         if hints.bare_uuids:
             return self.uuids.pin(hints)
-        return Deferred(self.policy, hints, engines or 1)
+        plan = Deferred(self.policy, hints, len(pool.engines) or 1)
+        return Apart(plan, request.parts_on) if request.parts_on is not None else plan
 
     def _follow_aliases(self) -> None:
         for request in self.requests if self.models.aliases else ():

@@ -38,6 +38,7 @@ _REASONS: dict[str, str] = {
     Reason.DRAINED: "its engine was drained, or was being replaced",
     Reason.FAILOVER: "its engine was down, or failed it",
     Reason.PINNED: "named an image by uuid",
+    Reason.SPLIT: "was a part of a long list of prompts",
     Reason.STORED_RESPONSE: "needed a response that one engine stores",
     Reason.LEAST_LOADED: "went to the quietest engine",
     Reason.ROUND_ROBIN: "went to the next engine in turn",

@@ -55,6 +55,7 @@ class Tracing(Observer):
 
     def _span_of(self, request: Request) -> Span:
         """Starts the span when it is first needed, dated back to the request's arrival."""
+        request = request.whole or request
         if request not in self._spans:
             is_standard = request.method in HTTPMethod.__members__
             self._spans[request] = self._tracer.start_span(

@@ -6,7 +6,7 @@ scheduler a message for each token or each body: the progress of streams, and th
 """
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from itertools import count
 from typing import NamedTuple, Protocol, cast
 
@@ -88,15 +88,22 @@ class WorkerLink:
         try:
             await self._channel.serve(self)
         finally:
-            for handle in self._channel.objects.values():
+            for handle in reversed(self._channel.objects.values()):  # A list's parts come first.
                 handle.close(RequestEnd(500))
             self._scheduler.budget.lend(self._lease, used=0, kept=0, wanted=0)
+
+    def _forwarder(self, number: int) -> ForwarderHandle:
+        return cast(ForwarderHandle, _RemoteForwarder(self._channel, ForwarderHandle, number))
 
     # The worker calls the rest.
 
     def open(self, number: int, arrival: Arrival) -> None:
-        forwarder = cast(ForwarderHandle, _RemoteForwarder(self._channel, ForwarderHandle, number))
+        forwarder = self._forwarder(number)
         self._channel.objects[number] = ActiveRequest(self._scheduler, arrival, forwarder)
+
+    def open_part(self, number: int, whole: int) -> None:
+        objects = self._channel.objects
+        objects[number] = objects[whole].open_part(self._forwarder(number))
 
     def open_trial(self, number: int, offer: TrialOffer) -> None:
         self._channel.objects[number] = self._scheduler.trials.open(offer)
@@ -197,10 +204,26 @@ class _LeasedRoom(Room):
 class _RemoteRequest(Proxy):
     """A request in the scheduler. The usual one waits for a reply only in `place`."""
 
-    def __init__(self, channel: Channel, number: int, lease: Lease, is_capped: bool) -> None:
-        super().__init__(channel, RequestHandle, number)
-        self.room = _LeasedRoom(lease, channel, number)
+    def __init__(
+        self,
+        channel: Channel,
+        numbers: Iterator[int],
+        lease: Lease,
+        forwarder: ForwarderHandle,
+        is_capped: bool,
+    ) -> None:
+        self.number = next(numbers)
+        super().__init__(channel, RequestHandle, self.number)
+        channel.objects[self.number] = forwarder
+        self.room = _LeasedRoom(lease, channel, self.number)
+        self._numbers = numbers
+        self._lease = lease
         self._is_capped = is_capped
+
+    def open_part(self, forwarder: ForwarderHandle) -> "_RemoteRequest":
+        part = _RemoteRequest(self._channel, self._numbers, self._lease, forwarder, is_capped=False)
+        self._channel.proxy(WorkerLink).open_part(part.number, self.number)
+        return part
 
     def close(self, end: RequestEnd) -> None:
         self.room.shrink_to(0)
@@ -229,11 +252,10 @@ class RemoteScheduling(Scheduling):
 
     async def open(self, arrival: Arrival, forwarder: ForwarderHandle) -> RequestHandle:
         await self._channel.keep_pace()
-        number = next(self._numbers)
-        self._channel.objects[number] = forwarder
-        self._link.open(number, arrival)
         is_capped = bool(arrival.client.max_concurrent)
-        return cast(RequestHandle, _RemoteRequest(self._channel, number, self._lease, is_capped))
+        request = _RemoteRequest(self._channel, self._numbers, self._lease, forwarder, is_capped)
+        self._link.open(request.number, arrival)
+        return cast(RequestHandle, request)
 
     def open_trial(self, offer: TrialOffer) -> TrialHandle:
         number = next(self._numbers)

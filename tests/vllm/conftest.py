@@ -1,6 +1,6 @@
 import pytest
 
-from tests.cli.process import Server
+from tests.cli.process import Server, run
 from tests.vllm.fleets import ENGINES, FLAGS, MODEL, SEATS, VARIABLES, metric
 
 
@@ -10,6 +10,13 @@ def started():
     flags = "-dp", 2, "--max-num-seqs", SEATS, *FLAGS
     with Server("up", MODEL, "--backend", "vllm", *flags, **VARIABLES) as up:
         yield up.wait_until_ready()
+
+
+@pytest.fixture(scope="package")
+def thin_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("thin")
+    assert run("bench", "random-model", folder, "--thin").returncode == 0
+    return folder
 
 
 @pytest.fixture

@@ -151,15 +151,8 @@ def router_for(engine, *flags):
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("thin")
-    assert run("bench", "random-model", folder, "--thin").returncode == 0
-    return folder
-
-
-@pytest.fixture(scope="module")
-def engine(model):
-    with Engine(model, "--dtype", "float32") as engine:
+def engine(thin_model):
+    with Engine(thin_model, "--dtype", "float32") as engine:
         # A first request is slow, and the router waits only briefly to learn if names are safe.
         chat(engine.url, new_image())
         yield engine
@@ -295,29 +288,29 @@ def test_an_engine_that_has_restarted_is_sent_the_files_again(engine, router):
     router.expect(by_name=4, misses=0)
 
 
-def test_adapters_share_a_file_but_not_an_answer(model, tmp_path):
+def test_adapters_share_a_file_but_not_an_answer(thin_model, tmp_path):
     adapters = ["first", "second"]
     for seed, name in enumerate(adapters):
         torch.manual_seed(seed)
         layers = r".*language_model.*\.(q|v|o)_proj"
         lora = LoraConfig(r=8, lora_alpha=16, target_modules=layers, init_lora_weights=False)
-        weights = AutoModelForImageTextToText.from_pretrained(model)
+        weights = AutoModelForImageTextToText.from_pretrained(thin_model)
         get_peft_model(weights, lora).save_pretrained(tmp_path / name)
     # vLLM runs adapters only in half precision, where a hit in the prefix cache changes an answer.
     flags = ["--dtype", "bfloat16", "--no-enable-prefix-caching", "--enable-lora", "--lora-modules"]
     flags += [f"{name}={tmp_path / name}" for name in adapters]
     cases = [(file, name) for file in (new_image(), new_video()) for name in ("thin", *adapters)]
-    with Engine(model, *flags) as engine, router_for(engine) as router:
+    with Engine(thin_model, *flags) as engine, router_for(engine) as router:
         direct = told_apart([chat(engine.url, file, model=name) for file, name in cases])
         routed = [chat(router.url, file, model=name) for file, name in cases * 2]
         assert routed == list(map(same_as, direct * 2))
         router.expect(by_name=len(routed) - 2, misses=0)
 
 
-def test_an_image_to_embed_goes_by_name(model):
+def test_an_image_to_embed_goes_by_name(thin_model):
     images = [new_image(), new_image()]
     flags = "--dtype", "float32", "--runner", "pooling", "--convert", "embed"
-    with Engine(model, *flags) as engine, router_for(engine) as router:
+    with Engine(thin_model, *flags) as engine, router_for(engine) as router:
         direct = told_apart([embed(engine.url, image) for image in images])
         assert [embed(router.url, image) for image in images * 2] == list(map(same_as, direct * 2))
         router.expect(by_name=2, misses=0)

@@ -13,11 +13,13 @@ from pydantic import BaseModel, Field, FilePath
 from limpet.tools.reporting.tables import print_table, progress_bar, write_json
 
 from ..contenders import RunningRouter, is_installed, running, set_a_core_aside
-from . import measures, named, scaling, sent_once
+from . import lists, measures, named, scaling, sent_once
 from .bodies import SPELLINGS, chat_body
 from .idle_engine import EVENTS_PER_SECOND, idle_engine
 
-Case = Literal["text", "1mb", "8mb", "stream", "named", "sent-once", "fleet", "large", "growth"]
+Case = Literal[
+    "text", "1mb", "8mb", "stream", "named", "sent-once", "fleet", "large", "growth", "lists"
+]
 
 _PEERS = ("nginx", "vllm-router", "smg")
 _LOADS = {"text": "text only", "1mb": "1 MB image", "8mb": "8 MB image", "stream": "stream event"}
@@ -44,7 +46,8 @@ class OverheadSettings(BaseModel):
         description="Beside the peers: text, 1mb, 8mb or stream. Alone: named (a named "
         "client against an unnamed one), sent-once (a new and a repeated image for vLLM, "
         "against --send-whole), fleet (256 engines against 8), "
-        "large (bodies of up to 80 MB) or growth (long queues and events).",
+        "large (bodies of up to 80 MB), growth (long queues and events) "
+        "or lists (a list of prompts that is split, against one that is not).",
     )
     beside: FilePath | None = Field(
         default=None, description="Another `limpet` command, such as an earlier one, as a peer."
@@ -77,6 +80,8 @@ async def _run(settings: OverheadSettings, core: int) -> None:
         results |= sent_once.report(
             await sent_once.measure(core, settings.seconds, settings.rounds)
         )
+    if "lists" in settings.case:
+        results |= lists.report(await lists.measure(core, settings.seconds, settings.rounds))
     if "fleet" in settings.case:
         results |= _report_fleets(await _fleets(settings, core), _choices(settings.rounds))
     if "growth" in settings.case:
