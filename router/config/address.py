@@ -14,6 +14,10 @@ _DEFAULT_PORTS = {
     for scheme, port in (("http", 80), ("https", 443))
 }
 _BEFORE_AN_OPTION = re.compile(r",(?=[a-z_-]+=)")
+# A Service's port may be given by its name, which no URL parser takes.
+_NAMED_PORT = re.compile(
+    r"(?P<before>k8s\+https?://(?:[^/]*@)?[^/:@]+):(?P<name>[\d-]*[a-z][a-z\d-]*)(?P<path>/.*)?"
+)
 
 RankCount = Annotated[int, Field(ge=1, le=1024)]
 
@@ -26,6 +30,7 @@ class EngineAddress(BaseModel):
     )
 
     url: URL = Field(repr=False)  # It may hold a password.
+    port_name: str = ""  # If a `k8s+` address has this, the port in `url` means nothing.
     name: str = ""
     weight: float = Field(default=1, gt=0, le=1e6)
     api_key: Key | None = None
@@ -36,6 +41,11 @@ class EngineAddress(BaseModel):
         """`dns` or `k8s` for an address that stands for many servers, or "" for one server."""
         return self.url.scheme.rpartition("+")[0]
 
+    @property
+    def has_own_name(self) -> bool:
+        """Whether the user has named it."""
+        return self.name != default_name(self.url, self.port_name)
+
     @model_validator(mode="before")
     @classmethod
     def _from_text(cls, given: Any) -> Any:
@@ -45,8 +55,15 @@ class EngineAddress(BaseModel):
             given = {"url": first} | dict(option.partition("=")[::2] for option in options)
         if isinstance(given, dict) and "url" in given:
             given = {str(name).replace("-", "_"): value for name, value in given.items()}
-            url = _base_url(str(given["url"]))
-            given |= {"url": url, "name": given.get("name") or default_name(url)}
+            text = str(given["url"]).strip()
+            if named := _NAMED_PORT.fullmatch(text):
+                text = named["before"] + (named["path"] or "")
+                given["port_name"] = named["name"]
+            url = _base_url(text)
+            port_name = given.get("port_name", "")
+            if port_name and not url.scheme.startswith("k8s+"):
+                raise ValueError("only a k8s+ address can name its port")
+            given |= {"url": url, "name": given.get("name") or default_name(url, port_name)}
         return given
 
     @field_validator("name")
@@ -57,12 +74,11 @@ class EngineAddress(BaseModel):
         return name
 
 
-def default_name(url: URL) -> str:
-    return f"{url.host_subcomponent}:{url.port}{url.raw_path.rstrip('/')}"
+def default_name(url: URL, port_name: str = "") -> str:
+    return f"{url.host_subcomponent}:{port_name or url.port}{url.raw_path.rstrip('/')}"
 
 
 def _base_url(text: str) -> URL:
-    text = text.strip()
     try:
         url = URL(text if "://" in text else f"http://{text}")
     except ValueError:

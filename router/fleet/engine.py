@@ -70,8 +70,10 @@ def locate(
     name = address.name
     if found:
         url = named.with_host(found.ip).with_port(found.port or named.port)
-        is_unnamed = name == default_name(named)
-        name = found.name or default_name(url) if is_unnamed else f"{name}-{found.name or found.ip}"
+        if address.has_own_name:
+            name = f"{name}-{found.name or found.ip}"
+        else:
+            name = found.name or default_name(url)
     headers = {"Host": named.host_port_subcomponent or ""}
     if authorization := _authorization(address, settings):
         headers["Authorization"] = authorization

@@ -9,7 +9,7 @@ from yarl import URL
 
 from ..config.address import EngineAddress
 from ..config.settings import RouterSettings
-from .discovery import API_TIMEOUT, KubernetesService, follow_name
+from .discovery import API_TIMEOUT, KubernetesService, Origin, follow_name
 from .engine import Found, Location, Source, locate
 from .fleet import Fleet
 from .supervisor import Supervisor
@@ -24,7 +24,7 @@ class Membership:
     """Merges the sources of addresses, and keeps the fleet equal to the result."""
 
     def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
-        self.faults: dict[URL, str] = {}  # Each says why a Service's pods cannot be followed.
+        self.faults: dict[Origin, str] = {}  # Each says why a Service's pods cannot be followed.
         self._fleet = fleet
         self._settings = settings
         # Of two addresses with one name, the first counts.
@@ -35,9 +35,9 @@ class Membership:
         }
         self._removed: set[str] = set()
         # An address may stand for many servers. These are those servers, by its origin.
-        self._found: dict[URL, list[Found]] = {}
+        self._found: dict[Origin, list[Found]] = {}
         # If such an address has no server now, these are the models that its last ones served.
-        self._last_models: dict[URL, set[str]] = {}
+        self._last_models: dict[Origin, set[str]] = {}
         self._lookups = Supervisor(self._follow)
         self._update()
 
@@ -69,9 +69,7 @@ class Membership:
     def close(self) -> None:
         self._lookups.close()
 
-    async def _follow(self, origin: URL) -> None:
-        host = origin.raw_host or ""
-
+    async def _follow(self, origin: Origin) -> None:
         def on_change(found: list[Found]) -> None:
             before = self._found.get(origin, [])
             if found != before:
@@ -80,18 +78,18 @@ class Membership:
                 self._update()
 
         def on_fault(cause: str | None) -> None:
-            fault = f"Cannot follow the pods of {host}, so the last ones stand: {cause}."
+            fault = f"Cannot follow the pods of {origin.host}, so the last ones stand: {cause}."
             if not cause:
                 self.faults.pop(origin, None)
             elif fault != self.faults.get(origin):
                 log.error("%s", fault)
                 self.faults[origin] = fault
 
-        if origin.scheme.startswith("k8s+"):
+        if origin.discovery == "k8s":
             timeout = max(_SHORTEST_API_TIMEOUT, API_TIMEOUT * self._fleet.time_unit)
-            await KubernetesService(host, origin.port or 0, timeout).follow(on_change, on_fault)
+            await KubernetesService(origin, timeout).follow(on_change, on_fault)
         else:
-            await follow_name(host, _LOOKUP_INTERVAL * self._fleet.time_unit, on_change)
+            await follow_name(origin.host, _LOOKUP_INTERVAL * self._fleet.time_unit, on_change)
 
     def _models_at(self, found: Sequence[Found]) -> set[str]:
         ips = {each.ip for each in found}
@@ -99,7 +97,7 @@ class Membership:
         return {model for engine in there if engine.listing for model in engine.listing.models}
 
     def _update(self) -> None:
-        origins = {a.url.origin() for _, a in self._active() if a.discovery}
+        origins = {Origin.of(a) for _, a in self._active() if a.discovery}
         self._lookups.run_for(origins)
         for known in (self._found, self._last_models, self.faults):
             for origin in known.keys() - origins:
@@ -121,7 +119,7 @@ class Membership:
         for source, address in self._active():
             if not address.discovery:
                 yield locate(address, source, self._settings)
-            for found in self._found.get(address.url.origin(), ()):
+            for found in self._found.get(Origin.of(address), ()):
                 location = locate(address, source, self._settings, found)
                 # Pods in two namespaces can have one name.
                 if found.name and urls.setdefault(location.name, location.url) != location.url:

@@ -21,6 +21,7 @@ class ApiServer:
     def __init__(self, folder):
         self.folder, self.slices, self.watches = folder, {}, {}
         self.status, self.hangs, self.lists = 200, False, 0
+        self.service_ports = None  # Without these, reading a Service is forbidden.
         self.rotate("first")
 
     def rotate(self, token):
@@ -56,6 +57,9 @@ class ApiServer:
             await asyncio.Event().wait()
         if self.status != 200:
             return web.Response(status=self.status)
+        if request.path == "/api/v1/namespaces/ours/services/eye":
+            status = 200 if self.service_ports else 403
+            return web.json_response({"spec": {"ports": self.service_ports}}, status=status)
         name = request.query["labelSelector"].removeprefix("kubernetes.io/service-name=")
         service = f"{request.path.split('/')[5]}/{name}"
         slices = list(self.slices.get(service, {}).values())
@@ -191,3 +195,49 @@ async def test_requests_wait_while_a_models_only_pod_is_replaced(rig, api):
     await rig.until_metric("limpet_queued_requests", 1)
     api.set("eye-0", await rig.new_engine("successor"))
     assert await (await waiting).json() == {"engine": "successor"}
+
+
+async def with_several_ports(rig, api):
+    """As production-stack's Service: port 80 leads to the engine, beside two other ports."""
+    api.set("eye-0", engine := await rig.new_engine("eye-0"))
+    ports = [{"name": "zmq", "port": free_port()}, {"name": "service-port", "port": engine.port}]
+    api.slices["ours/eye"]["eye-0-IPv4"]["ports"] = ports
+    api.service_ports = [{"name": "zmq", "port": 55555}, {"name": "service-port", "port": 80}]
+    return engine, ports
+
+
+@pytest.mark.parametrize("given", ["its name", "the Service's", "the pods'", "an unlisted one"])
+async def test_the_port_is_found_among_several(rig, api, given):
+    engine, ports = await with_several_ports(rig, api)
+    if given != "the Service's":
+        api.service_ports = None  # These need no permission to read the Service.
+    if given == "an unlisted one":
+        ports[1]["port"] = free_port()
+    port = {"its name": "service-port", "the Service's": 80}.get(given, engine.port)
+    rig.router = await rig.new_router(engine=[f"k8s+http://eye:{port}/v1"], healthy=1)
+    assert await (await rig.post(chat())).json() == {"engine": "eye-0"}
+    assert (names(rig), await causes(rig)) == (["eye-0"], "")
+
+
+async def test_two_named_ports_of_a_pod_are_two_engines(rig, api):
+    _, ports = await with_several_ports(rig, api)
+    ports[0]["port"] = (await rig.new_engine("second")).port
+    addresses = ["k8s+http://eye:service-port", "k8s+http://eye:zmq"]
+    rig.router = await rig.new_router(engine=addresses, healthy=2)
+    assert sorted(names(rig)) == ["eye-0", "eye-0.eye:zmq"]
+
+
+@pytest.mark.parametrize("given", ["name", "number", "number, with no permission"])
+async def test_a_port_that_cannot_be_told_is_reported_with_those_that_there_are(
+    rig, api, caplog, given
+):
+    engine, ports = await with_several_ports(rig, api)
+    if "permission" in given:
+        api.service_ports = None
+    port = "web" if given == "name" else free_port()
+    rig.router = await rig.new_router(engine=[f"k8s+http://eye:{port}"], healthy=0)
+    await until(lambda: api.lists > 2)
+    there_are = f"service-port ({engine.port}), zmq ({ports[0]['port']})"
+    assert there_are in await causes(rig)
+    assert ("get on services" in await causes(rig)) == ("permission" in given)
+    assert (names(rig), caplog.text.count(there_are)) == ([], 1)

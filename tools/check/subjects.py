@@ -16,7 +16,7 @@ from yarl import URL
 from limpet.router.config.address import EngineAddress
 from limpet.router.config.errors import SettingsError
 from limpet.router.config.settings import RouterSettings, engine_tls_context
-from limpet.router.fleet.discovery import DiscoveryError, KubernetesService, look_up
+from limpet.router.fleet.discovery import DiscoveryError, KubernetesService, Origin, look_up
 from limpet.router.fleet.engine import Engine, Found, locate
 from limpet.router.http.headers import SESSION_ID
 from limpet.router.media.hints import read_hints
@@ -110,7 +110,7 @@ async def _servers_at(address: EngineAddress) -> Sequence[Found | None]:
     host = address.url.raw_host or ""
     try:
         if address.discovery == "k8s":
-            return await KubernetesService(host, address.url.port or 0).look_up()
+            return await KubernetesService(Origin.of(address)).look_up()
         return await look_up(host) if address.discovery else [None]
     except DiscoveryError as error:
         raise SettingsError(f"cannot list the pods of {host}: {error}") from None
