@@ -4,10 +4,12 @@ FROM python:3.11-slim
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -r /var/lib/apt/lists
+# OpenShift runs an image under any user ID, in group 0. So that group may write where the user
+# does, and USER and HOME are set, since torch fails for a user that /etc/passwd does not name.
 RUN python -m venv /opt/limpet \
-    && useradd --uid 10001 --create-home limpet \
-    && install --directory --owner limpet /models
-ENV PATH=/opt/limpet/bin:$PATH LIMPET_HOST=0.0.0.0 HF_HOME=/models
+    && useradd --uid 10001 limpet \
+    && install --directory --owner limpet --group 0 --mode 775 /home/limpet /models
+ENV PATH=/opt/limpet/bin:$PATH LIMPET_HOST=0.0.0.0 HF_HOME=/models USER=limpet HOME=/home/limpet
 
 # Dependencies first, so that a change to the source does not fetch gigabytes again.
 COPY pyproject.toml /source/

@@ -5,7 +5,9 @@ RUN /opt/limpet/bin/pip install --no-cache-dir '/source[otel]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/limpet /opt/limpet
-RUN useradd --uid 10001 limpet
+# A new volume at /var/lib/limpet takes this owner and mode. Group 0 is for any other user ID.
+RUN useradd --uid 10001 limpet \
+    && install --directory --owner limpet --group 0 --mode 770 /var/lib/limpet
 USER 10001
 ENV PATH=/opt/limpet/bin:$PATH LIMPET_HOST=0.0.0.0
 EXPOSE 8000

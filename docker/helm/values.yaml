@@ -23,6 +23,15 @@ keys:
   # The entry that `helm test` sends.
   forTest: api-key
 
+# Any field of a pod's spec, and `annotations` and `labels`, for every pod of the chart. Such as
+# {priorityClassName: serving, securityContext: {runAsUser: 2000}}. `router`, `batch`,
+# `poolDefaults` and each pool take `pod` and `container` too, and the narrowest wins.
+# Maps are merged with the chart's, and a null removes a field. A variable, volume, mount or other
+# object is added to its list, and replaces the chart's of the same name, or a mount at the same path.
+pod: {}
+# Any field of the pod's main container, in the same way.
+container: {}
+
 router:
   # One router places best. A second keeps the Service up while the first is replaced.
   replicas: 2
@@ -48,6 +57,20 @@ router:
   env: []
   nodeSelector: {}
   tolerations: []
+  pod: {}
+  container: {}
+
+# Serves OpenAI's /v1/files and /v1/batches from one more router, which has a volume. It takes the
+# settings of `router`, and the other routers and the gateway send it those routes.
+batch:
+  enabled: false
+  # The claim that the chart makes. `helm uninstall` leaves it.
+  size: 50Gi
+  storageClass: ""
+  # Or any volume, such as {persistentVolumeClaim: {claimName: batches}}.
+  volume: {}
+  pod: {}
+  container: {}
 
 # A pool is a set of engines with one model and one set of flags. It takes `poolDefaults` for what
 # it leaves out. For no pool, in front of engines that others run, set `engine: null`.
@@ -95,6 +118,9 @@ poolDefaults:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  # For any other field, such as pod: {runtimeClassName: nvidia}.
+  pod: {}
+  container: {}
   # Scales the pool with KEDA, in place of `replicas`. It needs `monitoring.prometheus`.
   autoscaling:
     enabled: false
@@ -116,7 +142,8 @@ ingress:
   tlsSecret: ""
   # These are for ingress-nginx. Any other must also allow large bodies and long waits.
   annotations:
-    nginx.ingress.kubernetes.io/proxy-body-size: 256m
+    # No limit here: the router has its own, for a request and for a batch file.
+    nginx.ingress.kubernetes.io/proxy-body-size: "0"
     nginx.ingress.kubernetes.io/proxy-read-timeout: "1800"
     nginx.ingress.kubernetes.io/proxy-send-timeout: "1800"
     nginx.ingress.kubernetes.io/proxy-buffering: "off"

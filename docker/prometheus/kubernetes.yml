@@ -11,7 +11,8 @@ scrape_configs:
       - {source_labels: [__meta_kubernetes_pod_container_port_name], regex: http, action: keep}
       # limpet-router and limpet-engine, as under Compose.
       - source_labels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]
-        replacement: limpet-$1
+        regex: (?:batch-(router)|(.*))
+        replacement: limpet-$1$2
         target_label: job
       - {source_labels: [__meta_kubernetes_namespace], target_label: namespace}
       - {source_labels: [__meta_kubernetes_pod_name], target_label: pod}

@@ -19,9 +19,9 @@ CUSTOM_KINDS = ("HTTPRoute", "PrometheusRule", "ScaledObject", "ServiceMonitor")
 pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="needs Helm")
 
 
-def render(**values):
+def render(*flags, **values):
     """Each resource by its kind and name, or else Helm's complaint."""
-    command = ["helm", "template", "eye", CHART, "--namespace", "ours", "--values", "-"]
+    command = ["helm", "template", "eye", CHART, "--namespace", "ours", "--values", "-", *flags]
     given = json.dumps({"images": {"router": "r", "engine": "e"}} | values)
     result = subprocess.run(command, input=given, capture_output=True, text=True)
     resources = filter(None, yaml.safe_load_all(result.stdout))
@@ -54,6 +54,7 @@ def test_everything_at_once_fits_the_schemas_and_each_selector_has_its_own_pods(
             "off": {"replicas": 0, "cache": {"volume": {"hostPath": {"path": "/"}}}},
         },
         router={"watchedNamespaces": ["ours", "theirs"], "env": [{"name": "A", "value": "b"}]},
+        batch={"enabled": True, "storageClass": "fast"},
         ingress={"enabled": True, "host": "eye.test", "tlsSecret": "tls"},
         httpRoute={"enabled": True, "parentRefs": [{"name": "public"}]},
         monitoring={"enabled": True, "withKey": True, "prometheus": "http://p:9090"},
@@ -84,6 +85,131 @@ def test_everything_at_once_fits_the_schemas_and_each_selector_has_its_own_pods(
     assert "Secret" not in {each["kind"] for each in resources.values()}
 
 
+def pods_of(resources):
+    """Each pod or pod template, by its component."""
+    assert isinstance(resources, dict), resources
+    for each in resources.values():
+        assert each["kind"] in CUSTOM_KINDS or validate(each, "1.30", strict=True)
+    kinds = ("Deployment", "StatefulSet", "Pod")
+    pods = (e["spec"].get("template", e) for e in resources.values() if e["kind"] in kinds)
+    return {pod["metadata"]["labels"]["app.kubernetes.io/component"]: pod for pod in pods}
+
+
+def test_any_field_of_a_pod_passes_through_and_the_narrowest_wins():
+    resources = render(
+        pod={"priorityClassName": "all", "labels": {"a": "b", "app.kubernetes.io/name": "other"}},
+        container={"securityContext": {"capabilities": {"add": ["IPC_LOCK"]}}},
+        router={"pod": {"serviceAccountName": "mine", "annotations": {"prometheus.io/port": None}}},
+        poolDefaults={"pod": {"runtimeClassName": "nvidia", "priorityClassName": "engines"}},
+        pools={
+            "big": {
+                "gpus": 1,
+                "tolerations": [{"key": "spot", "operator": "Exists"}],
+                "pod": {"priorityClassName": "big", "containers": [{"name": "s", "image": "s"}]},
+                "container": {"command": ["serve"], "livenessProbe": None},
+            }
+        },
+    )
+    pods = pods_of(resources)
+    priorities = {name: pod["spec"]["priorityClassName"] for name, pod in pods.items()}
+    assert priorities == {"router": "all", "test": "all", "engine": "engines", "big": "big"}
+    for name, pod in pods.items():
+        assert {"a": "b", "app.kubernetes.io/name": "eye"}.items() < pod["metadata"]["labels"].items()
+        assert ("runtimeClassName" in pod["spec"]) == (name in ("engine", "big"))
+        capabilities = pod["spec"]["containers"][0]["securityContext"]["capabilities"]
+        assert capabilities == {"add": ["IPC_LOCK"], "drop": ["ALL"]}
+    big, sidecar = pods["big"]["spec"]["containers"]
+    assert (big["command"], sidecar["name"], "livenessProbe" in big) == (["serve"], "s", False)
+    assert "livenessProbe" in pods["engine"]["spec"]["containers"][0]
+    assert [each["key"] for each in pods["big"]["spec"]["tolerations"]] == ["nvidia.com/gpu", "spot"]
+    assert {*pods["router"]["metadata"]["annotations"]} == {"prometheus.io/scrape", "checksum/config"}
+    assert resources["RoleBinding/eye-router"]["subjects"] == [
+        {"kind": "ServiceAccount", "name": "mine"}
+    ]
+    assert "ServiceAccount/eye-router" not in resources
+
+
+def test_the_ids_suit_vllm_and_openshift_and_can_be_changed_or_unset():
+    def ids(*flags, **values):
+        pods = pods_of(render(*flags, pools={"v": {"backend": "vllm"}}, **values))
+        fields = ("runAsUser", "runAsGroup", "fsGroup")
+        contexts = {name: pod["spec"]["securityContext"] for name, pod in pods.items()}
+        assert all(each["runAsNonRoot"] for each in contexts.values())
+        return {name: tuple(each[f] for f in fields if f in each) for name, each in contexts.items()}
+
+    usual = dict.fromkeys(["router", "engine", "test"], (10001, 10001, 10001))
+    assert ids() == usual | {"v": (10001, 0, 10001)}
+    assert {*ids("--api-versions", "security.openshift.io/v1").values()} == {()}
+    given = {"runAsUser": None, "runAsGroup": None, "fsGroup": 1000680000}
+    assert {*ids(pod={"securityContext": given}).values()} == {(1000680000,)}
+
+
+def test_a_users_variable_mount_or_volume_replaces_the_charts():
+    def only(items, key, value):
+        [item] = [each for each in items if each[key].rstrip("/") == value]
+        return item
+
+    token, key = {"name": "HF_TOKEN", "value": "t"}, {"name": "LIMPET_API_KEY", "value": "k"}
+    mount = {"name": "mine", "mountPath": "/dev/shm/"}
+    volumes = [{"name": name, "hostPath": {"path": "/srv"}} for name in ("mine", "cache")]
+    pool = {"env": [token], "volumeMounts": [mount], "volumes": volumes, "cache": {"size": "1Gi"}}
+    spool = {"name": "spool", "hostPath": {"path": "/srv"}}
+    resources = render(
+        **KEYS, pools={"engine": pool}, router={"env": [key], "pod": {"volumes": [spool]}}
+    )
+    router, engine = (pods_of(resources)[name]["spec"] for name in ("router", "engine"))
+    assert only(router["containers"][0]["env"], "name", "LIMPET_API_KEY") == key
+    assert only(router["volumes"], "name", "spool") == spool
+    assert only(engine["containers"][0]["env"], "name", "HF_TOKEN") == token
+    assert only(engine["containers"][0]["env"], "name", "HOME")["value"] == "/cache"
+    assert only(engine["containers"][0]["volumeMounts"], "mountPath", "/dev/shm") == mount
+    assert only(engine["volumes"], "name", "cache") == volumes[1]
+    assert "volumeClaimTemplates" not in resources["StatefulSet/eye-engine"]["spec"]
+
+
+def test_the_batch_routes_lead_to_the_one_router_with_a_volume():
+    def selected(selector):
+        return [n for n, pod in pods.items() if selector.items() <= pod["metadata"]["labels"].items()]
+
+    def variables(name):
+        env = pods[name]["spec"]["containers"][0]["env"]
+        return {each["name"]: each.get("value") for each in env if "BATCH" in each["name"]}
+
+    exposed = KEYS | {
+        "ingress": {"enabled": True, "host": "eye.test"},
+        "httpRoute": {"enabled": True, "parentRefs": [{"name": "public"}]},
+    }
+    assert "batch-router" not in json.dumps(render(**exposed))
+    resources = render(
+        **exposed, batch={"enabled": True, "pod": {"serviceAccountName": "jobs"}}, pools={"batch": {}}
+    )
+    pods = pods_of(resources)
+    assert selected(resources["Service/eye"]["spec"]["selector"]) == ["router"]
+    assert selected(resources["Service/eye-batch-router"]["spec"]["selector"]) == ["batch-router"]
+    assert variables("router") == {"LIMPET_BATCH_ROUTER": "http://eye-batch-router:8000"}
+    assert variables("batch-router") == {"LIMPET_BATCH_DIR": "/var/lib/limpet/batches"}
+
+    spec = pods["batch-router"]["spec"]
+    assert {"name": "batches", "mountPath": "/var/lib/limpet"} in spec["containers"][0]["volumeMounts"]
+    claim = {"name": "batches", "persistentVolumeClaim": {"claimName": "eye-batches"}}
+    assert claim in spec["volumes"]
+    assert "PersistentVolumeClaim/eye-batches" in resources
+    deployment = resources["Deployment/eye-batch-router"]["spec"]
+    assert (deployment["replicas"], deployment["strategy"]) == (1, {"type": "Recreate"})
+
+    [rule] = resources["NetworkPolicy/eye-engine"]["spec"]["ingress"]
+    let_in = [selected(each["podSelector"]["matchLabels"]) for each in rule["from"]]
+    assert let_in == [["router"], ["batch-router"]]
+    bound = [each["name"] for each in resources["RoleBinding/eye-router"]["subjects"]]
+    assert bound == ["eye-router", "jobs"]
+
+    routes = {"/v1": "eye", "/v1/files": "eye-batch-router", "/v1/batches": "eye-batch-router"}
+    paths = resources["Ingress/eye"]["spec"]["rules"][0]["http"]["paths"]
+    assert {each["path"]: each["backend"]["service"]["name"] for each in paths} == routes
+    rules = resources["HTTPRoute/eye"]["spec"]["rules"]
+    assert {r["matches"][0]["path"]["value"]: r["backendRefs"][0]["name"] for r in rules} == routes
+
+
 def test_with_no_pool_it_is_only_a_router():
     config = {"engines": ["k8s+http://vllm:8000"]}
     resources = render(images={"router": "r"}, pools={"engine": None}, router={"config": config})
@@ -111,6 +237,8 @@ def test_only_a_setting_that_cannot_reload_replaces_the_routers():
         ({"httpRoute": {"enabled": True, "parentRefs": [{}]}}, "Set keys.secret"),
         ({"pools": {"engine": {"gpu": 1}}}, "gpu"),
         ({"pools": {"router": {}}}, "router"),
+        ({"pools": {"batch-router": {}}, "batch": {"enabled": True}}, "Rename the pool"),
+        ({"pod": {"spec": {"runtimeClassName": "nvidia"}}}, "spec"),
         ({"router": {"config": {"api_key": "in a ConfigMap"}}}, "api_key"),
         ({"router": {"config": {"clients": [{"name": "a", "api_key": "k"}]}}}, "api_key"),
     ],

@@ -19,24 +19,6 @@
     secretKeyRef: {name: {{ (first .).Values.keys.secret | quote }}, key: {{ index . 2 | quote }}, optional: {{ index . 3 }}}
 {{- end }}
 
-{{- define "limpet.podSecurity" -}}
-runAsNonRoot: true
-runAsUser: 10001
-runAsGroup: 10001
-fsGroup: 10001
-fsGroupChangePolicy: OnRootMismatch
-seccompProfile: {type: RuntimeDefault}
-{{- end }}
-
-{{/* Takes the values of a router or a pool. */}}
-{{- define "limpet.placement" -}}
-{{- range $field := list "nodeSelector" "affinity" "tolerations" }}
-{{- with get $ $field }}
-{{ $field }}: {{- toYaml . | nindent 2 }}
-{{- end }}
-{{- end }}
-{{- end }}
-
 {{/* Takes (list $ COMPONENT). */}}
 {{- define "limpet.disruptionBudget" -}}
 apiVersion: policy/v1

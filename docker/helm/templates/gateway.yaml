@@ -1,6 +1,8 @@
 {{- if and (or .Values.ingress.enabled .Values.httpRoute.enabled) (not .Values.keys.secret) }}
 {{- fail "Set keys.secret before you expose the router, or anyone who finds it can use your GPUs" }}
 {{- end }}
+{{- $batchPaths := list }}
+{{- if (.Values.batch).enabled }}{{ $batchPaths = list "/v1/files" "/v1/batches" }}{{ end }}
 {{- if .Values.ingress.enabled }}
 {{- $host := required "Set ingress.host" .Values.ingress.host }}
 ---
@@ -21,6 +23,12 @@ spec:
     - host: {{ quote $host }}
       http:
         paths:
+          {{- range $batchPaths }}
+          - path: {{ . }}
+            pathType: Prefix
+            backend:
+              service: {name: {{ $.Release.Name }}-batch-router, port: {name: http}}
+          {{- end }}
           - path: /v1
             pathType: Prefix
             backend:
@@ -44,4 +52,9 @@ spec:
       backendRefs: [{name: {{ .Release.Name }}, port: 8000}]
       # None: a gateway's limit covers the whole of a stream. The router has its own for silence.
       timeouts: {request: 0s}
+    {{- range $batchPaths }}
+    - matches: [{path: {type: PathPrefix, value: {{ . }}}}]
+      backendRefs: [{name: {{ $.Release.Name }}-batch-router, port: 8000}]
+      timeouts: {request: 0s}
+    {{- end }}
 {{- end }}

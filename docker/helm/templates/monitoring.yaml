@@ -11,7 +11,10 @@ spec:
   endpoints:
     - port: http
       interval: 15s
-      relabelings: [{targetLabel: job, replacement: limpet-router}]  # which the alerts expect
+      relabelings:
+        - {targetLabel: job, replacement: limpet-router}  # which the alerts expect
+        # The autoscaler goes by this label, and must count the batch router's queue too.
+        - {targetLabel: service, replacement: {{ quote .Release.Name }}}
       {{- if .Values.monitoring.withKey }}
       authorization:
         credentials: {name: {{ required "monitoring.withKey needs keys.secret" .Values.keys.secret | quote }}, key: metrics-key}

@@ -15,6 +15,10 @@ spec:
     - from:
         - podSelector:
             matchLabels: {{ include "limpet.labels" (list $ "router") }}
+        {{- if ($.Values.batch).enabled }}
+        - podSelector:
+            matchLabels: {{ include "limpet.labels" (list $ "batch-router") }}
+        {{- end }}
         {{- with $.Values.networkPolicy.alsoFrom }}{{ toYaml . | nindent 8 }}{{ end }}
       ports: [{port: 8000}]
 {{- end }}

@@ -1,5 +1,4 @@
-apiVersion: v1
-kind: Pod
+{{- define "limpet.testPod" -}}
 metadata:
   name: {{ .Release.Name }}-test
   labels: {{ include "limpet.labels" (list . "test") }}
@@ -11,10 +10,7 @@ spec:
   enableServiceLinks: false
   automountServiceAccountToken: false
   securityContext:
-    {{- include "limpet.podSecurity" . | nindent 4 }}
-  {{- with .Values.images.pullSecrets }}
-  imagePullSecrets: {{ toJson . }}
-  {{- end }}
+    {{- include "limpet.podSecurity" (list . 10001) | nindent 4 }}
   containers:
     - name: test
       image: {{ quote .Values.images.router }}
@@ -27,3 +23,7 @@ spec:
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true
         capabilities: {drop: [ALL]}
+{{- end -}}
+apiVersion: v1
+kind: Pod
+{{ include "limpet.pod" (list . (include "limpet.testPod" .) dict) }}
