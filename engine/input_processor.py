@@ -68,7 +68,7 @@ class InputProcessor:
 
         downloads = await self._fetcher.fetch(draft.media, chat.salt)
         files = await self._reading.run(
-            read_files, draft.media, downloads, options, chat.cache_salt
+            read_files, draft.media, downloads, options, chat.frame_options, chat.cache_salt
         )
         with self._cache.pinned(file.key for file in files):
             outlines = self._outlines_of(files)

@@ -69,6 +69,22 @@ class SamplingParams:
 
 
 @dataclass(frozen=True)
+class FrameOptions:
+    """How a request's videos are read, before the processor's own options apply.
+
+    Of a file, at most `num_frames` are taken, and at most `fps` for each second. A list of frames
+    is cut after `num_frames`, and the other fields describe the video that it was taken from.
+    """
+
+    num_frames: int | None = None
+    fps: float | None = None
+    frames_indices: tuple[int, ...] = ()
+    total_num_frames: int | None = None
+    duration: float | None = None
+    do_sample_frames: bool = False  # whether the processor samples a list as it would a file
+
+
+@dataclass(frozen=True)
 class Chat:
     """A validated request, in terms that do not depend on the HTTP API."""
 
@@ -78,6 +94,7 @@ class Chat:
     processor_kwargs: Mapping[str, object] = field(default_factory=dict)
     template_kwargs: Mapping[str, object] = field(default_factory=dict, repr=False)
     ending: Ending = "new turn"
+    frame_options: FrameOptions = FrameOptions()
 
     @property
     def salt(self) -> bytes:
@@ -99,6 +116,7 @@ class MediaFile:
     data: bytes = field(repr=False)
     param: str
     options: Mapping[str, Any] | None = None  # for the processor, in place of the engine's own
+    frame_options: FrameOptions = FrameOptions()
 
 
 @dataclass(frozen=True)

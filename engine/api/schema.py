@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from ..errors import RequestError, unsupported
 from ..records import Chat, Ending
+from .media_io import frame_options
 from .messages import ChatMessage
 from .parameters import Parameters
 
@@ -69,6 +70,7 @@ class ChatRequest(Parameters):
     return_token_ids: bool = False
     cache_salt: str | None = None
     mm_processor_kwargs: dict[str, Any] = Field(default={}, max_length=64)
+    media_io_kwargs: dict[str, dict[str, Any] | None] = Field(default={}, max_length=64)
     chat_template_kwargs: dict[str, Any] = Field(default={}, max_length=64)
     add_generation_prompt: bool | None = None  # by default, unless the last message is continued
     continue_final_message: bool = False
@@ -95,6 +97,7 @@ class ChatRequest(Parameters):
             self.mm_processor_kwargs,
             self.chat_template_kwargs,
             self._ending(),
+            frame_options(self.media_io_kwargs),
         )
 
     def _ending(self) -> Ending:

@@ -6,11 +6,11 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from urllib.parse import unquote_to_bytes
 
 from ..errors import MediaError
-from ..records import Kind, MediaFile, MediaRef
+from ..records import FrameOptions, Kind, MediaFile, MediaRef
 from .frames import limits
 
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
@@ -29,9 +29,10 @@ def read_files(
     media: Sequence[MediaRef],
     downloads: Mapping[str, bytes],
     options: Sequence[Mapping[str, object]],
+    frame_options: FrameOptions,
     salt: str | None,
 ) -> list[MediaFile]:
-    """Each item's bytes and cache key: a digest of its kind, salt, bytes and own `options`."""
+    """Each item's bytes and cache key: a digest of its kind, salt, bytes and options."""
     files: list[MediaFile] = []
     # A request can name one large download a hundred times, in a few bytes each.
     read: dict[tuple[Kind, str], MediaFile] = {}
@@ -39,8 +40,10 @@ def read_files(
         if (source := (item.kind, item.url)) not in read:
             read[source] = _read_file(item, downloads, salt)
         file = read[source]
-        key = hashlib.sha256(file.key + json.dumps(own, sort_keys=True).encode()).digest()
-        files.append(replace(file, key=key, param=item.param, options=own))
+        frames = frame_options if item.kind == "video" else FrameOptions()
+        settings = json.dumps([own, astuple(frames)], sort_keys=True)
+        key = hashlib.sha256(file.key + settings.encode()).digest()
+        files.append(replace(file, key=key, param=item.param, options=own, frame_options=frames))
     return files
 
 

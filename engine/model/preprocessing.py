@@ -15,8 +15,8 @@ from ..media.image_formats.lazy_image import MAX_PIXELS
 from ..media.images import decode_image, image_size
 from ..media.sources import FrameFiles
 from ..media.videos import Video
-from ..records import Kind, MediaFile, PreparedMedia
-from .frame_sampling import FrameSampler
+from ..records import FrameOptions, Kind, MediaFile, PreparedMedia
+from .frame_sampling import FrameSampler, Sample
 from .loading import LoadedModel
 from .processor_options import options_by_kind
 
@@ -57,16 +57,17 @@ class Preprocessor:
         options = self._options_of(file)
         if file.kind == "image":
             return self._measure_image(*image_size(file.data), options)
-        _, metadata = self._sample(file, options)
-        return self._measure_video(metadata, options)
+        video, sample = self._sample(file, options)
+        return self._measure_video(sample.metadata(video.width, video.height), options)
 
     def prepare(self, file: MediaFile) -> PreparedMedia:
         options = self._options_of(file)
         if file.kind == "image":
             output = self._process_image(decode_image(file.data), options)
         else:
-            video, metadata = self._sample(file, options)
-            frames = torch.from_numpy(video.decode(metadata.frames_indices or []))
+            video, sample = self._sample(file, options)
+            frames = torch.from_numpy(video.decode(sample.ticks))
+            metadata = sample.metadata(video.width, video.height)
             output = self._process_video(frames, metadata, options)
         [[placeholder]] = output["text_replacement_offsets"]
         inputs = {name: torch.as_tensor(output[name]) for name in output.keys() - _TEXT_OUTPUTS}
@@ -101,23 +102,15 @@ class Preprocessor:
             ).num_video_tokens
         return TokenBounds.around(features, frames)
 
-    def _sample(self, file: MediaFile, options: _Options) -> tuple[Video, VideoMetadata]:
+    def _sample(self, file: MediaFile, options: _Options) -> tuple[Video, Sample]:
         lengths = file.lengths if isinstance(file, FrameFiles) else ()
         video = Video(file.data, lengths)
-        size = video.width, video.height
-        metadata = self._choose_frames(video.timeline, size, options, is_sampled=bool(lengths))
-        video.check_sample(metadata.frames_indices or [])
-        return video, metadata
-
-    def _choose_frames(
-        self, timeline: Timeline, size: tuple[int, int], options: _Options, is_sampled: bool = False
-    ) -> VideoMetadata:
-        count, fps = timeline.length, timeline.fps
+        sampler = FrameSampler(self._processor.video_processor)
+        choose = sampler.from_list if lengths else sampler.from_file
         with _blaming("video"):
-            ticks = FrameSampler(self._processor.video_processor).choose(
-                timeline, options, is_sampled
-            )
-        return VideoMetadata(count, fps, *size, duration=count / fps, frames_indices=ticks)
+            sample = choose(video.timeline, options, file.frame_options)
+        video.check_sample(sample.ticks)
+        return video, sample
 
     def _process_image(self, image: Image.Image, options: _Options) -> Any:
         return self._process("image", images=[image], images_kwargs=options)
@@ -152,8 +145,9 @@ class Preprocessor:
                 metadata = VideoMetadata(2, 1, side, side, duration=2, frames_indices=[0, 1])
                 frames = torch.zeros(2, 3, side, side, dtype=torch.uint8)
                 self._process_video(frames, metadata, options)
-                metadata = self._choose_frames(Timeline.constant(10_000, 25), (side, side), options)
-                self._measure_video(metadata, options)
+                sampler = FrameSampler(self._processor.video_processor)
+                sample = sampler.from_file(Timeline.constant(10_000, 25), options, FrameOptions())
+                self._measure_video(sample.metadata(side, side), options)
         except Exception as error:
             cause = one_line(error.__cause__ or error)
             raise StartupError(f"--mm-processor-kwargs: {cause}") from error

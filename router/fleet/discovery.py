@@ -231,7 +231,9 @@ async def _is_listening(pod: Found) -> bool:
 
 def _unknown_port(problem: str, slices: Iterable["_Slice"]) -> DiscoveryError:
     ports = (port for each in slices for port in each.ports or ())
-    listed = sorted({f"{port.name} ({port.port})" if port.name else str(port.port) for port in ports})
+    listed = sorted(
+        {f"{port.name} ({port.port})" if port.name else str(port.port) for port in ports}
+    )
     return DiscoveryError(
         f"{problem}. End the address with one of the pods' ports, by name or number: "
         f"{', '.join(listed) or 'the Service lists none'}"

@@ -114,15 +114,23 @@ def test_any_field_of_a_pod_passes_through_and_the_narrowest_wins():
     priorities = {name: pod["spec"]["priorityClassName"] for name, pod in pods.items()}
     assert priorities == {"router": "all", "test": "all", "engine": "engines", "big": "big"}
     for name, pod in pods.items():
-        assert {"a": "b", "app.kubernetes.io/name": "eye"}.items() < pod["metadata"]["labels"].items()
+        assert {"a": "b", "app.kubernetes.io/name": "eye"}.items() < pod["metadata"][
+            "labels"
+        ].items()
         assert ("runtimeClassName" in pod["spec"]) == (name in ("engine", "big"))
         capabilities = pod["spec"]["containers"][0]["securityContext"]["capabilities"]
         assert capabilities == {"add": ["IPC_LOCK"], "drop": ["ALL"]}
     big, sidecar = pods["big"]["spec"]["containers"]
     assert (big["command"], sidecar["name"], "livenessProbe" in big) == (["serve"], "s", False)
     assert "livenessProbe" in pods["engine"]["spec"]["containers"][0]
-    assert [each["key"] for each in pods["big"]["spec"]["tolerations"]] == ["nvidia.com/gpu", "spot"]
-    assert {*pods["router"]["metadata"]["annotations"]} == {"prometheus.io/scrape", "checksum/config"}
+    assert [each["key"] for each in pods["big"]["spec"]["tolerations"]] == [
+        "nvidia.com/gpu",
+        "spot",
+    ]
+    assert {*pods["router"]["metadata"]["annotations"]} == {
+        "prometheus.io/scrape",
+        "checksum/config",
+    }
     assert resources["RoleBinding/eye-router"]["subjects"] == [
         {"kind": "ServiceAccount", "name": "mine"}
     ]
@@ -135,7 +143,9 @@ def test_the_ids_suit_vllm_and_openshift_and_can_be_changed_or_unset():
         fields = ("runAsUser", "runAsGroup", "fsGroup")
         contexts = {name: pod["spec"]["securityContext"] for name, pod in pods.items()}
         assert all(each["runAsNonRoot"] for each in contexts.values())
-        return {name: tuple(each[f] for f in fields if f in each) for name, each in contexts.items()}
+        return {
+            name: tuple(each[f] for f in fields if f in each) for name, each in contexts.items()
+        }
 
     usual = dict.fromkeys(["router", "engine", "test"], (10001, 10001, 10001))
     assert ids() == usual | {"v": (10001, 0, 10001)}
@@ -169,7 +179,9 @@ def test_a_users_variable_mount_or_volume_replaces_the_charts():
 
 def test_the_batch_routes_lead_to_the_one_router_with_a_volume():
     def selected(selector):
-        return [n for n, pod in pods.items() if selector.items() <= pod["metadata"]["labels"].items()]
+        return [
+            n for n, pod in pods.items() if selector.items() <= pod["metadata"]["labels"].items()
+        ]
 
     def variables(name):
         env = pods[name]["spec"]["containers"][0]["env"]
@@ -181,7 +193,9 @@ def test_the_batch_routes_lead_to_the_one_router_with_a_volume():
     }
     assert "batch-router" not in json.dumps(render(**exposed))
     resources = render(
-        **exposed, batch={"enabled": True, "pod": {"serviceAccountName": "jobs"}}, pools={"batch": {}}
+        **exposed,
+        batch={"enabled": True, "pod": {"serviceAccountName": "jobs"}},
+        pools={"batch": {}},
     )
     pods = pods_of(resources)
     assert selected(resources["Service/eye"]["spec"]["selector"]) == ["router"]
@@ -190,7 +204,9 @@ def test_the_batch_routes_lead_to_the_one_router_with_a_volume():
     assert variables("batch-router") == {"LIMPET_BATCH_DIR": "/var/lib/limpet/batches"}
 
     spec = pods["batch-router"]["spec"]
-    assert {"name": "batches", "mountPath": "/var/lib/limpet"} in spec["containers"][0]["volumeMounts"]
+    assert {"name": "batches", "mountPath": "/var/lib/limpet"} in spec["containers"][0][
+        "volumeMounts"
+    ]
     claim = {"name": "batches", "persistentVolumeClaim": {"claimName": "eye-batches"}}
     assert claim in spec["volumes"]
     assert "PersistentVolumeClaim/eye-batches" in resources

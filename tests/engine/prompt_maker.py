@@ -4,6 +4,7 @@ from contextlib import aclosing, asynccontextmanager
 from functools import cache
 from types import SimpleNamespace
 
+from limpet.engine.api.media_io import frame_options
 from limpet.engine.api.messages import ChatMessage
 from limpet.engine.input_processor import InputProcessor
 from limpet.engine.metrics import Metrics
@@ -26,13 +27,15 @@ class Maker:
     def queries(self):
         return self._metrics.cache_queries.collect()[0].samples[0].value
 
-    async def make(self, *messages, max_tokens=None, **processor_kwargs):
+    async def make(self, *messages, max_tokens=None, video_io=None, **processor_kwargs):
         parsed = (
             ChatMessage(**message).to_message(f"messages[{i}]")
             for i, message in enumerate(messages)
         )
         sampling = SamplingParams(max_tokens=max_tokens)
-        return await self._maker.make(Chat(tuple(parsed), sampling, None, processor_kwargs))
+        frames = frame_options({"video": video_io})
+        chat = Chat(tuple(parsed), sampling, None, processor_kwargs, frame_options=frames)
+        return await self._maker.make(chat)
 
     async def pixels(self, part):
         return (await self.make(user(part))).media[0].tensors["pixel_values"]

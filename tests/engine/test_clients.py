@@ -94,6 +94,32 @@ async def test_a_default_out_of_range_is_left_out(with_generation_config, caplog
 
 
 PAGE = noise(1, (90, 60))
+
+
+async def test_lmms_evals_frame_count_is_honoured_and_is_part_of_a_videos_key(start, tiny_folders):
+    async def tokens(part, **kinds):
+        reply = await engine.chat(user(part, "What?"), extra_body={"media_io_kwargs": kinds})
+        return reply.usage.prompt_tokens
+
+    engine = await start(model=str(tiny_folders("Qwen2_5_VL")))
+    film = video(clip(16))
+    counts = [await tokens(film, video={"num_frames": count}) for count in (2, 10, 2)]
+    assert counts[0] == counts[2] < counts[1]
+    assert await engine.metric("mm_cache_hits_total") == 1
+    assert await tokens(PAGE) == await tokens(PAGE, video={"num_frames": 2}, image={})
+    assert await engine.metric("mm_cache_hits_total") == 2
+
+    for kind, name, value in [
+        ("video", "num_frames", "ten"),
+        ("video", "fps", 1001),
+        ("video", "video_backend", "molmo2"),
+        ("image", "rgba_background_color", [0, 0, 0]),
+    ]:
+        with pytest.raises(openai.BadRequestError) as refusal:
+            await tokens(film, **{kind: {name: value}})
+        assert refusal.value.param == f"media_io_kwargs.{kind}.{name}"
+
+
 CHANGES = [
     ("SmolVLM", PAGE, {"do_image_splitting": True}),
     ("Idefics3", PAGE, {"do_image_splitting": True, "size": {"longest_edge": 96}}),

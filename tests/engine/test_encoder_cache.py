@@ -9,7 +9,7 @@ import pytest
 from PIL import ImageFile
 
 from limpet.engine.media.sources import read_files
-from limpet.engine.records import MediaRef
+from limpet.engine.records import FrameOptions, MediaRef
 
 from .pictures import data_url, file_of, noise, user
 from .prompt_maker import making
@@ -74,7 +74,9 @@ async def test_salts_do_not_share(engine):
 def test_processor_options_are_part_of_the_key():
     image = MediaRef("image", data_url(b"file"), "image")
     options = [{}, {"do_image_splitting": True}, {"do_image_splitting": False}]
-    assert len({read_files([image], {}, [each], None)[0].key for each in options}) == 3
+    assert (
+        len({read_files([image], {}, [each], FrameOptions(), None)[0].key for each in options}) == 3
+    )
 
 
 def test_a_url_that_is_repeated_is_hashed_once():
@@ -83,7 +85,7 @@ def test_a_url_that_is_repeated_is_hashed_once():
     options = [{"max_pixels": number} for number in range(100)]
     with patch("hashlib.sha256") as sha256:
         sha256.return_value.digest.return_value = b""
-        files = read_files(media, {url: b"file"}, options, None)
+        files = read_files(media, {url: b"file"}, options, FrameOptions(), None)
     sha256.return_value.update.assert_called_once_with(b"file")
     assert [file.param for file in files] == [item.param for item in media]
 

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -204,6 +205,48 @@ async def test_listed_frames_are_a_second_apart(watch):
     assert re.findall(r"from 00:(\d\d)", item.expansion) == ["00", "01", "02"]
     _, item = await watch("Qwen2_5_VL", frame_list(*jpegs(4)))
     assert item.tensors["second_per_grid_ts"].item() == 2
+
+
+@pytest.mark.parametrize("family", VIDEO_FAMILIES)
+async def test_media_io_kwargs_spread_frames_over_a_file_within_the_operators_limits(watch, family):
+    async def seen(flag=None, **video_io):
+        return numbers((await watch(family, ramp(20), flag, video_io=video_io))[0])
+
+    assert await seen(num_frames=10) == [0, 2, 4, 6, 8, 10, 12, 14, 16, 19]
+    assert await seen(fps=0.8) == await seen(fps=0.8, num_frames=10) == [0, 6, 12, 19]
+    assert await seen(fps=4, num_frames=2) == [0, 19]
+    assert await seen(num_frames=10**9) == list(range(20))
+    assert await seen(num_frames=-1, fps=-1, backend="pyav") == await seen()
+    for flag in ({"num_frames": 4}, {"fps": 0.8}):
+        assert await seen(flag, num_frames=10**9) == await seen(flag, fps=1000) == [0, 6, 12, 19]
+
+
+async def test_media_io_kwargs_say_when_listed_frames_were_taken(watch):
+    async def seen(**video_io):
+        levels, item = await watch("SmolVLM", frame_list(*jpegs(3)), video_io=video_io)
+        return numbers(levels), re.findall(r"from 00:(\d\d)", item.expansion)
+
+    assert await seen(num_frames=2, fps=0.2) == ([0, 1], ["00", "05"])
+    taken = {"fps": 30, "frames_indices": [30, 90, 600], "total_num_frames": 900}
+    assert await seen(**taken) == ([0, 1, 2], ["01", "03", "20"])
+    assert len((await seen(fps=3, do_sample_frames=True))[0]) == 1
+    for wrong in ({"frames_indices": [0]}, {"total_num_frames": 2}, {"fps": 1e-300}):
+        with pytest.raises(RequestError, match=r"^messages\[0\].content"):
+            await seen(**wrong)
+
+
+@pytest.mark.parametrize("family", QWENS)
+async def test_odd_media_io_kwargs_are_served_or_refused(watch, family):
+    for part in (ramp(5), frame_list(*jpegs(2))):
+        for odd in (
+            {"fps": 5e-324},
+            {"fps": 1000, "do_sample_frames": True},
+            {"num_frames": 1, "duration": 0},
+            {"frames_indices": [10**9, 0], "fps": 1000},
+            {"total_num_frames": 10**9, "duration": 1e9},
+        ):
+            with suppress(RequestError):
+                assert 1 <= len((await watch(family, part, video_io=odd))[0]) <= 6, odd
 
 
 async def test_a_list_is_cached_by_all_its_frames_and_apart_from_a_file(tiny_folder):
