@@ -18,7 +18,13 @@ from limpet.tools.batch.run import run_job
 from limpet.tools.batch.source import Source, open_source
 from limpet.tools.sources import Given
 
-from .batch_report import Meter, describe_false_successes, describe_plan, describe_run
+from .batch_report import (
+    Meter,
+    describe_doubts,
+    describe_false_successes,
+    describe_plan,
+    describe_run,
+)
 from .options import options_of
 from .router_status import Target, fetch_status
 from .terminal import printable
@@ -38,7 +44,18 @@ class _Stopped(click.ClickException):
         super().__init__("\n".join(map(printable, message.split("\n"))))
 
 
-@click.command()
+class _BatchCommand(click.Command):
+    """Tells those who come from `vllm run-batch` where the flags of its engine go."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            remedy = "The model and its flags go to `limpet up`, which starts the fleet for a job."
+            raise click.UsageError(f"{error.format_message()} {remedy}", ctx) from None
+
+
+@click.command(cls=_BatchCommand)
 @click.option(
     "-i",
     "--input-file",
@@ -60,7 +77,11 @@ class _Stopped(click.ClickException):
     help="A folder that media may be read from, besides the input's own. Repeatable.",
 )
 @click.option("--retry-failed", is_flag=True, help="Also send the lines that have failed before.")
-@click.option("--dry-run", is_flag=True, help="Send nothing, and say what the order should save.")
+@click.option(
+    "--dry-run",
+    is_flag=True,
+    help="Check the lines and their files, and say what the order should save.",
+)
 def batch(
     input_file: str,
     output_file: Path | None,
@@ -79,6 +100,8 @@ def batch(
         raise click.UsageError("give --output-file, or --dry-run")
     if str(output_file) == "-":
         raise click.UsageError("--output-file must be a file, so that the job can resume")
+    if str(output_file).startswith(("http:/", "https:/")):
+        raise click.UsageError("--output-file must be a file. Upload it afterwards, with `curl -T`")
     tune_process()
     try:
         if output_file and not dry_run:
@@ -121,4 +144,7 @@ def _run(
 
 def _read(source: Source, folders: Sequence[Path]) -> Job:
     with Meter("Reading", source.size) as meter:
-        return Job(source, MediaFiles(source.folder, folders), meter.advance_to)
+        job = Job(source, MediaFiles(source.folder, folders), meter.advance_to)
+    if job.files.doubts:
+        click.echo(describe_doubts(job.files.doubts), err=True)
+    return job

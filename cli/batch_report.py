@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from datetime import timedelta
+from itertools import islice
 from typing import Self
 
 from rich.console import Console
@@ -10,6 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from limpet.router.placement.pieces import IMAGES_HELD
 from limpet.tools.batch.job import Job
+from limpet.tools.batch.pdf import DPI
 from limpet.tools.batch.results import SUCCESSES, State
 from limpet.tools.batch.run import Tally
 
@@ -18,6 +20,7 @@ from .terminal import printable
 _REDRAW_INTERVAL = 0.1  # seconds between updates of the bar
 _LINE_INTERVAL = 10  # seconds between lines, where there is no terminal
 _ERRORS_SHOWN = 3
+_DOUBTS_SHOWN = 100
 
 
 class Meter:
@@ -74,6 +77,8 @@ def describe_plan(job: Job) -> str:
     order = job.order
     images = order.distinct_images()
     lines = [f"{_count(len(job), 'request')}, with {_count(images, 'distinct image')}."]
+    if pages := max(job.page_counts):
+        lines.append(f"PDFs become pictures at {DPI} dpi, up to {_count(pages, 'page')} a request.")
     if images:
         as_written = order.encodings(range(len(job)), IMAGES_HELD)
         planned = order.encodings(order.planned(), IMAGES_HELD)
@@ -89,6 +94,14 @@ def describe_plan(job: Job) -> str:
             else "So the order saves no work on images."
         )
     return "\n".join([*lines, "Nothing was sent."])
+
+
+def describe_doubts(doubts: dict[str, str]) -> str:
+    lines = [f"An engine may refuse {_count(len(doubts), 'file')}:"]
+    lines += [f"{path!r} {doubt}." for path, doubt in islice(doubts.items(), _DOUBTS_SHOWN)]
+    if len(doubts) > _DOUBTS_SHOWN:
+        lines.append(f"and {len(doubts) - _DOUBTS_SHOWN:,} more")
+    return "\n".join(lines)
 
 
 def describe_false_successes(count: int) -> str:

@@ -1,7 +1,7 @@
 FROM python:3.11-slim AS build
 RUN python -m venv /opt/limpet
 COPY . /source
-RUN /opt/limpet/bin/pip install --no-cache-dir '/source[otel]'
+RUN /opt/limpet/bin/pip install --no-cache-dir '/source[otel,pdf]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/limpet /opt/limpet

@@ -18,6 +18,7 @@ import click
 import pytest
 
 from limpet.cli.main import limpet
+from tests.batch.pdfs import pdf
 from tests.cli.conftest import install_vllm as install_vllm
 from tests.cli.conftest import stand_in_vllm as stand_in_vllm
 from tests.cli.process import eventually, get
@@ -94,14 +95,19 @@ def test_from_a_first_answer_to_a_batch_job_and_its_replay(reader):
     reader.follow("laptop")
     assert len(set(re.findall(r"^(engine-\d), .* s: GPU", reader.output, re.MULTILINE))) == 1
 
-    shutil.copytree(ROOT / "docs", reader.folder / "pages", ignore=shutil.ignore_patterns("*.svg"))
-    (reader.folder / "questions.txt").write_text("What?\nWhy?\n")
+    (reader.folder / "pdfs").mkdir()
+    for pages in (1, 2):
+        (reader.folder / f"pdfs/{pages}.pdf").write_bytes(pdf(pages))
+    (reader.folder / "schema.json").write_text(
+        dict(blocks((ROOT / "docs/batch.md").read_text()))["json"]
+    )
     reader.follow("batch")
-    assert (reader.folder / "answers.csv").read_text().count("GPU") == 4
+    table = (reader.folder / "table.csv").read_text()
+    assert re.fullmatch(r"file,error,supplier,total\n(pdfs/\d.pdf,,GPU \d,GPU \d\n){2}", table)
 
     reader.follow("slow")
     assert "2 of 2 engines timed" in reader.output
-    assert "Images: 4 (2 distinct)" in reader.output
+    assert "Images: 2 (2 distinct)" in reader.output
 
 
 def test_replacing_vllm_serve(reader):

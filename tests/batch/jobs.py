@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from limpet.tools.batch.job import Job
@@ -9,7 +10,7 @@ from limpet.tools.batch.media_files import MediaFiles
 from limpet.tools.batch.results import Results
 from limpet.tools.batch.run import run_job
 from limpet.tools.batch.source import open_source
-from tests.bodies import chat, image
+from tests.bodies import chat, image, user
 from tests.cli.process import LIMPET, environment
 from tests.router.rig import CHAT
 
@@ -17,6 +18,14 @@ from tests.router.rig import CHAT
 def line(custom_id, body=None, url=CHAT):
     body = chat(image(custom_id), name=custom_id) if body is None else body
     return {"custom_id": custom_id, "method": "POST", "url": url, "body": body}
+
+
+def asking(*parts):
+    return {"model": "m", "messages": [user(*parts, "What is this?")]}
+
+
+def picture(url):
+    return {"type": "image_url", "image_url": {"url": str(url)}}
 
 
 def jsonl(lines):
@@ -45,6 +54,14 @@ class Folder:
         by_id = {each["custom_id"]: each for each in lines}
         assert len(by_id) == len(lines)
         return by_id
+
+    @contextmanager
+    def plan(self):
+        with (
+            open_source(str(self.input), self.path) as source,
+            closing(MediaFiles(self.path)) as files,
+        ):
+            yield Job(source, files, lambda _: None)
 
     async def start(self, *flags, before=()):
         files = "-i", self.input, "-o", self.output, "--router", self._rig.router.url

@@ -84,6 +84,12 @@ def test_a_bare_body_gets_its_line_number_and_its_route(read, body, route):
         (jsonl([line("a", url="/sleep")]), "never forwarded"),
         (jsonl([line(1), line("1")]), "line 2: line 1 has the same custom_id"),
         (jsonl([by_path("none.png")]), "'none.png': No such file"),
+        (b'{"prompt": "Cut', "Unterminated string starting at character 12"),
+        (jsonl([{"input": [user({"type": "input_image", "file_id": "f"})]}]), "file_id. Give"),
+        (
+            jsonl([line("a", {"file_url": "https://example.com/a"}, "/v1/audio/transcriptions")]),
+            "Download the sound",
+        ),
         (b"1\n" * 50, "and 40 more"),
     ],
 )

@@ -36,6 +36,9 @@ class Handler(BaseHTTPRequestHandler):
         if request.get("model") != self.server.model:
             return self.send_error(404)
         message = {"role": "assistant", "content": f"GPU {os.environ['CUDA_VISIBLE_DEVICES']}"}
+        if wanted := request.get("response_format"):
+            fields = wanted["json_schema"]["schema"]["properties"]
+            message["content"] = json.dumps(dict.fromkeys(fields, message["content"]))
         choice = {"index": 0, "message": message, "finish_reason": "stop"}
         time.sleep(request.get("seconds", self.server.seconds))  # as if it were writing
         usage = {"prompt_tokens": 10_000 if "image_url" in str(request) else 9}

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 from limpet.router.http.routes import INFERENCE_PATHS
 
 from .forms import FORM_ROUTES
-from .request import Request
+from .request import Request, route_for
 
 # The list in which each of these routes gives its answer.
 _ANSWER_FIELDS = {
     "/v1/chat/completions": "choices",
     "/v1/chat/completions/batch": "choices",
-    "/chat/completions": "choices",
     "/v1/completions": "choices",
     "/inference/v1/generate": "choices",
     "/v1/responses": "output",
@@ -23,6 +22,9 @@ _ANSWER_FIELDS = {
 }
 _JSON_FORMATS = ("json_object", "json_schema")
 _JSON_SCHEMA_FIELDS = ("json_schema", "guided_json")
+_OPTIONS_FOR_JSON = frozenset(
+    {"response_format", "text", "output_config", "structured_outputs", "tool_choice"}
+).union(_JSON_SCHEMA_FIELDS)
 
 
 class Encoding(Enum):
@@ -48,13 +50,13 @@ _shared = cache(Expectation)
 
 
 def expectation_of(request: Request) -> Expectation:
-    is_background = request.url == "/v1/responses" and bool(request.body.get("background"))
-    field = _ANSWER_FIELDS.get(request.url)
-    return _shared(_encoding(request), field, _wants_json(request.body), is_background)
+    url = route_for(request.url)
+    body = request.body
+    is_background = url == "/v1/responses" and bool(body.get("background"))
+    return _shared(_encoding(url, body), _ANSWER_FIELDS.get(url), _wants_json(body), is_background)
 
 
-def _encoding(request: Request) -> Encoding:
-    _, url, body = request
+def _encoding(url: str, body: dict[str, Any]) -> Encoding:
     if url not in INFERENCE_PATHS:
         return Encoding.ANY
     if url == "/v1/audio/speech" or body.get("encoding_format") in ("bytes", "bytes_only"):
@@ -70,6 +72,8 @@ def _wants_json(body: dict[str, Any]) -> bool:
 
 
 def _asks_for_json(options: Any) -> bool:
+    if type(options) is not dict or _OPTIONS_FOR_JSON.isdisjoint(options):
+        return False
     match options:
         case (
             {"response_format": {"type": kind}}
@@ -81,6 +85,4 @@ def _asks_for_json(options: Any) -> bool:
             return True
         case {"tool_choice": "required" | "REQUIRED" | {"type": "function" | "any" | "tool"}}:
             return True
-        case dict():
-            return any(options.get(name) is not None for name in _JSON_SCHEMA_FIELDS)
-    return False
+    return any(options.get(name) is not None for name in _JSON_SCHEMA_FIELDS)

@@ -8,12 +8,23 @@ from typing import Any
 from aiohttp import FormData
 
 from .errors import BadLine
+from .file_types import Medium
+from .json_text import well_formed
+from .media_parts import Reference, references_in
 
 FORM_ROUTES = ("/v1/audio/transcriptions", "/v1/audio/translations")
 
 
+def references_in_form(body: dict[str, Any]) -> list[Reference]:
+    return [each._replace(need=Medium.SOUND) for each in references_in(body)]
+
+
 def check_form(body: dict[str, Any]) -> None:
-    if not str(body.get("file_url")).startswith("data:"):
+    """Takes a body whose path has been replaced by a data URL."""
+    url = str(body.get("file_url"))
+    if url.startswith(("http://", "https://")):
+        raise BadLine("its file_url is not fetched. Download the sound, and give its path")
+    if not url.startswith("data:"):
         raise BadLine("this route needs a file_url that is a path or a data URL")
 
 
@@ -31,5 +42,6 @@ def as_form(body: dict[str, Any]) -> FormData:
         elif value is not None:
             for item in value if isinstance(value, list) else [value]:
                 text = item if isinstance(item, str) else json.dumps(item)
-                form.add_field(f"{name}[]" if isinstance(value, list) else name, text)
+                field = f"{name}[]" if isinstance(value, list) else name
+                form.add_field(well_formed(field), well_formed(text))
     return form

@@ -1,26 +1,25 @@
 """A whole input, checked and planned. It keeps where each line is, and never its body."""
 
+import asyncio
 from array import array
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping
 
-import msgspec
 from xxhash import xxh3_64_intdigest
-
-from limpet.router.media.digest import digest_media
-from limpet.router.media.hints import RoutingHints, read_hints
-from limpet.router.media.parts import has_payload
 
 from .errors import BadLine, BatchError
 from .expectation import Expectation, expectation_of
-from .forms import FORM_ROUTES, check_form
-from .media_files import Fingerprint, MediaFiles, objects_in, refuse_local_files, replace_paths
-from .order import Order
+from .forms import FORM_ROUTES, check_form, references_in_form
+from .json_text import write_json
+from .media_files import MediaFiles
+from .media_parts import FILE_URL, INLINE_PDF, Reference, copy_payloads, references_in
+from .order import Order, hints_for_order
+from .pdf import Page
 from .request import Request, parse_request
 from .source import Line, Source
 
-_MOST_NAMED = 10  # bad lines
+_PAGE_BYTES = 2**19  # about, of a rendered page
+_ALWAYS_NAMED = 10  # bad lines
+_MOST_NAMED = 100
 
 
 class Job:
@@ -28,7 +27,8 @@ class Job:
 
     def __init__(self, source: Source, files: MediaFiles, on_read: Callable[[int], None]) -> None:
         """Reads it all, and tells `on_read` how far it is. Raises BatchError for any bad line."""
-        self.source, self._files = source, files
+        self.source = source
+        self.files = files
         self.order = Order()
         self.models: set[str | None] = set()
         self.routes: dict[str, int] = {}  # each with its first line
@@ -38,24 +38,26 @@ class Job:
         self._checksums = array("Q")
         self.expectations: list[Expectation] = []
         self._sizes = array("Q")  # about, with each request's files in base64
-        self._file_keys = array("Q")  # of the files that went into the digests, in order
-        self._file_ends = array("Q", [0])  # of each request's keys
+        self.page_counts = array("I")  # of the PDFs in each request
         self._by_id: dict[int, int] = {}  # by a hash, which is smaller than the id
         self._payloads: dict[int, int] = {}  # the first request to bring each uuid's
         self._bare_uuids: dict[int, tuple[int, ...]] = {}
 
-        faults, count = [], 0
+        faults: list[tuple[int, str]] = []
+        unnamed = 0
         for line in source.lines():
             try:
                 self._add(line)
             except BadLine as error:
-                if (count := count + 1) <= _MOST_NAMED:
-                    faults.append(f"{source.name}, line {line.number}: {error}")
+                if _is_worth_naming(str(error), faults):
+                    faults.append((line.number, str(error)))
+                else:
+                    unnamed += 1
             on_read(line.offset)
-        if count > _MOST_NAMED:
-            faults.append(f"and {count - _MOST_NAMED:,} more")
         if faults:
-            raise BatchError("\n".join(["nothing was sent, because of these lines:", *faults]))
+            named = [f"{source.name}, line {number}: {fault}" for number, fault in faults]
+            named += [f"and {unnamed:,} more"] if unnamed else []
+            raise BatchError("\n".join(["nothing was sent, because of these lines:", *named]))
         if not self.digests:
             raise BatchError(f"{source.name} holds no request")
 
@@ -75,14 +77,42 @@ class Job:
         providers = set(self.providers_of(number)) if with_payloads else ()
         return sum(self._sizes[each] for each in (number, *providers))
 
-    def load(self, number: int, *, with_payloads: bool = False) -> Request:
+    async def render(self, number: int, *, with_payloads: bool = False) -> dict[int, str]:
+        """The pictures of its PDFs' pages, by key, for `load`. Raises BadLine."""
+        wanted: dict[int, tuple[Reference, Page]] = {}
+        numbers = [number, *self.providers_of(number)] if with_payloads else [number]
+        for each in filter(self.page_counts.__getitem__, numbers):
+            for reference in _references(self._parse_again(each)):
+                if isinstance(pages := self.files.find(reference), list):
+                    wanted |= {page.key: (reference, page) for page in pages}
+        urls = await asyncio.gather(*(self.files.render(*each) for each in wanted.values()))
+        return dict(zip(wanted, urls, strict=True))
+
+    def load(
+        self, number: int, pages: Mapping[int, str] = {}, *, with_payloads: bool = False
+    ) -> Request:
         """Reads it again, ready to send. Raises BadLine if its media is gone or changed."""
         request = self._parse_again(number)
-        keys = iter(self._file_keys[self._file_ends[number] : self._file_ends[number + 1]])
-        replace_paths(request.body, lambda path: self._files.data_url(path, next(keys)))
+        for reference in _references(request):
+            if isinstance(found := self.files.find(reference), list):
+                reference.put_pages([pages[page.key] for page in found], request.body)
+            else:
+                reference.put(self.files.data_url(reference, found))
         for provider in self.providers_of(number) if with_payloads else ():
-            _copy_payloads(self.load(provider).body, request.body)
+            copy_payloads(self.load(provider, pages).body, request.body)
         return request
+
+    def earlier_digest(self, number: int) -> int:
+        """Its digest in earlier releases, which left file URLs and PDFs for the engine."""
+        request = self._parse_again(number)
+        for reference in _references(request):
+            value = reference.value
+            if not (FILE_URL.match(value) or INLINE_PDF.match(value)):
+                found = self.files.find(reference)
+                reference.put(
+                    _stand_in(found[0].document if isinstance(found, list) else found.key)
+                )
+        return _digest(request.url, write_json(request.body))
 
     def custom_id(self, number: int) -> str | int:
         return self._parse_again(number).custom_id
@@ -95,71 +125,77 @@ class Job:
         return parse_request(text, line_number)
 
     def _add(self, line: Line) -> None:
-        request, number = parse_request(line.text, line.number), len(self)
-        if (earlier := self.find(request.custom_id)) is not None:
+        request = parse_request(line.text, line.number)
+        number = len(self.digests)
+        id_hash = _hash(request.custom_id)
+        if (earlier := self._by_id.get(id_hash)) is not None:
             shown = repr(request.custom_id)[:100]
-            raise BadLine(f"line {self._line_numbers[earlier]} has the same custom_id, {shown}")
-        if not self._files.reads_local_files:
-            refuse_local_files(request.body)
-        digest, body, files = self._describe(request)
+            same = f"line {self._line_numbers[earlier]} has the same custom_id, {shown}"
+            raise BadLine(f"{same}. Give each line its own, or none")
+        self.files.check_allowed(request.body)
+        keys, size, pages = self._put_stand_ins(request)
         if request.url in FORM_ROUTES:
             check_form(request.body)
-        hints = _with_keys(read_hints(body), files)
+        text = write_json(request.body)
+        hints = hints_for_order(request.body, text, keys)
         self.order.add(hints)
         self.models.add(hints.model)
         self.routes.setdefault(request.url, line.number)
-        self.digests.append(digest)
+        self.digests.append(_digest(request.url, text))
         self._line_numbers.append(line.number)
         self._offsets.append(line.offset)
         self._lengths.append(len(line.text))
         self._checksums.append(xxh3_64_intdigest(line.text))
         self.expectations.append(expectation_of(request))
-        self._sizes.append(len(line.text) + sum(file.size for file in files) * 4 // 3)
-        self._file_keys.extend(file.key for file in files)
-        self._file_ends.append(len(self._file_keys))
-        self._by_id[_hash(request.custom_id)] = number
-        for key in set(hints.uuids).difference(hints.bare_uuids):
-            self._payloads.setdefault(key, number)
+        self._sizes.append(len(line.text) + size * 4 // 3)
+        self.page_counts.append(pages)
+        self._by_id[id_hash] = number
+        if hints.uuids:
+            for key in set(hints.uuids).difference(hints.bare_uuids):
+                self._payloads.setdefault(key, number)
         if hints.bare_uuids:
             self._bare_uuids[number] = hints.bare_uuids
 
-    def _describe(self, request: Request) -> tuple[int, bytes, list[Fingerprint]]:
-        """Its digest and its body, in which a short stand-in takes each file's place."""
-        files = []
+    def _put_stand_ins(self, request: Request) -> tuple[dict[str, int], int, int]:
+        """Puts a short URL in each file's place, so that the body's digest covers the files.
 
-        def stand_in(path: str) -> str:
-            files.append(self._files.fingerprint(path))
-            return _stand_in(files[-1])
-
-        replace_paths(request.body, stand_in)
-        body = msgspec.json.encode(request.body)
-        return xxh3_64_intdigest(body, seed=_hash(request.url)), body, files
-
-
-def _stand_in(file: Fingerprint) -> str:
-    return f"data:,{file.key:x}"
-
-
-def _with_keys(hints: RoutingHints, files: list[Fingerprint]) -> RoutingHints:
-    """Gives each stand-in its file's key, so that a file is one image, by path or inline."""
-    if not files:
-        return hints
-    keys: dict[int | None, int] = {digest_media(_stand_in(file)): file.key for file in files}
-    blocks = (each._replace(media=keys.get(each.media, each.media)) for each in hints.blocks)
-    media = dict.fromkeys(keys.get(key, key) for key in hints.media)
-    return replace(hints, blocks=tuple(blocks), media=tuple(media))
+        Returns the key behind each such URL, the size of the files, and the number of PDF pages.
+        """
+        keys: dict[str, int] = {}
+        size = 0
+        pages = 0
+        for reference in _references(request):
+            if isinstance(found := self.files.find(reference), list):
+                own = {_stand_in(page.key): page.key for page in found}
+                reference.put_pages(list(own), request.body)
+                keys |= own
+                pages += len(own)
+            else:
+                url = _stand_in(found.key)
+                reference.put(url)
+                keys[url] = found.key
+                size += found.size
+        return keys, size + pages * _PAGE_BYTES, pages
 
 
-def _copy_payloads(provider: dict[str, Any], body: dict[str, Any]) -> None:
-    def is_whole(part: dict[str, Any]) -> bool:
-        return any(has_payload(part[name]) for name in part.keys() - {"type", "uuid", "detail"})
+def _is_worth_naming(fault: str, named: list[tuple[int, str]]) -> bool:
+    """The many lines about one bad file must not crowd out the other bad files."""
+    if len(named) < _ALWAYS_NAMED:
+        return True
+    return len(named) < _MOST_NAMED and all(fault != earlier for _, earlier in named)
 
-    named = (part for part in objects_in(provider) if type(part.get("uuid")) is str)
-    payloads = {part["uuid"]: part for part in named if is_whole(part)}
-    for part in objects_in(body):
-        if type(uuid := part.get("uuid")) is str and not is_whole(part):
-            part.update(payloads.get(uuid, {}))
+
+def _references(request: Request) -> list[Reference]:
+    return (references_in_form if request.url in FORM_ROUTES else references_in)(request.body)
+
+
+def _stand_in(key: int) -> str:
+    return f"data:,{key:x}"
+
+
+def _digest(url: str, body: bytes) -> int:
+    return xxh3_64_intdigest(body, seed=_hash(url))
 
 
 def _hash(name: object) -> int:
-    return xxh3_64_intdigest(str(name).encode())
+    return xxh3_64_intdigest(str(name).encode(errors="surrogatepass"))

@@ -1,75 +1,55 @@
-"""Media that a line names by a path, and the folders that such a path may lead to."""
+"""The files that lines name: which may be read, whether each fits its part, and their bytes."""
 
 import mimetypes
 import os
 import re
 import stat
-from base64 import b64encode
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from limpet.router.media.digest import digest_file
-from limpet.router.media.parts import NOT_CONTENT
 
 from .errors import BadLine
+from .file_types import PDF, UNKNOWN, FileType, Medium, is_cut_short, type_of
+from .media_parts import FILE_URL, INLINE_PDF, Reference, local_file_in
+from .pdf import Page, PageRenderer, PdfError, count_pages
 from .source import LONGEST_LINE
 
-_URL_FIELDS = frozenset({"image_url", "video_url", "audio_url", "file_url"})
-_URL = re.compile(r"\s*(data:|[a-z][a-z0-9+.-]+://)", re.IGNORECASE)
-_FILE_URL = re.compile(r"\s*file:", re.IGNORECASE)
-_MEDIA_FIELDS = _URL_FIELDS | {
-    *("input_audio", "file", "file_data"),
-    *("image", "video", "audio", "images", "videos", "image_data", "video_data", "audio_data"),
-}
-_SOURCE_FIELDS = ("url", "data", "file_data")
-_LONGEST_PATH = 1024  # a longer text is bare base64, which llama.cpp takes
-_FILES_REMEMBERED = 2**17
+# More pages than this would overflow the context of any model, after minutes of rendering.
+_MOST_PAGES = 100
+_FILE_URL_START = re.compile(r"\s*file:(//(localhost(?=/))?)?", re.IGNORECASE)
+_PAGES = re.compile(r"#page=([^/.]*)\Z")
+_RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
+_INLINE = "its inline file"
 
 
-class Fingerprint(NamedTuple):
-    """What a file held when it was read."""
+class File(NamedTuple):
+    """What a file held when it was first read."""
 
     key: int  # the same as the router gives the file when it comes inline
     size: int
+    type: FileType
 
 
-class MediaFiles:
-    """The only way to the files that lines name.
+@dataclass(frozen=True)
+class _Folders:
+    """Reads only regular files that, once all links are followed, lie in an allowed folder."""
 
-    It reads only regular files that, once all links are followed, lie in an allowed folder. Without
-    `reads_local_files`, as for a job that was uploaded, it never touches the disk.
-    """
+    start: Path  # of a relative path
+    allowed: tuple[str, ...]  # each ends with a slash
 
-    def __init__(
-        self, folder: Path, also_allowed: Sequence[Path] = (), *, reads_local_files: bool = True
-    ) -> None:
-        self.reads_local_files = reads_local_files
-        self._folder = folder
-        allowed = (folder, *also_allowed) if reads_local_files else ()
-        self._allowed = [each.resolve() for each in allowed]
-        self.fingerprint = lru_cache(_FILES_REMEMBERED)(self._fingerprint)
-
-    def data_url(self, path: str, key: int) -> str:
-        """Raises BadLine unless the very bytes that it would give have that key."""
-        content = self._read(path)
-        if digest_file(memoryview(content)) != key:
-            raise BadLine(f"its media {path!r} has changed since the job began")
-        kind = mimetypes.guess_type(path)[0] or "application/octet-stream"
-        return f"data:{kind};base64,{b64encode(content).decode()}"
-
-    def _fingerprint(self, path: str) -> Fingerprint:
-        content = self._read(path)
-        return Fingerprint(digest_file(memoryview(content)), len(content))
-
-    def _read(self, path: str) -> bytes:
-        shown = f"its media {path!r}"
-        if not self.reads_local_files:
+    def read(self, path: str) -> bytes:
+        shown = _shown(path)
+        if not self.allowed:
             raise _not_read_here(path)
         try:
-            real = Path(os.path.realpath(self._folder / path))
-            if not any(map(real.is_relative_to, self._allowed)):
+            real = os.path.realpath(os.path.join(self.start, path))
+            if not f"{real}/".startswith(self.allowed):
                 advice = "Allow its folder with --allowed-local-media-path"
                 raise BadLine(f"{shown} is outside the input's folder. {advice}")
             # A FIFO must not block, and a link that has just been put there must not be followed.
@@ -85,61 +65,135 @@ class MediaFiles:
         except ValueError:
             raise BadLine(f"{shown} is neither a URL nor a path") from None
 
-
-def refuse_local_files(body: dict[str, Any]) -> None:
-    """Raises BadLine for a path or a file URL, also in the fields that only an engine opens."""
-    pending: list[Any] = []
-    for part in objects_in(body):
-        pending += map(part.get, _MEDIA_FIELDS.intersection(part))
-        if type(source := part.get("source")) is dict and source.get("type") != "text":
-            pending.append(source)
-    while pending:
-        match pending.pop():
-            case list(items):
-                pending += items
-            case dict(fields):
-                pending += map(fields.get, _SOURCE_FIELDS)
-            case str(value) if _FILE_URL.match(value) or _is_no_payload(value):
-                raise _not_read_here(value)
+    def read_again(self, path: str, key: int) -> bytes:
+        """Raises BadLine unless the very bytes that it would give have that key."""
+        content = self.read(path)
+        if digest_file(memoryview(content)) != key:
+            raise BadLine(f"{_shown(path)} has changed since the job began")
+        return content
 
 
-def _is_no_payload(value: str) -> bool:
-    """Whether it can only be a path. The base64 of a JPEG also begins with a slash, but is long."""
-    if _URL.match(value):
-        return False
-    return "." in value or ("/" in value and len(value) <= _LONGEST_PATH)
+class MediaFiles:
+    """The only way to the files that lines name. Its methods raise BadLine.
+
+    Without `reads_local_files`, as for a job that was uploaded, it never touches the disk, and it
+    gives PDFium no document.
+    """
+
+    def __init__(
+        self, folder: Path, also_allowed: Sequence[Path] = (), *, reads_local_files: bool = True
+    ) -> None:
+        self.doubts: dict[str, str] = {}  # why an engine may refuse each of these paths
+        self._reads_local_files = reads_local_files
+        allowed = (folder, *also_allowed) if reads_local_files else ()
+        self._folders = _Folders(folder, tuple(os.path.join(f.resolve(), "") for f in allowed))
+        self._files: dict[str, File] = {}  # by path
+        self._page_counts: dict[int, int] = {}  # by a PDF's key
+        self._renderer = PageRenderer()
+
+    def check_allowed(self, body: dict[str, Any]) -> None:
+        if not self._reads_local_files and (path := local_file_in(body)):
+            raise _not_read_here(path)
+
+    def find(self, reference: Reference) -> File | list[Page]:
+        """The file that it names, or the pages if it names a PDF in place of a picture."""
+        value = reference.value
+        need = reference.need
+        file = self._files.get(value)
+        if file and file.type is not PDF and need in file.type.media and "#" not in value:
+            return file  # as for nearly every line of a large job
+        if inline := INLINE_PDF.match(value):
+            return self._find_inline(value[inline.end() :], need)
+        path, pages = _split(value)
+        file = self.at(path)
+        _check_fit(_shown(path), file.type, need)
+        if file.type is PDF and need:
+            read = partial(self._folders.read_again, path, file.key)
+            return self._pages(_shown(path), file.key, read, pages)
+        if pages is not None:
+            raise BadLine(f"{_shown(path)} is not a PDF in a picture's place, so it takes no #page")
+        return file
+
+    def at(self, path: str) -> File:
+        if path not in self._files:
+            content = self._folders.read(path)
+            kind = type_of(content)
+            self._files[path] = File(digest_file(memoryview(content)), len(content), kind)
+            if kind is UNKNOWN:
+                self.doubts[path] = f"is {UNKNOWN.name}"
+            elif is_cut_short(content, kind):
+                self.doubts[path] = "seems to be cut short"
+        return self._files[path]
+
+    def data_url(self, reference: Reference, file: File) -> str:
+        path, _ = _split(reference.value)
+        content = self._folders.read_again(path, file.key)
+        kind = file.type.mime_type or mimetypes.guess_type(path)[0] or "application/octet-stream"
+        return f"data:{kind};base64,{b64encode(content).decode()}"
+
+    async def render(self, reference: Reference, page: Page) -> str:
+        """The page's picture, as a data URL."""
+        try:
+            return await self._renderer.data_url(page)
+        except PdfError as error:
+            shown = _INLINE if INLINE_PDF.match(reference.value) else _shown(reference.value)
+            raise BadLine(f"{shown} {error}") from None
+
+    def close(self) -> None:
+        """Ends the processes that render pages."""
+        self._renderer.close()
+
+    def _find_inline(self, base64: str, need: Medium | None) -> list[Page]:
+        _check_fit(_INLINE, PDF, need)
+        if not self._reads_local_files:
+            remedy = "Give each page as a picture, or run the file with `limpet batch`"
+            raise BadLine(f"{_INLINE} is a PDF, and this job renders none. {remedy}")
+        try:
+            content = b64decode(base64 + "==")
+        except ValueError:
+            raise BadLine(f"{_INLINE} is not valid base64") from None
+        return self._pages(_INLINE, digest_file(memoryview(content)), partial(bytes, content), None)
+
+    def _pages(
+        self, shown: str, key: int, read: Callable[[], bytes], wanted: str | None
+    ) -> list[Page]:
+        if key not in self._page_counts:
+            try:
+                self._page_counts[key] = count_pages(read())
+            except PdfError as error:
+                raise BadLine(f"{shown} {error}") from None
+        count = self._page_counts[key]
+        span = _RANGE.fullmatch(f"1-{count}" if wanted is None else wanted)
+        numbers = range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0)
+        if not numbers or numbers[0] < 1 or numbers[-1] > count:
+            remedy = f"Give one page or a range, within #page=1-{count}"
+            raise BadLine(f"{shown} has no page {wanted!r}. {remedy}")
+        if len(numbers) > _MOST_PAGES:
+            limit = f"would be {len(numbers):,} pictures, and a request may have {_MOST_PAGES}"
+            remedy = "Write a line for each page or range, as with #page=3 or #page=1-10"
+            raise BadLine(f"{shown} {limit}. {remedy}")
+        return [Page(key, number, read) for number in numbers]
+
+
+def _split(value: str) -> tuple[str, str | None]:
+    """The path, and what follows its `#page=` if it has one."""
+    pages = _PAGES.search(value)
+    path = value[: pages.start()] if pages else value
+    if FILE_URL.match(path):
+        path = unquote(_FILE_URL_START.sub("", path, count=1), errors="surrogateescape")
+    return path, pages[1] if pages else None
+
+
+def _check_fit(shown: str, kind: FileType, need: Medium | None) -> None:
+    if need and need not in kind.media:
+        wanted = f"{need.value} or a PDF" if need is Medium.PICTURE else need.value
+        raise BadLine(f"{shown} is {kind.name}, but its part needs {wanted}")
+
+
+def _shown(path: str) -> str:
+    return f"its media {path[:300]!r}"
 
 
 def _not_read_here(path: str) -> BadLine:
     remedy = "Give it as a data URL or an http(s) URL"
-    return BadLine(f"its media {path[:200]!r} is a local file, and this job reads none. {remedy}")
-
-
-def replace_paths(body: dict[str, Any], url_of: Callable[[str], str]) -> None:
-    """Puts a URL in place of each path that stands where a media URL may."""
-
-    def replace(holder: dict[str, Any], name: str) -> bool:
-        value = holder.get(name)
-        if type(value) is not str or not 0 < len(value) <= _LONGEST_PATH or _URL.match(value):
-            return False
-        holder[name] = url_of(value)
-        return True
-
-    for part in objects_in(body):
-        for name in _URL_FIELDS.intersection(part):
-            replace(part[name], "url") if type(part[name]) is dict else replace(part, name)
-        if type(source := part.get("source")) is dict and replace(source, "url"):  # Anthropic's
-            kind, _, data = source["url"].removeprefix("data:").partition(";base64,")
-            if data:
-                part["source"] = {"type": "base64", "media_type": kind, "data": data}
-
-
-def objects_in(body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Leaves out schemas and tool calls, which can look like media parts and are not."""
-    pending: list[Any] = [body]
-    while pending:
-        if type(node := pending.pop()) is list:
-            pending += node
-        elif type(node) is dict and node.get("type") not in ("text", "tool_use"):
-            yield node
-            pending += (value for name, value in node.items() if name not in NOT_CONTENT)
+    return BadLine(f"{_shown(path)} is a local file, and this job reads none. {remedy}")

@@ -7,12 +7,46 @@ This keeps a million requests' pieces in little memory. Nothing here does I/O.
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from limpet.router.media.hints import RoutingHints
+from limpet.router.media.blocks import Block, read_blocks
+from limpet.router.media.hints import RoutingHints, read_hints
+from limpet.router.media.parts import MediaFinder
+from limpet.router.media.sizes import BYTES_PER_TEXT_TOKEN, Kind
+from limpet.router.media.skeleton import Skeleton
+from limpet.router.placement.affinity import LONG_TEXT
 from limpet.router.placement.pieces import anchor_of, pieces_of
 
 ALONE = 0  # the group of the requests that share nothing
 _BUCKETS = 64  # keys are counted a bucket at a time, or the count would outweigh all else
+_LARGE_BODY = 2**15  # bytes
+
+
+def hints_for_order(body: dict[str, Any], text: bytes, keys: dict[str, int]) -> RoutingHints:
+    """As much of the router's hints as the order needs, which takes far less time than all of them.
+
+    `text` is the body's JSON. `keys` has the file's key for each URL that stands in for a file, so
+    that a file is one image, by path or inline.
+    """
+    # The router's way of hashing inline media without a copy pays only in a large body.
+    is_read_whole = len(text) > _LARGE_BODY or "cache_salt" in body
+    skeleton = Skeleton(text if is_read_whole else b"")
+    skeleton.media_keys = keys
+    if is_read_whole:
+        return read_hints(skeleton)
+    finder = MediaFinder(skeleton, None)
+    media = finder.find_in_request(body)
+    if len(text) >= LONG_TEXT * BYTES_PER_TEXT_TOKEN:
+        blocks, _, _ = read_blocks(body, skeleton, finder, media)
+    else:  # No text in it is long enough to be a piece, so only its size matters.
+        words = Block(0, Kind.TEXT, len(text) // (2 * BYTES_PER_TEXT_TOKEN))
+        blocks = (*[Block(item.key, *item.size, item.key) for item in media], words)
+    hints = RoutingHints(tuple({item.key: None for item in media}), body.get("model") or None)
+    hints.blocks = blocks
+    if named := [item for item in media if item.has_uuid]:
+        hints.uuids = tuple(item.key for item in named)
+        hints.bare_uuids = tuple(item.key for item in named if not item.has_payload)
+    return hints
 
 
 class Order:
@@ -75,6 +109,8 @@ class Order:
 
     def _anchor(self, number: int, uses: dict[int, int]) -> int | None:
         own = slice(self._ends[number], self._ends[number + 1])
+        if own.stop - own.start == 1:  # which leaves nothing to choose
+            return key if (key := self._keys[own.start]) in uses else None
         are_images = map(bool, self._is_image[own])
         pieces = zip(self._keys[own], self._tokens[own], are_images, strict=True)
         return anchor_of(pieces, lambda key: uses.get(key, 0), len(self), self._all_tokens)

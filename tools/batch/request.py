@@ -1,13 +1,13 @@
 """What one line of the input asks for."""
 
+import json
 import re
 from typing import Any, NamedTuple
-
-import msgspec
 
 from limpet.router.http.routes import INFERENCE_PATHS, check_extra_path
 
 from .errors import BadLine
+from .json_text import read_json
 
 _ORIGIN = re.compile(r"^https?://[^/]*")
 # A line with no `url` goes to the first of these routes for which its body has a field.
@@ -44,26 +44,35 @@ def parse_request(text: bytes, number: int) -> Request:
         raise BadLine("its body must be a JSON object")
     if "body" not in line and "response" in line:
         raise BadLine("it is a result, and not a request")
+    if not isinstance(body.get("model"), str | None):
+        raise BadLine("its model must be text")
     if body.get("stream"):
         body["stream"] = False
         body.pop("stream_options", None)
     return Request(custom_id, _check_route(url) if url else _guess_route(body), body)
 
 
+def route_for(url: str) -> str:
+    """Where a line with this url is sent. Azure's files leave out the /v1, which vLLM needs."""
+    return f"/v1{url}" if url in ("/chat/completions", "/responses") else url
+
+
 def _parse_object(text: bytes) -> dict[str, Any]:
     if text.startswith(b"["):
         raise BadLine("it begins a JSON array. Give one request a line, as `jq -c '.[]'` writes")
-    if b"}\r{" in text:
-        raise BadLine("its lines end in a lone CR. Save the file with LF or CRLF")
     try:
-        line = msgspec.json.decode(text)
+        line = read_json(text)
     except UnicodeDecodeError:
         raise BadLine("it is not UTF-8") from None
-    except msgspec.DecodeError as error:
-        cause = str(error).removeprefix("JSON is malformed: ")
+    except json.JSONDecodeError as error:
+        if b"}\r{" in text:
+            raise BadLine("its lines end in a lone CR. Save the file with LF or CRLF") from None
+        cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
         raise BadLine(
             f"it is not one whole JSON value ({cause}). Give one request a line"
         ) from None
+    except ValueError:
+        raise BadLine("it has a number with too many digits") from None
     except RecursionError:
         raise BadLine("it is nested too deeply") from None
     if not isinstance(line, dict):
@@ -72,8 +81,10 @@ def _parse_object(text: bytes) -> dict[str, Any]:
 
 
 def _check_route(url: Any) -> str:
+    if type(url) is str and url in INFERENCE_PATHS:
+        return url
     path = "/" + _ORIGIN.sub("", str(url)).strip().lstrip("/")
-    if (usual := path.rstrip("/")) in INFERENCE_PATHS:
+    if route_for(usual := path.rstrip("/")) in INFERENCE_PATHS:
         return usual
     try:
         return check_extra_path(path[:200])

@@ -5,6 +5,7 @@ from another job's. A new result for a line that has one goes to a second file, 
 then merged by a rename. So the output never has two lines for one `custom_id`.
 """
 
+import errno
 import fcntl
 import os
 import stat
@@ -20,9 +21,12 @@ import msgspec
 
 from .errors import BatchError
 from .job import Job
+from .json_text import read_json, write_json
+from .lock import LockFile
 from .verdict import judge
 
 _ID = "batch_req_"
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
 _OPENING = b'{"id":"%b' % _ID.encode()
 
 
@@ -59,8 +63,8 @@ class _Stored(msgspec.Struct):
 
 def _parse(line: bytes) -> _Stored | None:
     try:
-        return msgspec.json.decode(line, type=_Stored)
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return msgspec.convert(read_json(line), _Stored)
+    except (ValueError, RecursionError):
         return None
 
 
@@ -71,6 +75,7 @@ class Results:
         self._name, self._path = path, path.resolve()
         self._retried_path = self._path.with_name(f"{self._path.name}.retried")
         self._retried: IO[bytes] | None = None
+        self._lock_file: LockFile | None = None  # on a disk with no `flock`
         with suppress(FileNotFoundError):
             if os.path.samestat(about := path.stat(), input_file):
                 raise BatchError(f"the output {path} is the input. Name another")
@@ -82,6 +87,11 @@ class Results:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._close()
+        if self._lock_file:
+            self._lock_file.release()
+
+    def _close(self) -> None:
         if self._retried:
             self._retried.close()
         self._file.close()
@@ -116,7 +126,7 @@ class Results:
             self._retried = self._retried_path.open("a+b", buffering=0)
             self._copy_mode(self._retried)
         file = self._retried if self.states[number] and self._retried else self._file
-        _append(file, msgspec.json.encode(line) + b"\n")
+        _append(file, write_json(line) + b"\n")
         self._size = os.fstat(self._file.fileno()).st_size
         self.states[number] = self._state_of(number, result)
 
@@ -161,17 +171,27 @@ class Results:
             merged.close()
             raise
         self._retried_path.unlink(missing_ok=True)
-        self.__exit__()
+        self._close()
         self._file, self._retried = merged, None
 
     def _open_locked(self, path: Path) -> IO[bytes]:
         file = path.open("a+b", buffering=0)
         with suppress(BlockingIOError, FileNotFoundError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock(file)
             if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # and not just replaced
                 return file
         file.close()
         raise BatchError(f"another run is writing {self._name}")
+
+    def _lock(self, file: IO[bytes]) -> None:
+        """Raises BlockingIOError if another run has the output."""
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+            if self._lock_file is None:
+                self._lock_file = LockFile(self._path.with_name(f"{self._path.name}.lock"))
 
     def _copy_mode(self, file: IO[bytes]) -> None:
         os.fchmod(file.fileno(), stat.S_IMODE(os.fstat(self._file.fileno()).st_mode))
@@ -207,6 +227,8 @@ class Results:
             return number, self._state_of(number, stored)
         if stored.error and stored.id.startswith(_ID):
             return number, State.OUTDATED
+        if stored.id.startswith(f"{_ID}{self._job.earlier_digest(number):016x}"):
+            return number, self._state_of(number, stored)
         raise ValueError("answers a request that differs from the input's, in its text or media")
 
     def _state_of(self, number: int, result: Result | _Stored) -> State:

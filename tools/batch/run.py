@@ -8,6 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 
 import aiohttp
 
@@ -19,6 +20,7 @@ from .errors import BatchError
 from .job import Job
 from .lanes import Lane, Lanes
 from .order import ALONE
+from .request import route_for
 from .results import SUCCESSES, Result, Results
 from .sender import Sender
 from .verdict import JSON_CUT_OFF
@@ -68,6 +70,7 @@ async def run_job(
         await _check_routes(http, router, job)
         run = _Run(job, numbers, results, http, router)
         await run.read_status()
+        _check_llama_routes(job, run.engine_kinds)
         try:
             async with asyncio.TaskGroup() as tasks:
                 watcher = tasks.create_task(run.watch(show))
@@ -75,17 +78,31 @@ async def run_job(
                 watcher.cancel()
         except* (BatchError, OSError) as errors:
             raise errors.exceptions[0] from None
+        finally:
+            job.files.close()
         return run.tally
 
 
 async def _check_routes(http: aiohttp.ClientSession, router: str, job: Job) -> None:
     """A route that Limpet does not know is a slip, unless this router has it as an extra path."""
-    for route in job.routes.keys() - INFERENCE_PATHS:
+    for route in job.routes:
+        if route_for(route) in INFERENCE_PATHS:
+            continue
         with suppress(aiohttp.ClientError, TimeoutError):
             async with http.post(router + route, json={}, timeout=_TIMEOUT) as reply:
                 if reply.status == 404 and b"unknown_path" in await reply.read():
                     where = f"{job.source.name}, line {job.routes[route]}"
-                    raise BatchError(f"{where}: the router does not forward {route}")
+                    [nearest] = get_close_matches(route, INFERENCE_PATHS, n=1, cutoff=0)
+                    remedy = f"Write one that it does, such as {nearest}"
+                    raise BatchError(f"{where}: the router does not forward {route}. {remedy}")
+
+
+def _check_llama_routes(job: Job, engine_kinds: set[str | None]) -> None:
+    """Azure means OpenAI's routes by these. But llama.cpp has its own there, with other replies."""
+    if engine_kinds and engine_kinds.isdisjoint({"llama.cpp", None}):
+        for route in job.routes.keys() & {"/completions", "/embeddings"}:
+            where = f"{job.source.name}, line {job.routes[route]}"
+            raise BatchError(f"{where}: only llama.cpp serves {route}. Write /v1{route}")
 
 
 class _Run:
@@ -100,6 +117,7 @@ class _Run:
         router: str,
     ) -> None:
         self.tally = Tally(to_do=len(numbers))
+        self.engine_kinds: set[str | None] = set()
         self._job, self._numbers, self._results = job, numbers, results
         self._http, self._router = http, router
         self._sender = Sender(http, router, job, self._on_quota)
@@ -208,6 +226,7 @@ class _Run:
             return False
         if status.verdict not in ("serving", "degraded"):
             self.tally.obstacle = f"the router is {status.verdict}"
+        self.engine_kinds = {engine.kind for engine in status.engines}
         serving = [engine for engine in status.engines if engine.limit != 0]
         models = {status.aliases.get(model or "", model) for model in self._job.models}
         ours = [each for each in serving if not models.isdisjoint(each.models)] or serving

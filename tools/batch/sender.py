@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import aiohttp
-import msgspec
 
 from limpet.router.dialects.answers import is_cache_miss
 from limpet.router.dialects.usage import Usage, read_usage
@@ -18,6 +17,8 @@ from .errors import BadLine
 from .expectation import Encoding, Expectation
 from .forms import FORM_ROUTES, as_form
 from .job import Job
+from .json_text import read_json, write_request
+from .request import route_for
 from .results import Result
 from .uploads import Uploads, upload
 from .verdict import JSON_CUT_OFF, judge
@@ -117,13 +118,14 @@ class Sender:
     async def _post(self, number: int, session: str | None, with_payloads: bool) -> _Reply:
         size = self._job.size_of(number, with_payloads=with_payloads)
         with await self._uploads.reserve(size) as reservation:
-            custom_id, url, fields = self._job.load(number, with_payloads=with_payloads)
+            pages = await self._job.render(number, with_payloads=with_payloads)
+            custom_id, url, fields = self._job.load(number, pages, with_payloads=with_payloads)
             kind, body = await _encode(url, fields)
             headers = {"Content-Type": kind, "Content-Length": str(len(body))}
             headers |= {SESSION_ID: session} if session else {}
             slices = upload(body, reservation)
-            del fields, body  # or they would stay in memory until the reply comes
-            url = self._router + url
+            del pages, fields, body  # or they would stay in memory until the reply comes
+            url = self._router + route_for(url)
             post = self._http.post(url, data=slices, headers=headers, allow_redirects=False)
             async with post as reply:
                 content = await reply.read()
@@ -156,7 +158,7 @@ async def _encode(url: str, fields: dict[str, Any]) -> tuple[str, bytes]:
     if url in FORM_ROUTES:
         form = as_form(fields)()
         return form.content_type, await form.as_bytes()
-    return "application/json", msgspec.json.encode(fields)
+    return "application/json", write_request(fields)
 
 
 def _result(reply: _Reply, expected: Expectation) -> Result:
@@ -167,12 +169,15 @@ def _result(reply: _Reply, expected: Expectation) -> Result:
 
 
 def _as_json(reply: _Reply, expected: Expectation) -> Any:
-    """A reply that is not JSON becomes text, or, if it is binary data, a data URL."""
+    """A reply that is not JSON becomes text, or, if it is binary data, a data URL.
+
+    One with NaN or Infinity is not JSON, and many programs could not read an output that held it.
+    """
     is_json = reply.content_type == "application/json" or expected.encoding is Encoding.JSON
     if reply.status == 200 and not (is_json or reply.content_type.startswith("text/")):
         return f"data:{reply.content_type};base64,{b64encode(reply.body).decode()}"
     text = reply.body.decode(errors="replace")
-    with suppress(msgspec.DecodeError, RecursionError):
+    with suppress(ValueError, RecursionError):
         if is_json:
-            return msgspec.json.decode(text)
+            return read_json(text.encode(), allow_nan=False)
     return text

@@ -65,6 +65,10 @@ class Source:
 def open_source(name: str, scratch: Path | None) -> Iterator[Source]:
     """A copy, if one is needed, is an unnamed file in `scratch`, or else in `TMPDIR`."""
     shown = "standard input" if name == STDIN else name
+    if name.startswith(("http://", "https://")):
+        raise BatchError(
+            "the input is not fetched. Download it, or pipe it: curl URL | limpet batch -i -"
+        )
     with ExitStack() as stack:
         try:
             given = sys.stdin.fileno() if name == STDIN else name
