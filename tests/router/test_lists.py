@@ -72,6 +72,18 @@ def parts(rig):
     return [prompts_in(json.loads(each.body)) for each in received]
 
 
+async def run_one_part_of_two(rig, gates):
+    """Returns a request that takes one of the two slots, and the list whose part waits for it."""
+    for gate in gates:
+        gate.clear()
+    other = rig.post_soon({"model": "m", "prompt": ["one"]}, path=COMPLETIONS)
+    await rig.until_metric("limpet_in_flight_requests", 1)
+    request = rig.post_soon(LIST, path=COMPLETIONS)
+    await rig.until_metric("limpet_queued_requests", 1)
+    await until(lambda: len(parts(rig)) == 2)
+    return other, request
+
+
 @pytest.mark.parametrize(
     ("path", "fields"),
     [
@@ -231,13 +243,7 @@ async def test_replies_of_an_unknown_shape_cost_time_and_no_error(rig):
 
 @in_both_modes
 async def test_a_client_that_leaves_frees_the_parts_that_run_and_those_that_wait(rig):
-    for gate in await start(rig, 2, max_in_flight=1):
-        gate.clear()
-    other = rig.post_soon({"model": "m", "prompt": ["one"]}, path=COMPLETIONS)
-    await rig.until_metric("limpet_in_flight_requests", 1)
-    request = rig.post_soon(LIST, path=COMPLETIONS)
-    await rig.until_metric("limpet_queued_requests", 1)
-    await until(lambda: len(parts(rig)) == 2)
+    other, request = await run_one_part_of_two(rig, await start(rig, 2, max_in_flight=1))
     request.cancel()
     await rig.until_metric("limpet_requests_total", 1, status="499")
     other.cancel()
@@ -278,13 +284,7 @@ async def test_cancellation_at_every_await_leaves_nothing_held(rig, monkeypatch,
 async def test_a_pause_between_two_parts_takes_hold_and_mixes_no_weights(rig, pause, resume):
     engines = await trainable.start(rig, "mm", max_in_flight=1)
     gates = [answer_lists(engine) for engine in engines]
-    for gate in gates:
-        gate.clear()
-    other = rig.post_soon({"model": "m", "prompt": ["one"]}, path=COMPLETIONS)
-    await rig.until_metric("limpet_in_flight_requests", 1)
-    request = rig.post_soon(LIST, path=COMPLETIONS)
-    await rig.until_metric("limpet_queued_requests", 1)
-    await until(lambda: len(parts(rig)) == 2)
+    other, request = await run_one_part_of_two(rig, gates)
 
     pausing = rig.post_soon(b"", path=pause, headers={"x-api-key": ADMIN_KEY})
 

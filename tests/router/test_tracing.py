@@ -15,6 +15,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from tests.bodies import chat, encode, image
 from tests.cli.process import Server
 from tests.ports import free_port
+from tests.router import test_lists
 from tests.router.rig import CHAT, Rig, placed
 from tests.waiting import PATIENCE, until
 
@@ -112,6 +113,15 @@ async def test_a_span_joins_the_client_to_the_engine_and_tells_what_happened(col
         "limpet.reason": placed(reply)[1],
     }
     assert attributes(collector.batches[0].resource)["service.name"] == "limpet"
+
+
+async def test_a_list_that_is_split_has_one_span(collector):
+    async with Rig() as rig:
+        await test_lists.start(rig, 2)
+        await rig.post(test_lists.LIST, test_lists.COMPLETIONS)
+    [span] = collector.spans
+    assert {attributes(event)["limpet.engine"] for event in span.events} == {"e0", "e1"}
+    assert all(span.span_id.hex() in e.received[0].headers["traceparent"] for e in rig.engines)
 
 
 async def test_each_attempt_is_an_event_and_a_5xx_is_an_error(collector):

@@ -42,8 +42,8 @@ def post(url, body, **parsing):
     with urlopen(Request(url + route, json.dumps(body).encode(), headers)) as reply:
         document = json.load(reply, **parsing)
     del document["created"]
-    details = document["usage"]["prompt_tokens_details"]
-    details["cached_tokens"] = details["created_cache_tokens"] = None
+    if details := document["usage"].get("prompt_tokens_details"):
+        details["cached_tokens"] = details["created_cache_tokens"] = None
     return reply.headers, document
 
 
