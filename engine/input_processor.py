@@ -8,6 +8,7 @@ from .errors import MediaError, RequestError
 from .media.cache import EncoderCache
 from .media.concurrency import Threads
 from .media.fetching import Fetcher
+from .media.local_files import LocalFiles
 from .media.outlines import Outlines
 from .media.resolver import MediaResolver
 from .media.sources import read_files
@@ -49,6 +50,7 @@ class InputProcessor:
         self._options = RequestOptions(model, settings.mm_processor_kwargs)
         self._prompts = PromptBuilder(model)
         self._fetcher = Fetcher(settings.allow_media_host)
+        self._local_files = LocalFiles(settings.allowed_local_media_path)
 
         misses = _MISSES_ON_CPU if model.device.type == "cpu" else _MISSES_ON_GPU
         self._cache = EncoderCache(int(settings.mm_cache_gb * 2**30), metrics)
@@ -67,6 +69,8 @@ class InputProcessor:
             return Prompt(draft.token_ids, ())
 
         downloads = await self._fetcher.fetch(draft.media, chat.salt)
+        if any(item.is_local for item in draft.media):
+            downloads |= await self._reading.run(self._local_files.read, draft.media)
         files = await self._reading.run(
             read_files, draft.media, downloads, options, chat.frame_options, chat.cache_salt
         )

@@ -34,6 +34,10 @@ class MediaRef:
     def is_remote(self) -> bool:
         return self.url[:64].lstrip().lower().startswith(("http://", "https://"))
 
+    @property
+    def is_local(self) -> bool:
+        return self.url[:64].lstrip().lower().startswith("file://")
+
 
 @dataclass(frozen=True)
 class Message:

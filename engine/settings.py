@@ -66,6 +66,9 @@ class EngineSettings(BaseModel):
     allow_media_host: list[_Name] = Field(
         default=[], description="A host that media may be fetched from although it is private."
     )
+    allowed_local_media_path: _Name | None = Field(
+        default=None, description="A folder whose files any client may name by a file:// URL."
+    )
     api_key: list[SecretStr] = Field(
         default=[], description="A key that clients must send. Repeat to accept several."
     )

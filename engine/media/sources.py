@@ -49,7 +49,7 @@ def read_files(
 
 def _read_file(item: MediaRef, downloads: Mapping[str, bytes], salt: str | None) -> MediaFile:
     try:
-        data, lengths = (downloads[item.url], ()) if item.is_remote else _read_data_url(item)
+        data, lengths = (downloads[item.url], ()) if item.url in downloads else _read_data_url(item)
     except MediaError as error:
         raise error.at(item.param, item.kind) from None
     # A JSON array marks its own end, so no two pairs of salt and file hash the same bytes.

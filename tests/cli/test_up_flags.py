@@ -17,6 +17,7 @@ def passed_on(plan):
     [
         "",
         "--enforce-eager --max_model_len=32k -q fp8 -O3 --dtype half --seed -1",
+        "--allowed-local-media-path /videos --allowed-media-domains a.test",
         "--max-model-len -1 --chat-template '- a b' --response-role '--port 1' --x=--port --y ''",
         "-cc.mode=3 --limit-mm-per-prompt.image 2 --mm-processor-kwargs.sizes+ 1,2 -dc '{}'",
         """--limit-mm-per-prompt '{"audio": {"count": 1}}' --hf-overrides '{"a": "b=c d"}'""",

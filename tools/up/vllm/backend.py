@@ -30,6 +30,7 @@ _SHARED = (
     "max_num_seqs",
     "mm_processor_kwargs",
     "limit_mm_per_prompt",
+    "allowed_local_media_path",
 )
 # vLLM lacks these settings, so the error names the nearest thing that it has.
 _BUILT_IN_ONLY = {
