@@ -76,7 +76,7 @@ def test_a_bare_body_gets_its_line_number_and_its_route(read, body, route):
     ("content", "cause"),
     [
         (b"", "holds no request"),
-        (json.dumps(LINES, indent=1).encode(), "line 1: it begins a JSON array"),
+        (json.dumps(LINES, indent=1).encode(), r"line 1: it begins a JSON array(.*\n){10}and"),
         (CLEAN.encode("latin-1"), "line 2: .*UTF-8"),
         (gzip.compress(CLEAN.encode())[:-9], "gzip data is damaged or cut short"),
         (jsonl([{"input": "Hi"}]), "could be for /v1/embeddings or /v1/responses"),

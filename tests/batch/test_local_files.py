@@ -82,3 +82,10 @@ async def test_a_file_that_an_engine_may_read_is_named_and_sent(rig, folder):
     assert "2 files:\n'odd.tga' is in no format" in run.said
     assert "'cut.png' seems to be cut short" in run.said
     assert (await folder.run_in_process()).succeeded == 3
+
+
+def test_a_name_with_an_accent_is_found_in_either_spelling(folder):
+    (folder.path / "caf\u00e9.png").write_bytes(image(1))
+    folder.write([asking(picture("cafe\u0301.png"))])
+    with folder.plan() as job:
+        assert job.load(0).body == asking(image_part(image(1)))

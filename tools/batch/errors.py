@@ -7,3 +7,7 @@ class BatchError(Exception):
 
 class BadLine(Exception):
     """One line cannot be sent. Its text names the cause, and never quotes a prompt."""
+
+
+class BadFile(BadLine):
+    """A line cannot be sent because of a file that it names."""

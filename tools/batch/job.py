@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from xxhash import xxh3_64_intdigest
 
-from .errors import BadLine, BatchError
+from .errors import BadFile, BadLine, BatchError
 from .expectation import Expectation, expectation_of
 from .forms import FORM_ROUTES, check_form, references_in_form
 from .json_text import write_json
@@ -49,7 +49,7 @@ class Job:
             try:
                 self._add(line)
             except BadLine as error:
-                if _is_worth_naming(str(error), faults):
+                if _is_worth_naming(error, faults):
                     faults.append((line.number, str(error)))
                 else:
                     unnamed += 1
@@ -178,11 +178,13 @@ class Job:
         return keys, size + pages * _PAGE_BYTES, pages
 
 
-def _is_worth_naming(fault: str, named: list[tuple[int, str]]) -> bool:
+def _is_worth_naming(fault: BadLine, named: list[tuple[int, str]]) -> bool:
     """The many lines about one bad file must not crowd out the other bad files."""
     if len(named) < _ALWAYS_NAMED:
         return True
-    return len(named) < _MOST_NAMED and all(fault != earlier for _, earlier in named)
+    if not isinstance(fault, BadFile) or len(named) == _MOST_NAMED:
+        return False
+    return all(str(fault) != earlier for _, earlier in named)
 
 
 def _references(request: Request) -> list[Reference]:

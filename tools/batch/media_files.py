@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 from urllib.parse import unquote
 
 from limpet.router.media.digest import digest_file
 
-from .errors import BadLine
+from .errors import BadFile
 from .file_types import PDF, UNKNOWN, FileType, Medium, is_cut_short, type_of
 from .media_parts import FILE_URL, INLINE_PDF, Reference, local_file_in
 from .pdf import Page, PageRenderer, PdfError, count_pages
@@ -48,33 +49,39 @@ class _Folders:
         if not self.allowed:
             raise _not_read_here(path)
         try:
-            real = os.path.realpath(os.path.join(self.start, path))
+            real = os.path.realpath(self._locate(path))
             if not f"{real}/".startswith(self.allowed):
                 advice = "Allow its folder with --allowed-local-media-path"
-                raise BadLine(f"{shown} is outside the input's folder. {advice}")
+                raise BadFile(f"{shown} is outside the input's folder. {advice}")
             # A FIFO must not block, and a link that has just been put there must not be followed.
             with open(os.open(real, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
                 about = os.fstat(file.fileno())
                 if not (stat.S_ISREG(about.st_mode) and about.st_size):
-                    raise BadLine(f"{shown} is empty, or not a regular file")
+                    raise BadFile(f"{shown} is empty, or not a regular file")
                 if about.st_size > LONGEST_LINE:
-                    raise BadLine(f"{shown} is over {LONGEST_LINE >> 20} MiB")
+                    raise BadFile(f"{shown} is over {LONGEST_LINE >> 20} MiB")
                 return file.read()
         except OSError as error:
-            raise BadLine(f"cannot read {shown}: {error.strerror}") from None
+            raise BadFile(f"cannot read {shown}: {error.strerror}") from None
         except ValueError:
-            raise BadLine(f"{shown} is neither a URL nor a path") from None
+            raise BadFile(f"{shown} is neither a URL nor a path") from None
+
+    def _locate(self, path: str) -> str:
+        """macOS takes both of Unicode's spellings of an accent for one name, and Linux does not."""
+        spellings = (path, normalize("NFC", path), normalize("NFD", path))
+        places = [os.path.join(self.start, each) for each in spellings]
+        return places[0] if path.isascii() else next(filter(os.path.lexists, places), places[0])
 
     def read_again(self, path: str, key: int) -> bytes:
-        """Raises BadLine unless the very bytes that it would give have that key."""
+        """Raises BadFile unless the very bytes that it would give have that key."""
         content = self.read(path)
         if digest_file(memoryview(content)) != key:
-            raise BadLine(f"{_shown(path)} has changed since the job began")
+            raise BadFile(f"{_shown(path)} has changed since the job began")
         return content
 
 
 class MediaFiles:
-    """The only way to the files that lines name. Its methods raise BadLine.
+    """The only way to the files that lines name. Its methods raise BadFile.
 
     Without `reads_local_files`, as for a job that was uploaded, it never touches the disk, and it
     gives PDFium no document.
@@ -111,7 +118,7 @@ class MediaFiles:
             read = partial(self._folders.read_again, path, file.key)
             return self._pages(_shown(path), file.key, read, pages)
         if pages is not None:
-            raise BadLine(f"{_shown(path)} is not a PDF in a picture's place, so it takes no #page")
+            raise BadFile(f"{_shown(path)} is not a PDF in a picture's place, so it takes no #page")
         return file
 
     def at(self, path: str) -> File:
@@ -137,7 +144,7 @@ class MediaFiles:
             return await self._renderer.data_url(page)
         except PdfError as error:
             shown = _INLINE if INLINE_PDF.match(reference.value) else _shown(reference.value)
-            raise BadLine(f"{shown} {error}") from None
+            raise BadFile(f"{shown} {error}") from None
 
     def close(self) -> None:
         """Ends the processes that render pages."""
@@ -147,11 +154,11 @@ class MediaFiles:
         _check_fit(_INLINE, PDF, need)
         if not self._reads_local_files:
             remedy = "Give each page as a picture, or run the file with `limpet batch`"
-            raise BadLine(f"{_INLINE} is a PDF, and this job renders none. {remedy}")
+            raise BadFile(f"{_INLINE} is a PDF, and this job renders none. {remedy}")
         try:
             content = b64decode(base64 + "==")
         except ValueError:
-            raise BadLine(f"{_INLINE} is not valid base64") from None
+            raise BadFile(f"{_INLINE} is not valid base64") from None
         return self._pages(_INLINE, digest_file(memoryview(content)), partial(bytes, content), None)
 
     def _pages(
@@ -161,17 +168,17 @@ class MediaFiles:
             try:
                 self._page_counts[key] = count_pages(read())
             except PdfError as error:
-                raise BadLine(f"{shown} {error}") from None
+                raise BadFile(f"{shown} {error}") from None
         count = self._page_counts[key]
         span = _RANGE.fullmatch(f"1-{count}" if wanted is None else wanted)
         numbers = range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0)
         if not numbers or numbers[0] < 1 or numbers[-1] > count:
             remedy = f"Give one page or a range, within #page=1-{count}"
-            raise BadLine(f"{shown} has no page {wanted!r}. {remedy}")
+            raise BadFile(f"{shown} has no page {wanted!r}. {remedy}")
         if len(numbers) > _MOST_PAGES:
             limit = f"would be {len(numbers):,} pictures, and a request may have {_MOST_PAGES}"
             remedy = "Write a line for each page or range, as with #page=3 or #page=1-10"
-            raise BadLine(f"{shown} {limit}. {remedy}")
+            raise BadFile(f"{shown} {limit}. {remedy}")
         return [Page(key, number, read) for number in numbers]
 
 
@@ -187,13 +194,13 @@ def _split(value: str) -> tuple[str, str | None]:
 def _check_fit(shown: str, kind: FileType, need: Medium | None) -> None:
     if need and need not in kind.media:
         wanted = f"{need.value} or a PDF" if need is Medium.PICTURE else need.value
-        raise BadLine(f"{shown} is {kind.name}, but its part needs {wanted}")
+        raise BadFile(f"{shown} is {kind.name}, but its part needs {wanted}")
 
 
 def _shown(path: str) -> str:
     return f"its media {path[:300]!r}"
 
 
-def _not_read_here(path: str) -> BadLine:
+def _not_read_here(path: str) -> BadFile:
     remedy = "Give it as a data URL or an http(s) URL"
-    return BadLine(f"{_shown(path)} is a local file, and this job reads none. {remedy}")
+    return BadFile(f"{_shown(path)} is a local file, and this job reads none. {remedy}")
