@@ -40,6 +40,7 @@ class Arrival:
     peer: str | None
     stored_response: str | None  # the id in its path
     former_client: str | None  # whose key it carries, if an edit has removed that key
+    base_model: str | None  # the one in its path, if it came under `/admin/models/MODEL`
 
 
 class Contents(NamedTuple):
@@ -234,6 +235,7 @@ class AdminRequest(NamedTuple):
     headers: CIMultiDict[str] | None = None  # for engines that want the client's own key
     query: str = ""
     body: bytes = b""
+    base_model: str | None = None  # from `/admin/models/MODEL`, which `path` no longer has
 
 
 class AdminReply(NamedTuple):

@@ -19,7 +19,7 @@ from .fleet.fleet import Fleet
 from .fleet.listing import Listings
 from .http.errors import Refusal
 from .http.headers import for_lookup
-from .http.routes import FLEET_CALLS, ONE_MODEL, PAGE_FILES, PAGE_PATHS
+from .http.routes import ONE_MODEL, PAGE_FILES, PAGE_PATHS, is_for_operators
 from .messages import AdminReply, AdminRequest
 from .scheduler.scheduler import Scheduler
 from .telemetry.metrics import Metrics
@@ -71,7 +71,7 @@ class OwnRoutes:
             case "/load":  # This is vLLM's route, with the load of the whole fleet.
                 in_flight = sum(engine.in_flight for engine in fleet.engines)
                 return _json({"server_load": in_flight + self.scheduler.waiting})
-            case "/metrics":
+            case "/metrics" if not request.base_model:
                 return AdminReply(
                     self.metrics.render(request.viewer), content_type=CONTENT_TYPE_LATEST
                 )
@@ -79,7 +79,7 @@ class OwnRoutes:
                 return AdminReply(encode_status(self.status.report(request.viewer)))
             case path if path in PAGE_PATHS and request.method in ("GET", "HEAD"):
                 return self._page[path]
-            case path if path.startswith("/admin/") or FLEET_CALLS.get(path) == request.method:
+            case path if is_for_operators(request.method, path) or path == "/metrics":
                 answer = await self.admin.answer(request)
                 return answer if isinstance(answer, AdminReply) else _json(*answer)
             case path if request.viewer.client and request.headers is not None:
@@ -88,6 +88,8 @@ class OwnRoutes:
                 cards = await _list_models(
                     fleet, self.pool, request.headers, client, self.clients.aliases
                 )
+                if request.base_model:
+                    cards = self.admin.cards_under(request.base_model, cards)
                 if path == "/v1/models":
                     return _json({"object": "list", "data": list(cards.values())})
                 name = unquote(path.removeprefix(ONE_MODEL))

@@ -65,21 +65,24 @@ class Admin:
         self._changeover = changeover
 
     async def answer(self, request: AdminRequest) -> Answer | AdminReply:
-        if fleet_call := self._as_fleet_call(request):
-            return await self._calls.answer(fleet_call)
+        if FLEET_CALLS.get(request.path) == request.method:
+            call = FleetCall(
+                request.method, request.path, request.query, request.body, request.base_model
+            )
+            return await self._calls.answer(call)
+        if request.base_model and request.path == "/metrics":
+            text = await self._calls.metrics(request.base_model)
+            return AdminReply(text, 200, "text/plain; version=0.0.4; charset=utf-8")
         if direct := _DIRECT.fullmatch(request.path):
             return await self._ask_engine(self._named(unquote(direct[1]))[0], direct[2], request)
         return await self._answer_own_call(request)
 
-    def _as_fleet_call(self, request: AdminRequest) -> FleetCall | None:
-        """`/admin/models/MODEL` can stand as a script's base URL, in a fleet of several models."""
-        for route, method in FLEET_CALLS.items():
-            found = re.fullmatch(f"(?:/admin/models/(.+))?{route}", request.path)
-            if found and method == request.method:
-                model = found[1] and unquote(found[1])
-                model = self._clients.aliases.get(model, model)
-                return FleetCall(method, route, request.query, request.body, model)
-        return None
+    def cards_under(self, base_model: str, cards: dict[str, Any]) -> dict[str, Any]:
+        """Keeps that model's names and adapters. It comes first, since TRL uses the first name."""
+        model = self._calls.model_named(base_model)
+        aliases = self._clients.aliases
+        names = [name for name in cards if model.answers_to(aliases.get(name, name))]
+        return {name: cards[name] for name in sorted(names, key=lambda name: name != base_model)}
 
     async def _answer_own_call(self, request: AdminRequest) -> Answer:
         """Answers a call that the router carries out itself, and does not pass on."""

@@ -23,6 +23,7 @@ NO_SUCH_ROUTE = (
 )
 _READING_TIMEOUT = 10  # This is for a question that changes nothing, in seconds.
 _LONGEST_QUOTE = 500
+_FALSE = ("false", "f", "no", "n", "off", "0")  # vLLM reads each of these in a query as false.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class FleetCall:
     def parameters(self) -> dict[str, str]:
         return dict(parse_qsl(self.query))
 
+    def is_off(self, name: str) -> bool:
+        """Whether its query turns off that parameter, which is on by default."""
+        return self.parameters.get(name, "").lower() in _FALSE
+
     def text(self, name: str) -> str | None:
         """Returns that field of its body, if the field holds text."""
         value = self.fields.get(name)
@@ -67,6 +72,13 @@ class Result(NamedTuple):
 
     def field(self, name: str) -> Any:
         return self.body.get(name) if isinstance(self.body, dict) else None
+
+
+class NotSent(Exception):
+    """No server got the call, because some failed to answer a question that had to come first."""
+
+    def __init__(self, results: list[Result]) -> None:
+        self.results = results
 
 
 @dataclass(frozen=True)
@@ -141,22 +153,32 @@ def report(results: Sequence[Result]) -> Answer:
 
 
 def _merge(bodies: Sequence[Any]) -> dict[str, Any]:
-    """Joins the replies' fields. A field on which they disagree is summed, or else left out."""
+    """Joins the replies' fields. Counts are summed, and else only what all agree on is kept."""
     if not (bodies and all(isinstance(body, dict) for body in bodies)):
         return {}
     merged: dict[str, Any] = {}
-    for name, first in bodies[0].items():
+    for name in bodies[0]:
         values = [body.get(name) for body in bodies]
         kinds = set(map(type, values))
         if kinds == {bool}:
             merged[name] = all(values)
-        elif kinds == {int} and name in ("world_size", "aborted"):
+        elif kinds == {int} and name == "aborted":
             merged[name] = sum(values)
         elif kinds == {list} and name in ("results", "mismatches"):
             merged[name] = [item for value in values for item in value]
-        elif values.count(first) == len(values):
-            merged[name] = first
-    return merged
+    return _in_common(bodies) | merged
+
+
+def _in_common(objects: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the fields on which all agree, at any depth."""
+    common = {}
+    for name, first in objects[0].items():
+        values: list[Any] = [each.get(name) for each in objects]
+        if values.count(first) == len(values):
+            common[name] = first
+        elif all(isinstance(value, dict) for value in values):
+            common[name] = _in_common(values)
+    return common
 
 
 def _fault(status: int, content: Any) -> str | None:

@@ -11,7 +11,8 @@ from ..http.errors import Refusal
 from ..http.routes import LOAD_ADAPTER, UNLOAD_ADAPTER
 from ..placement.policy import Policy
 from ..scheduler.sent_files import SentFiles
-from .broadcast import NO_SUCH_ROUTE, Answer, Caller, FleetCall, Result, report
+from .broadcast import NO_SUCH_ROUTE, Answer, Caller, FleetCall, NotSent, Result, report
+from .engine_load import joined_metrics
 from .inventory import Inventory
 from .pauses import Pauses
 from .weights import is_update
@@ -22,7 +23,6 @@ log = logging.getLogger(__name__)
 RESET_ROUTES = ("/reset_mm_cache", "/reset_encoder_cache", "/reset_prefix_cache")
 _RESET_TIMEOUT = 60  # This is in seconds.
 _NEEDED_FIELDS = {LOAD_ADAPTER: ("lora_name", "lora_path"), UNLOAD_ADAPTER: ("lora_name",)}
-_FALSE = ("false", "f", "no", "n", "off", "0")  # vLLM reads each of these in a query as false.
 
 
 class ModelCalls:
@@ -62,7 +62,22 @@ class ModelCalls:
         task = asyncio.create_task(self._make(call, model, servers))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        return report(await asyncio.shield(task))
+        try:
+            document, status = report(await asyncio.shield(task))
+            if call.route == "/get_world_size" and status == 200 and not call.is_off("include_dp"):
+                document["world_size"] = await self.inventory.ranks.count_workers(servers)
+        except NotSent as error:
+            return report(error.results)
+        return document, status
+
+    async def metrics(self, model: str) -> bytes:
+        """Returns the load of a model's servers, under vLLM's own names."""
+        servers = self.model_named(model).present_servers
+        results = await asyncio.gather(*(self._caller.read(each, "/metrics") for each in servers))
+        return joined_metrics(results)
+
+    def model_named(self, name: str) -> ServedModel:
+        return self._model_for(FleetCall("GET", "", model=name))
 
     async def reset_caches(self) -> Answer:
         """Makes all three of vLLM's cache calls, on every server of every model."""
@@ -91,12 +106,16 @@ class ModelCalls:
             return results
         if is_update(call):
             return await self.inventory.weights.update(call, model, servers)
+        ranks = self.inventory.ranks
+        if call.route == "/init_weight_transfer_engine":
+            return await ranks.join(call, model, servers)
+        if call.route == "/collective_rpc":
+            return await ranks.pass_on(call, model, servers)
         handlers = {
             "/pause": self._pauses.pause,
             "/resume": self._pauses.resume,
             "/sleep": self._pauses.sleep,
             "/wake_up": self._pauses.wake_up,
-            "/init_weight_transfer_engine": self.inventory.weights.join_transfer,
         }
         results = await handlers.get(call.route, self._caller.pass_on)(call, servers)
         for result in results:
@@ -134,7 +153,7 @@ def _empties_prefix_cache(call: FleetCall) -> bool:
     if call.route == "/sleep":
         return call.parameters.get("level") != "0"
     if call.route == "/pause":
-        return call.parameters.get("clear_cache", "true").lower() not in _FALSE
+        return not call.is_off("clear_cache")
     return call.route in ("/reset_prefix_cache", "/release_kv_cache_memory")
 
 

@@ -19,6 +19,7 @@ from ..fleet.served_model import AWAY, HeldAdapters, HeldWeights, ServedModel, S
 from ..fleet.supervisor import Supervisor, supervise
 from .adapters import Adapters
 from .broadcast import Caller
+from .ranks import Ranks
 from .weights import Weights, correction
 
 _READ_EVERY = 2  # This is in the fleet's time units.
@@ -40,7 +41,8 @@ class Inventory:
         self.fleet = fleet
         self.servers: dict[Engine, Server] = {}
         self.models: dict[ModelNames, ServedModel] = {}
-        self.weights = Weights(caller)
+        self.ranks = Ranks(caller)
+        self.weights = Weights(caller, self.ranks)
         self.adapters = Adapters(fleet, caller, may_change_engines)
         self._caller = caller
         self._rounds: dict[ServedModel, asyncio.Task[None]] = {}

@@ -12,12 +12,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ..fleet.served_model import OpenUpdate, ServedModel, Server
 from ..fleet.weight_versions import DEFAULT
 from ..http.errors import Refusal
 from .broadcast import Caller, FleetCall, Result
+from .ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class Weights:
     """Promises that a server gets an update's version only if it took all of that update."""
 
     caller: Caller
+    ranks: Ranks
 
     async def update(
         self, call: FleetCall, model: ServedModel, servers: list[Server]
@@ -46,7 +47,7 @@ class Weights:
             return await self._name(call, model, servers)
         if call.route == _FINISH:
             return await self._finish(call, model, servers)
-        results = await self.caller.pass_on(call, servers)
+        results = await self.ranks.pass_on(call, model, servers)
         took_it = _succeeded(results)
         if call.route in (_START, _START_DRAFT):
             up_to_date = _up_to_date(servers)
@@ -61,21 +62,6 @@ class Weights:
             model.open_update = None
             await self._conclude(model, servers, _with_all_tensors(call, model, results))
         return results
-
-    async def join_transfer(self, call: FleetCall, servers: list[Server]) -> list[Result]:
-        """Each server numbers its GPUs from `rank_offset`, so each gets an offset of its own."""
-        info: Any = call.fields.get("init_info")
-        offset = info.get("rank_offset") if isinstance(info, dict) else None
-        if len(servers) == 1 or type(offset) is not int:
-            return await self.caller.pass_on(call, servers)
-        sizes = await self.caller.pass_on(FleetCall("GET", "/get_world_size"), servers)
-        if any(each.error for each in sizes):
-            return sizes
-        bodies = {}
-        for size in sizes:
-            bodies[size.server] = call.fields | {"init_info": info | {"rank_offset": offset}}
-            offset += size.body["world_size"]
-        return await asyncio.gather(*(self.caller.post(s, call.route, bodies[s]) for s in servers))
 
     async def vouch_for(self, server: Server) -> None:
         """Takes the operator's word that the server holds the newest weights, and stamps it."""

@@ -7,6 +7,7 @@ from base64 import b64decode
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -137,6 +138,8 @@ class ClientRegistry:
                 if key not in self._clients:
                     self._clients[key] = self._client(holder)
                 return self._clients[key]
+            if key == self._keyring.admin:
+                return self._admin_as_client()
         return None
 
     def is_operator(self, headers: MultiMapping[str]) -> bool:
@@ -144,9 +147,7 @@ class ClientRegistry:
         return not self._keyring.operators.isdisjoint(offered_digests(headers))
 
     def is_admin(self, headers: MultiMapping[str]) -> bool:
-        """A Basic password counts too, since vLLM's client for weight updates takes only a URL."""
-        _, password = _basic_credentials(headers.get("authorization", ""))
-        return self._keyring.admin in (*offered_digests(headers), _key_digest(password))
+        return self._keyring.admin in offered_digests(headers)
 
     def holds_own_key(self, value: str) -> bool:
         """Whether any key of the router's is in a header's value, or in a query's parameter."""
@@ -155,6 +156,15 @@ class ClientRegistry:
         keys = {each for each in _possible_keys(value) if len(each) in self._key_lengths}
         holders = self._keyring.holders
         return any(key in holders or key in self._operators_ever for key in map(_key_digest, keys))
+
+    def _admin_as_client(self) -> Client:
+        """A trainer has one key, so the admin key generates too, as `anonymous`.
+
+        It adds no cache group, which would bring a lone named client new refusals. Its own media
+        is kept from that client all the same.
+        """
+        client = self._client(Holder(ANONYMOUS.name))
+        return replace(client, scope=client.scope and replace(client.scope, is_alone=False))
 
     def _client(self, holder: Holder) -> Client:
         models = holder.models
@@ -181,10 +191,14 @@ def wrong_key() -> Refusal:
 
 
 def offered_digests(headers: MultiMapping[str]) -> list[bytes]:
-    """Returns the digests of the first bearer token and of `x-api-key`, in that order."""
+    """Returns the digests of the first bearer token and of `x-api-key`, in that order.
+
+    A Basic password stands in for a token, since some clients take a key only in their URL.
+    """
     bearers = (value.partition(" ") for value in headers.getall("authorization", ()))
     tokens = [key.strip() for scheme, _, key in bearers if scheme.lower() == "bearer"]
-    return [_key_digest(key) for key in (*tokens[:1], headers.get("x-api-key")) if key]
+    token = tokens[0] if tokens else _basic_credentials(headers.get("authorization", ""))[1]
+    return [_key_digest(key) for key in (token, headers.get("x-api-key")) if key]
 
 
 def _basic_credentials(value: str) -> tuple[str, str]:

@@ -17,6 +17,7 @@ class Exchange:
     request: web.BaseRequest
     id: str
     path: str  # with no stray slash
+    base_model: str | None = None  # from `/admin/models/MODEL`, which `path` no longer has
     route: str = ""  # set once the request is known to be for an engine
     query: str = ""  # as an engine may see it
     stored_response: str | None = None  # the id in its path

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from random import getrandbits
 from socket import socket
+from urllib.parse import unquote
 
 from aiohttp import web
 from multidict import CIMultiDict
@@ -27,6 +28,8 @@ from ..http.routes import (
     PAGE_PATHS,
     READ_ONLY_PATHS,
     STORED_RESPONSE,
+    is_for_operators,
+    under_a_model,
     without_stray_slashes,
 )
 from ..messages import AdminReply, AdminRequest, Arrival, RequestEnd, Scheduling
@@ -71,6 +74,7 @@ class DataPath(Listener):
         self._trials = TrialSender(scheduler, connections)
         self._timeout = settings.request_timeout
         self._paths = INFERENCE_PATHS.union(settings.extra_path)
+        self._under_a_model = under_a_model(self._paths)
         self._origins = settings.allowed_origins
 
     async def __aexit__(self, *_: object) -> None:
@@ -93,6 +97,13 @@ class DataPath(Listener):
         try:
             if not self._clients.requires_key:
                 refuse_foreign_pages(request, self._origins)
+            # TRL would wait for ever if `/health` refused a wrong key, so that route needs none.
+            if (
+                exchange.base_model
+                and exchange.path != "/health"
+                and not cors.is_preflight(request)
+            ):
+                _require_admin(request, self._clients)
             if not self._is_for_an_engine(exchange):
                 return _described(await self._own_route(exchange), exchange)
             try:
@@ -153,9 +164,14 @@ class DataPath(Listener):
         if not request_id or self._clients.holds_own_key(request_id):  # An id is logged.
             request_id = f"{getrandbits(128):032x}"
         path = request.rel_url.raw_path
+        base_model = None
         if path not in self._paths and path not in PAGE_PATHS:
+            if parts := self._under_a_model.fullmatch(path):
+                name = unquote(parts[1])
+                base_model = self._clients.aliases.get(name, name)
+                path = f"/{parts[2]}"
             path = without_stray_slashes(path)
-        exchange = Exchange(request, request_id, path)
+        exchange = Exchange(request, request_id, path, base_model)
         if self._origins:
             exchange.cors_headers = cors.permissions(request, self._origins)
         return exchange
@@ -220,9 +236,9 @@ class DataPath(Listener):
             if self._clients.has_named and not is_operator:
                 viewer = Viewer(client=self._clients.find(request.headers))
             own_request = AdminRequest(method, path, viewer)
-        elif _is_for_operators(method, path):
+        elif is_for_operators(method, path):
             own_request = await _read_admin_request(request, path, self._clients)
-        reply = await self._answer_own(own_request)
+        reply = await self._answer_own(own_request._replace(base_model=exchange.base_model))
         about = {"Content-Type": reply.content_type, "Cache-Control": "no-store"}
         about.update(reply.headers)
         return web.Response(body=reply.body, status=reply.status, headers=about)
@@ -249,6 +265,7 @@ def _arrival(exchange: Exchange, clients: ClientRegistry) -> Arrival:
         request.remote,
         exchange.stored_response,
         exchange.former_client,
+        exchange.base_model,
     )
 
 
@@ -260,17 +277,17 @@ def _stopped(exchange: Exchange) -> Refusal:
     return Refusal(503, "router_stopped", "The router stopped before it could answer.", advice)
 
 
-def _is_for_operators(method: str, path: str) -> bool:
-    return path.startswith("/admin/") or FLEET_CALLS.get(path) == method
+def _require_admin(request: web.BaseRequest, clients: ClientRegistry) -> None:
+    if not clients.has_admin_key:
+        raise Refusal(404, "unknown_path", "The admin API is off without --admin-key.")
+    if not clients.is_admin(request.headers):
+        raise wrong_key()
 
 
 async def _read_admin_request(
     request: web.BaseRequest, path: str, clients: ClientRegistry
 ) -> AdminRequest:
-    if not clients.has_admin_key:
-        raise Refusal(404, "unknown_path", "The admin API is off without --admin-key.")
-    if not clients.is_admin(request.headers):
-        raise wrong_key()
+    _require_admin(request, clients)
     passed_on = [(RANK, rank) for rank in request.headers.getall(RANK, ())]
     # A router that asks clients for no key lets the caller give the engines' own.
     authorization = request.headers.get("Authorization", "")

@@ -5,6 +5,7 @@ client cannot reach a forbidden route by spelling it differently.
 """
 
 import re
+from collections.abc import Iterable
 
 INFERENCE_PATHS = frozenset(
     {
@@ -61,7 +62,9 @@ FLEET_CALLS = dict.fromkeys(
         *("/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache"),
     ),
     "POST",
-) | dict.fromkeys(("/is_sleeping", "/is_paused", "/get_world_size", "/weight_info"), "GET")
+) | dict.fromkeys(
+    ("/is_sleeping", "/is_paused", "/get_world_size", "/weight_info", "/server_info"), "GET"
+)
 
 # The status page, its files, and the two paths that redirect to it. None needs a key.
 PAGE_FILES = ("icon.svg", "style.css", "poll.js", "elements.js", "charts.js", "show.js")
@@ -85,6 +88,21 @@ _CHANGES_A_SERVER = re.compile(
 )
 
 
+def is_for_operators(method: str, path: str) -> bool:
+    return path.startswith("/admin/") or FLEET_CALLS.get(path) == method
+
+
+def under_a_model(forwarded: Iterable[str]) -> re.Pattern[str]:
+    """Returns a pattern that parts `/admin/models/MODEL/ROUTE` into the model and the route.
+
+    A model's name may hold slashes, even as its first character, so the longest known route wins.
+    """
+    own = ("/health", "/ready", "/ping", "/metrics", "/v1/models")
+    paths = map(re.escape, sorted({*forwarded, *READ_ONLY_PATHS, *FLEET_CALLS, *own}))
+    routes = (route[1:] for route in (*paths, STORED_RESPONSE.pattern, f"{ONE_MODEL}.+"))
+    return re.compile(f"/+admin/+models/(.*?[^/])/+({'|'.join(routes)})/*", re.ASCII)
+
+
 def without_stray_slashes(path: str) -> str:
     """Drops doubled and trailing slashes, except in a model's name, which may contain them."""
     if path.startswith(ONE_MODEL) and path.removeprefix(ONE_MODEL).strip("/"):
@@ -97,4 +115,6 @@ def check_extra_path(path: str) -> str:
         raise ValueError(f"{path!r} is not a plain path such as /v1/ocr")
     if _CHANGES_A_SERVER.search(path):
         raise ValueError(f"{path} changes a server, so it is never forwarded")
+    if path.rstrip("/").lower().endswith("server_info"):
+        raise ValueError(f"{path} may show a server's secrets, so only the admin key reads it")
     return path

@@ -43,6 +43,9 @@ class NameResolver:
             message = "The fleet has several models, and this body's `model` cannot be read."
             raise Refusal(400, "unreadable_body", message)
 
+        if request.base_model:
+            return await self._resolve_under(request.base_model, hints)
+
         # An engine may take any name for its own model, which a key with `models` may not reach.
         may_guess = request.client.models is None
         if pool := self._catalog.find(model, may_guess=may_guess):
@@ -67,6 +70,22 @@ class NameResolver:
             return None
         if pool := self._catalog.find(model, may_guess=False):
             _rename(request, request.hints, model)
+        return pool
+
+    async def _resolve_under(self, base_model: str, hints: RoutingHints) -> ModelPool:
+        """A trainer must never get rollouts from a model other than the one that it updates."""
+        catalog = self._catalog
+        hints.model = hints.model or base_model
+        if not catalog.find(hints.model, may_guess=False):
+            await self._relist()
+        if (base := catalog.find(base_model, may_guess=False)) is None:
+            raise catalog.not_found(base_model)
+        pool = catalog.find(hints.model, may_guess=False)
+        if pool is None or not set(pool.engines).issubset(base.engines):
+            message = (
+                f"{hints.model[:200]!r} is not {base_model[:200]!r}, nor an adapter of its own."
+            )
+            raise Refusal(404, "model_not_found", message)
         return pool
 
     async def _wait_until_settled(self, request: Request) -> None:

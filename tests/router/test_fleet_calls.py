@@ -149,15 +149,6 @@ async def test_an_engine_that_joins_during_a_slow_replacement_serves_and_then_ge
     await until(lambda: joiner.paths == first.paths)
 
 
-async def test_a_trainer_sees_one_server_with_all_the_gpus(rig):
-    engines = await start(rig)
-    assert (await call(rig, "/get_world_size"))[1]["world_size"] == 6
-    assert (await call(rig, "/collective_rpc", {"method": "x"}))[1]["results"] == [1, 1, 1]
-    route = "/init_weight_transfer_engine"
-    await call(rig, route, {"init_info": {"rank_offset": 1, "world_size": 7}})
-    assert [each.bodies(route)[0]["init_info"]["rank_offset"] for each in engines] == [1, 3, 5]
-
-
 async def adapters_answering(rig):
     return {each["adapter"].rstrip("/.") for each in await answers(rig, "a")}
 

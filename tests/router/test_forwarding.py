@@ -182,6 +182,12 @@ def test_an_admin_route_of_sglang_cannot_be_added(path):
         RouterSettings(extra_path=[path])
 
 
+@pytest.mark.parametrize("path", ["/server_info", "/get_server_info", "/prefix/server_info/"])
+def test_a_route_that_shows_a_servers_settings_cannot_be_added(path):
+    with pytest.raises(ValueError, match="secrets"):
+        RouterSettings(extra_path=[path])
+
+
 async def test_the_probe_asks_for_the_path_that_is_set(rig):
     rig.engines = [engine := await rig.new_engine("e0", health=500)]
     await rig.new_router(health_path="/v1/health/ready")

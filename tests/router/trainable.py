@@ -13,6 +13,7 @@ from tests.router.rig import ADMIN_KEY, CHAT, FakeEngine
 from tests.waiting import until
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+GENERATE = "/inference/v1/generate"
 READINGS = {"/weight_info": "weight_version", "/is_paused": "is_paused"}
 READINGS["/is_sleeping"] = "is_sleeping"
 
@@ -29,6 +30,9 @@ class Vllm(FakeEngine):
         self.answer = self.serve
         self.refuses = self.lacks = ()
         self.has_gauge = True
+        self.transfer = {"backend": "nccl"}
+        self.parallel = {"world_size": 2, "data_parallel_size": 1}
+        self.gauges = ""
         self.asked = Counter()
         self.gate = asyncio.Event()
         self.gate.set()
@@ -54,7 +58,7 @@ class Vllm(FakeEngine):
     def report(self):
         text = f"process_start_time_seconds {self.started}\nvllm:num_requests_running 0\n"
         gauge = f'vllm:engine_sleep_state{{sleep_state="awake"}} {not self.is_sleeping:d}\n'
-        return text + gauge * self.has_gauge
+        return text + gauge * self.has_gauge + self.gauges
 
     metrics = property(report, lambda *_: None)
 
@@ -75,6 +79,15 @@ class Vllm(FakeEngine):
             return refusal(500, "no memory")
         if path in READINGS:
             return web.json_response({READINGS[path]: getattr(self, READINGS[path])})
+        if path == "/server_info":
+            config = {"weight_transfer_config": self.transfer, "parallel_config": self.parallel}
+            config |= {"instance_id": self.name, "model_config": {"dtype": "torch.bfloat16"}}
+            is_json = request.query.get("config_format") == "json"
+            return web.json_response({"vllm_config": config if is_json else str(config)})
+        if path == "/get_world_size":
+            with_dp = request.query.get("include_dp") != "false"
+            replicas = self.parallel["data_parallel_size"] if with_dp else 1
+            return web.json_response({"world_size": self.parallel["world_size"] * replicas})
         if path != "/v1/models":
             return await super()._handle(request)
         base = self.models[0]
@@ -88,6 +101,8 @@ class Vllm(FakeEngine):
         name = body.get("lora_name") or body.get("model")
         if path in self.refuses:
             return refusal(500, "no memory")
+        if path == GENERATE and request.method == "GET":
+            return web.json_response({"detail": "Method Not Allowed"}, status=405)
         if path in (CHAT, LOAD):
             await self.gate.wait()
         if path == CHAT:
@@ -113,7 +128,7 @@ class Vllm(FakeEngine):
         version = body.get("new_version") or body.get("weight_version")
         self.weight_version = version or self.weight_version
         held = {"adapter": self.paths.get(name), "weights": self.weights}
-        return web.json_response({"engine": self.name, "world_size": 2, "results": [1]} | held)
+        return web.json_response({"engine": self.name, "results": [1]} | held)
 
 
 def refusal(status, message):

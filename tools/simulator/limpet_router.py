@@ -53,6 +53,7 @@ _ARRIVAL = Arrival(
     peer=None,
     stored_response=None,
     former_client=None,
+    base_model=None,
 )
 
 
