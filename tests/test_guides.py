@@ -125,7 +125,14 @@ def test_running_a_fleet(reader):
     reader.follow("fleet")
     assert "invoices (of Qwen/Qwen3-VL-8B-Instruct) on engine-0" in reader.output
     status = json.loads(get(f"{reader.url}/status.json")[1])
-    assert (len(status["engines"]), status["paused_models"]) == (6, [])
+    assert len(status["engines"]) == 6
+
+
+def test_training_on_the_fleet(reader):
+    reader.follow("training")
+    assert reader.output.count('"success": true') == 3
+    status = json.loads(get(f"{reader.url}/status.json")[1])
+    assert (len(status["engines"]), status["paused_models"]) == (2, [])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
