@@ -134,9 +134,12 @@ def _run(
         if numbers:
             # The job waits for a router that is away, so check the address and the key first.
             fetch_status(target)
-            key = target.api_key[0].get_secret_value() if target.api_key else None
+            keys = [key.get_secret_value() for key in target.api_key]
+            bearer = {"Authorization": f"Bearer {keys[0]}"} if keys else {}
             with Meter("Running", len(numbers)) as meter:
-                tally = uvloop.run(run_job(job, numbers, results, target.router, key, meter.show))
+                tally = uvloop.run(
+                    run_job(job, numbers, results, target.router, bearer, meter.show)
+                )
             results.finish()
         click.echo(describe_run(results.counts(), tally))
         return _SOME_FAILED if State.FAILED in results.states else 0

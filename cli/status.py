@@ -46,7 +46,7 @@ def status(as_json: bool, **flags: Any) -> None:
     if as_json:
         click.echo(json.dumps(json.loads(body), indent=2))
     else:
-        fleet = (_engines, _conversations, _waiting, _model_loads, _aliases)
+        fleet = (_engines, _conversations, _waiting, _batches, _model_loads, _aliases)
         parts = (*fleet, _history, _caches, _names, _uncached, _decisions, _usage)
         show(_summary(target, router), *filter(None, (part(router) for part in parts)))
 
@@ -177,6 +177,16 @@ def _bars(values: Sequence[float]) -> str:
     bars = _BARS if (sys.stdout.encoding or "").lower().startswith("utf") else "_.:-=+*#"
     peak = max(values, default=0) or 1
     return "".join(bars[ceil(max(0, value) / peak * (len(bars) - 1))] for value in values)
+
+
+def _batches(router: RouterStatus) -> RenderableType | None:
+    numbers = ("Lines", "Succeeded", "Failed")
+    rows = table("Batch", "Client", "Status", *numbers, "Waits because", numbers=numbers)
+    for batch in router.batches:
+        names = map(plain, (batch.id, batch.client, batch.status))
+        counts = (f"{count:,}" for count in (batch.total, batch.completed, batch.failed))
+        rows.add_row(*names, *counts, plain(batch.obstacle or "", "yellow"))
+    return rows if router.batches else None
 
 
 def _model_loads(router: RouterStatus) -> RenderableType | None:

@@ -17,11 +17,15 @@ from .admin.calls import ModelCalls
 from .admin.changeover import Changeover
 from .admin.inventory import Inventory
 from .admin.reloading import Follower, Reloader
+from .batches.runner import Runner
+from .batches.service import serving_batches
+from .batches.store import BatchStore
 from .clients.registry import ClientRegistry, Keyring
 from .clients.usage import UsageLedger
 from .clock import Clock
 from .config.settings import RouterSettings, engine_tls_context, listener_tls_context
 from .datapath.acceptor import listen
+from .datapath.batch_relay import OWN_SOCKET
 from .datapath.handler import DataPath
 from .fleet.fleet import Fleet
 from .fleet.health_checks import HealthChecker, ModelLister
@@ -66,6 +70,9 @@ class Router:
         self._is_draining = False
         self._reloader: Reloader | None = None
         self._front: DataPath | Workers | None = None
+        folder = settings.batch_dir
+        self._batches = BatchStore(folder, settings.batch_quota_mb) if folder else None
+        self._jobs: Runner | None = None
 
     @property
     def ready(self) -> bool:
@@ -83,6 +90,8 @@ class Router:
         """
         assert self._front, "it has not started"
         self._is_draining = True
+        if self._jobs:  # They resume later, and would keep the router busy until they were done.
+            self._jobs.stop()
         try:
             async with asyncio.timeout(self._settings.shutdown_grace):
                 await self._front.finish_requests()
@@ -95,7 +104,8 @@ class Router:
             pool = stack.enter_context(closing(ConnectionPool(engine_tls_context(self._settings))))
             routes = await self._assemble(stack, pool)
             sockets = [stack.enter_context(each) for each in await self._listen()]
-            self._front = self._make_front(sockets, routes, pool)
+            settings = await self._serve_batches(stack, sockets[0])
+            self._front = self._make_front(settings, sockets, routes, pool)
             await stack.enter_async_context(self._front)
             sweep = partial(_sweep, routes.scheduler, self._front, pool)
             stack.callback(supervise("health sweeps", sweep).cancel)
@@ -154,6 +164,8 @@ class Router:
         def on_clients(keyring: Keyring, aliases: dict[str, str]) -> None:
             usage.set_clients(keyring.names)
             clients.set_keys(keyring)
+            if self._jobs:  # which stops the batches of a client that was removed
+                self._jobs.wake()
             self.changeover.configure(aliases)  # which also tells the data path of the keys
 
         # Engines join only now, when all that observes the fleet is in place.
@@ -189,6 +201,7 @@ class Router:
             changeover=self.changeover,
             membership=membership,
             inventory=inventory,
+            batches=self._batches,
         )
         admin = Admin(scheduler, membership, pool, clients, calls, self.changeover)
         return OwnRoutes(scheduler, clients, pool, admin, status, metrics, lambda: self.ready)
@@ -203,10 +216,25 @@ class Router:
             log.warning("%s has no --api-key, so anyone who can reach it can use it", self.url)
         return sockets
 
+    async def _serve_batches(self, stack: AsyncExitStack, bound: socket.socket) -> RouterSettings:
+        """Returns the settings for the data path, which then passes these routes on to here."""
+        if not self._batches:
+            return self._settings
+        host = bound.getsockname()[0]
+        url = URL(self.url).with_host({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host))
+        service = await stack.enter_async_context(
+            serving_batches(self._batches, self._clients, self.fleet, str(url), lambda: self.ready)
+        )
+        self._jobs = service.runner
+        return self._settings.model_copy(update={"batch_router": f"{OWN_SOCKET}{service.socket}"})
+
     def _make_front(
-        self, sockets: list[socket.socket], routes: OwnRoutes, pool: ConnectionPool
+        self,
+        settings: RouterSettings,
+        sockets: list[socket.socket],
+        routes: OwnRoutes,
+        pool: ConnectionPool,
     ) -> DataPath | Workers:
-        settings = self._settings
         scheduler = routes.scheduler
         clients = self._clients
         listening = settings, sockets, lambda: len(self.fleet.engines)

@@ -45,6 +45,7 @@ class Reader:
             "LIMPET_ROUTER": self.url,
             "LIMPET_HEALTH_INTERVAL": "0.1",
             "LIMPET_TIMER_SPEED": "20",
+            "XDG_STATE_HOME": str(folder / "state"),
             "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7",
         }
 
@@ -104,6 +105,9 @@ def test_from_a_first_answer_to_a_batch_job_and_its_replay(reader):
     reader.follow("batch")
     table = (reader.folder / "table.csv").read_text()
     assert re.fullmatch(r"file,error,supplier,total\n(pdfs/\d.pdf,,GPU \d,GPU \d\n){2}", table)
+
+    reader.follow("batch-api")
+    assert "completed=2, failed=0" in reader.output
 
     reader.follow("slow")
     assert "2 of 2 engines timed" in reader.output

@@ -1,8 +1,10 @@
 """Finds out whose key a request carries. Keys are only ever held and compared as digests."""
 
 import hashlib
+import hmac
 import logging
 import re
+import secrets
 from base64 import b64decode
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +18,7 @@ from pydantic import SecretStr
 
 from ..config.settings import RouterSettings
 from ..http.errors import Refusal
-from ..http.headers import RANKS, Priority
+from ..http.headers import JOB, RANKS, Priority
 from .client import ANONYMOUS, Client
 from .keys import NamedKeys
 from .scope import Scope
@@ -51,6 +53,7 @@ class Keyring:
         for key, entry in entries.items():
             values = (getattr(entry, name) for name in Holder._fields)
             self.holders[_secret_digest(key)] = Holder(*values)
+        self.holders_by_name = {holder.name: holder for holder in self.holders.values()}
 
         operators = [key for key in (settings.admin_key, settings.metrics_key) if key]
         self.admin = _secret_digest(settings.admin_key) if settings.admin_key else None
@@ -84,6 +87,7 @@ class ClientRegistry:
         self._operators_ever: set[bytes] = set()
         self._key_lengths: set[int] = set()
         self._former: dict[bytes, str] = {}  # the holder of each key that an edit has removed
+        self._job_secret = secrets.token_bytes(32)
         self._keyring = Keyring(settings)
         self.set_keys(self._keyring)
         self.requires_key |= bool(settings.clients)  # Their keys are read later, by the reloader.
@@ -124,15 +128,29 @@ class ClientRegistry:
         """Names the client that held this key until an edit removed it, or None for a stranger."""
         return next(filter(None, map(self._former.get, offered_digests(headers))), None)
 
-    def identify(self, headers: MultiMapping[str]) -> Client:
+    def has_client(self, name: str) -> bool:
+        if not self.requires_key:
+            return name == ANONYMOUS.name
+        return name in self._keyring.holders_by_name
+
+    def job_credential(self, client: str, endpoint: str) -> str:
+        """Returns what lets a batch call that route, and read the status, as that client.
+
+        It is signed with a secret that ends with this router, so nothing needs to be stored.
+        """
+        claim = f"{client} {endpoint}"
+        return f"{claim} {hmac.digest(self._job_secret, claim.encode(), 'sha256').hex()}"
+
+    def identify(self, headers: MultiMapping[str], path: str = "") -> Client:
         """Returns the sender, or raises a 401 if a key is required and no valid one is given."""
         if not self.requires_key:
             return ANONYMOUS
-        if (client := self.find(headers)) is None:
+        if (client := self.find(headers, path)) is None:
             raise wrong_key()
         return client
 
-    def find(self, headers: MultiMapping[str]) -> Client | None:
+    def find(self, headers: MultiMapping[str], path: str = "") -> Client | None:
+        """Only with a `path` does a batch's credential count."""
         for key in offered_digests(headers):
             if holder := self._keyring.holders.get(key):
                 if key not in self._clients:
@@ -140,7 +158,7 @@ class ClientRegistry:
                 return self._clients[key]
             if key == self._keyring.admin:
                 return self._admin_as_client()
-        return None
+        return self._owner_of_job(headers.get(JOB, ""), path)
 
     def is_operator(self, headers: MultiMapping[str]) -> bool:
         """Whether the headers carry the admin key or the metrics key."""
@@ -165,6 +183,16 @@ class ClientRegistry:
         """
         client = self._client(Holder(ANONYMOUS.name))
         return replace(client, scope=client.scope and replace(client.scope, is_alone=False))
+
+    def _owner_of_job(self, credential: str, path: str) -> Client | None:
+        if not credential.isascii() or len(words := credential.split(" ")) != 3:
+            return None
+        name, endpoint, _ = words
+        is_genuine = hmac.compare_digest(credential, self.job_credential(name, endpoint))
+        holder = self._keyring.holders_by_name.get(name)
+        if is_genuine and holder and path in (endpoint, "/status.json"):
+            return self._client(holder)
+        return None
 
     def _client(self, holder: Holder) -> Client:
         models = holder.models

@@ -58,6 +58,12 @@ def _check_url_prefix(prefix: str) -> str:
     return prefix if found[2] else f"{prefix}/"
 
 
+def _check_router_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[^/?#@\s]+(/[\w.~/-]*)?", url, re.ASCII):
+        raise ValueError("expected a router's URL, such as http://limpet-batches:8000")
+    return url.rstrip("/").removesuffix("/v1")
+
+
 Addresses = Annotated[list[EngineAddress], AfterValidator(_check_names_differ)]
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error", "critical"],
@@ -208,6 +214,15 @@ class RouterSettings(BaseModel):
         default=None,
         description="Append a line of JSON for each request to this file, or - for stdout.",
     )
+    batch_dir: Path | None = Field(
+        default=None, description="Turns on /v1/files and /v1/batches, and keeps them here."
+    )
+    batch_quota_mb: float = Field(
+        default=102_400, gt=0, le=1e12, description="MiB of files that one client may keep there."
+    )
+    batch_router: Annotated[str, AfterValidator(_check_router_url)] | None = Field(
+        default=None, description="Pass those routes on to this router, which has the folder."
+    )
     api_key: list[Key] = Field(
         default=[], description="A key that clients must send. Repeat to accept several."
     )
@@ -249,6 +264,8 @@ class RouterSettings(BaseModel):
     def _check_together(self) -> Self:
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        if self.batch_dir and self.batch_router:
+            raise ValueError("give --batch-dir or --batch-router, and not both")
         if self.admin_key in self.api_key:
             raise ValueError("--admin-key must differ from --api-key, or every client is an admin")
         if self.metrics_key in self.api_key:

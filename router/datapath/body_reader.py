@@ -44,10 +44,7 @@ class BodyReader:
             return request.content.read_nowait()
         if length is None and request.body_exists:
             await reservation.grow_to(_STEP)
-        expectation = request.headers.get("expect", "").lower()
-        if expectation == "100-continue" and request.version >= HttpVersion11:
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0  # the reply proper has not begun
+        await invite_body(request)
         try:
             if length is not None:
                 return await _KnownBody(request, length, reservation).read()
@@ -59,13 +56,21 @@ class BodyReader:
         body = bytearray()
         content = request.content
         while not content.at_eof():
-            with _uploading(request):  # the wait for the budget, below, is no stall
+            with uploading(request):  # the wait for the budget, below, is no stall
                 while len(body) <= reservation.size and (chunk := await content.readany()):
                     body += chunk
             check_size(len(body), self._limit)
             await reservation.grow_to(len(body) + (0 if content.at_eof() else _STEP))
         reservation.shrink_to(len(body))
         return body
+
+
+async def invite_body(request: web.BaseRequest) -> None:
+    """Tells a client that sent `Expect: 100-continue` to go on."""
+    expectation = request.headers.get("expect", "").lower()
+    if expectation == "100-continue" and request.version >= HttpVersion11:
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        request.writer.output_size = 0  # the reply proper has not begun
 
 
 def check_size(size: int, limit: int) -> None:
@@ -75,7 +80,7 @@ def check_size(size: int, limit: int) -> None:
 
 async def read_unbudgeted(request: web.BaseRequest, limit: int) -> bytes:
     """Reads a small body for the router's own routes, which must work with the budget spent."""
-    with _uploading(request):
+    with uploading(request):
         try:
             await request.content.readexactly(limit + 1)
         except asyncio.IncompleteReadError as ended:
@@ -156,7 +161,8 @@ class _KnownBody:
         self._take()
 
 
-def _uploading(request: web.BaseRequest) -> AbstractContextManager[None]:
+def uploading(request: web.BaseRequest) -> AbstractContextManager[None]:
+    """Inside this block, reading the body raises a Refusal if its client stalls."""
     return connection_of(request).uploading(lambda: request.content.set_exception(_stalled()), None)
 
 

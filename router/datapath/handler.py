@@ -22,6 +22,7 @@ from ..http.browsers import refuse_foreign_pages
 from ..http.errors import Refusal, own_fault
 from ..http.headers import KEY_HEADERS, PRIORITY, RANK, REQUEST_ID
 from ..http.routes import (
+    BATCH_PATH,
     FLEET_CALLS,
     INFERENCE_PATHS,
     ONE_MODEL,
@@ -35,6 +36,7 @@ from ..http.routes import (
 from ..messages import AdminReply, AdminRequest, Arrival, RequestEnd, Scheduling
 from ..upstream.pool import ConnectionPool
 from . import headers
+from .batch_relay import relay_batch_call
 from .body_reader import read_unbudgeted
 from .exchange import Exchange
 from .fan_out import FanOut
@@ -105,6 +107,9 @@ class DataPath(Listener):
             ):
                 _require_admin(request, self._clients)
             if not self._is_for_an_engine(exchange):
+                if BATCH_PATH.fullmatch(exchange.path) and not cors.is_preflight(request):
+                    self._identify(exchange)
+                    return await relay_batch_call(exchange, self._settings)
                 return _described(await self._own_route(exchange), exchange)
             try:
                 self._identify(exchange)
@@ -190,7 +195,7 @@ class DataPath(Listener):
     def _identify(self, exchange: Exchange) -> None:
         given = exchange.request.headers
         if self._clients.requires_key:
-            exchange.client = self._clients.identify(given)
+            exchange.client = self._clients.identify(given, exchange.path)
             exchange.has_our_key = True
         else:
             offered = (value for name in KEY_HEADERS for value in given.getall(name, ()))
@@ -231,10 +236,10 @@ class DataPath(Listener):
         elif path in ("/metrics", "/status.json"):
             is_operator = self._clients.is_operator(request.headers)
             if path == "/status.json" and not is_operator:
-                self._clients.identify(request.headers)
+                self._clients.identify(request.headers, path)
             viewer = Viewer(sees_all=True)
             if self._clients.has_named and not is_operator:
-                viewer = Viewer(client=self._clients.find(request.headers))
+                viewer = Viewer(client=self._clients.find(request.headers, path))
             own_request = AdminRequest(method, path, viewer)
         elif is_for_operators(method, path):
             own_request = await _read_admin_request(request, path, self._clients)

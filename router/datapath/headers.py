@@ -8,6 +8,7 @@ from ..http.browsers import BROWSER_MARKS, is_from_a_browser
 from ..http.headers import (
     ENGINE,
     HOP_BY_HOP,
+    JOB,
     KEY_HEADERS,
     PRIORITY,
     REASON,
@@ -20,7 +21,7 @@ from .exchange import Exchange
 
 # The router has the whole body by the time that it sends, and addresses the engine itself. The
 # priority stays behind because a further router would grant it on the strength of this one's key.
-_NOT_FOR_ENGINES = HOP_BY_HOP | {"host", "expect", "content-length", PRIORITY.lower()}
+_NOT_FOR_ENGINES = HOP_BY_HOP | {"host", "expect", "content-length", PRIORITY.lower(), JOB.lower()}
 _NOT_FOR_ENGINES_WITH_KEYS = _NOT_FOR_ENGINES.union(KEY_HEADERS)
 # An engine needs these to read a body, even if a key is as plain a word as `json`.
 _ABOUT_THE_BODY = frozenset({"content-type", "content-encoding"})

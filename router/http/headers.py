@@ -5,6 +5,7 @@ from enum import StrEnum
 from multidict import CIMultiDict, istr
 
 ENGINE = istr("x-limpet-engine")
+JOB = istr("x-limpet-job")  # the credential of a batch that the router itself runs
 PRIORITY = istr("x-limpet-priority")
 REASON = istr("x-limpet-reason")
 RANK = "X-data-parallel-rank"

@@ -70,6 +70,7 @@ FLEET_CALLS = dict.fromkeys(
 PAGE_FILES = ("icon.svg", "style.css", "poll.js", "elements.js", "charts.js", "show.js")
 PAGE_PATHS = frozenset({"/", "/status", "/status/", *(f"/status/{name}" for name in PAGE_FILES)})
 
+BATCH_PATH = re.compile(r"/v1/(files|batches)(/[\w-]{1,200}){0,2}", re.ASCII)
 ONE_MODEL = "/v1/models/"
 RESPONSE_ID = re.compile(r"[\w-]{1,200}", re.ASCII)
 STORED_RESPONSE = re.compile(rf"/v1/responses/({RESPONSE_ID.pattern})(/cancel|/input_items)?", re.A)
@@ -101,6 +102,11 @@ def under_a_model(forwarded: Iterable[str]) -> re.Pattern[str]:
     paths = map(re.escape, sorted({*forwarded, *READ_ONLY_PATHS, *FLEET_CALLS, *own}))
     routes = (route[1:] for route in (*paths, STORED_RESPONSE.pattern, f"{ONE_MODEL}.+"))
     return re.compile(f"/+admin/+models/(.*?[^/])/+({'|'.join(routes)})/*", re.ASCII)
+
+
+def route_for(url: str) -> str:
+    """Where a batch's line with this url is sent. Azure's leave out the /v1, which vLLM needs."""
+    return f"/v1{url}" if url in ("/chat/completions", "/responses") else url
 
 
 def without_stray_slashes(path: str) -> str:

@@ -8,6 +8,7 @@ from math import inf
 
 from ..admin.changeover import Changeover
 from ..admin.inventory import Inventory
+from ..batches.store import BatchStore
 from ..clients.client import Viewer
 from ..clients.registry import ClientRegistry
 from ..clients.scope import UNSCOPED
@@ -27,6 +28,7 @@ from .model_health import ModelHealth
 from .model_load import model_loads
 from .verdict import Finding, describe_outage, is_missed, judge, judge_model, seconds_out
 
+_MOST_BATCHES = 100
 _REASONS: dict[str, str] = {
     Reason.HOME: "went to its image's home engine",
     Reason.SESSION: "placed by its session id or cache key",
@@ -80,6 +82,7 @@ class StatusReporter:
     changeover: Changeover
     membership: Membership
     inventory: Inventory
+    batches: BatchStore | None
     started: float = field(default_factory=lambda: time.monotonic())
 
     def report(self, viewer: Viewer) -> schema.RouterStatus:
@@ -126,6 +129,7 @@ class StatusReporter:
             queued_requests=self.scheduler.waiting,
             waiting=self._waiting(viewer),
             conversations=self._conversations(),
+            batches=self._batches(viewer),
             history=self.health.history.chart(),
             buffered_bytes=self.scheduler.budget.in_use,
             prompt_tokens=_prompt_tokens(recent),
@@ -170,6 +174,23 @@ class StatusReporter:
         if self.scheduler.keeps_order:
             why = "None is held, since the router has --in-order, or a policy that ignores caches."
         return schema.ConversationStatus(admission.open, len(list(admission.tickets)), why)
+
+    def _batches(self, viewer: Viewer) -> list[schema.BatchProgress]:
+        unfinished = self.batches.unfinished.values() if self.batches else ()
+        seen = [batch for batch in unfinished if viewer.sees(batch.client)]
+        seen.sort(key=lambda batch: not batch.in_progress_at)
+        return [
+            schema.BatchProgress(
+                id=batch.id,
+                client=batch.client,
+                status=batch.status,
+                total=batch.request_counts.total,
+                completed=batch.request_counts.completed,
+                failed=batch.request_counts.failed,
+                obstacle=batch.obstacle or None,
+            )
+            for batch in seen[:_MOST_BATCHES]
+        ]
 
     def _models(self, findings: dict[str, list[Finding]]) -> list[schema.ModelStatus]:
         """Has a row for each listed model, and one for all other names if they are in use."""

@@ -122,6 +122,18 @@ class ConversationStatus(Struct):
     why: str
 
 
+class BatchProgress(Struct):
+    """One unfinished batch of the Batch API. `total` is 0 until its input has been checked."""
+
+    id: str
+    client: str
+    status: str
+    total: int
+    completed: int
+    failed: int
+    obstacle: str | None  # why it makes no progress, if it does not
+
+
 class HourlyChart(Struct):
     """Each list has a figure for each minute of the last hour, the oldest first."""
 
@@ -185,6 +197,7 @@ class RouterStatus(Struct):
     queued_requests: int
     waiting: list[WaitingRequests]
     conversations: ConversationStatus
+    batches: list[BatchProgress]
     history: HourlyChart
     buffered_bytes: int
     prompt_tokens: PromptTokens

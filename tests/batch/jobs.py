@@ -89,4 +89,4 @@ class Folder:
         ):
             results.resume(job := Job(source, MediaFiles(self.path), lambda _: None))
             numbers = job.order.planned()
-            return await run_job(job, numbers, results, self._rig.router.url, None, lambda _: None)
+            return await run_job(job, numbers, results, self._rig.router.url, {}, lambda _: None)

@@ -27,6 +27,7 @@ def test_every_figure_is_measured(tmp_path):
     for load in ("a new image", "a repeat"):
         assert min(figures["sent_once_cpu_seconds"][load].values()) > 0
     assert min(figures["list_seconds"]["/v1/completions"].values()) > 0
+    assert figures["batch_api"]["Batch API"]["job_seconds"] > 0
     assert "Choosing among 256 engines" in result.stdout
 
 

@@ -9,6 +9,9 @@ from aiohttp.test_utils import TestServer
 from selenium.webdriver import Keys
 
 from limpet.router.placement.policy import Reason
+from tests.batch.jobs import line
+from tests.batch.replies import completion
+from tests.batch.script import Script
 from tests.bodies import chat, image
 from tests.browser import BROWSER, DRIVER, open_browser
 from tests.router.contrast import FAINT_TEXTS
@@ -114,6 +117,22 @@ async def test_names_stay_text_and_figures_stay_live(rig, page):
     assert page.browser.get_log("browser") == []  # such as a breach of its security policy
     release.set()
     await asyncio.gather(*requests)
+
+
+async def test_it_shows_how_far_each_batch_is(rig, page, tmp_path):
+    await rig.start(1, batch_dir=tmp_path, max_in_flight=1)
+    [engine] = rig.engines
+
+    async def answer_once(request):
+        engine.hold()
+        return web.json_response(completion())
+
+    engine.answer = answer_once
+    async with Script(rig.router.url) as script:
+        batch = await script.submit(map(line, "abcd"))
+    await page.open(rig.router.url)
+    cells = "#batches :is(.id, .badge, .gauge b, .completed)"
+    await page.shows(cells, batch.id, "in progress", "25.0%", "1 of 4")
 
 
 async def test_it_shows_who_used_what_and_who_waits(rig, page):

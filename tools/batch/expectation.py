@@ -4,10 +4,10 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
 
-from limpet.router.http.routes import INFERENCE_PATHS
+from limpet.router.http.routes import INFERENCE_PATHS, route_for
 
 from .forms import FORM_ROUTES
-from .request import Request, route_for
+from .request import Request
 
 # The list in which each of these routes gives its answer.
 _ANSWER_FIELDS = {

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from xxhash import xxh3_64_intdigest
 
-from .errors import BadFile, BadLine, BatchError
+from .errors import BadFile, BadInput, BadLine, BatchError
 from .expectation import Expectation, expectation_of
 from .forms import FORM_ROUTES, check_form, references_in_form
 from .json_text import write_json
@@ -55,9 +55,7 @@ class Job:
                     unnamed += 1
             on_read(line.offset)
         if faults:
-            named = [f"{source.name}, line {number}: {fault}" for number, fault in faults]
-            named += [f"and {unnamed:,} more"] if unnamed else []
-            raise BatchError("\n".join(["nothing was sent, because of these lines:", *named]))
+            raise BadInput(source.name, faults, unnamed)
         if not self.digests:
             raise BatchError(f"{source.name} holds no request")
 

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from limpet.router.http.routes import INFERENCE_PATHS, check_extra_path
+from limpet.router.http.routes import INFERENCE_PATHS, check_extra_path, route_for
 
 from .errors import BadLine
 from .json_text import read_json
@@ -50,11 +50,6 @@ def parse_request(text: bytes, number: int) -> Request:
         body["stream"] = False
         body.pop("stream_options", None)
     return Request(custom_id, _check_route(url) if url else _guess_route(body), body)
-
-
-def route_for(url: str) -> str:
-    """Where a line with this url is sent. Azure's files leave out the /v1, which vLLM needs."""
-    return f"/v1{url}" if url in ("/chat/completions", "/responses") else url
 
 
 def _parse_object(text: bytes) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import resource
 import time
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -13,14 +13,13 @@ from difflib import get_close_matches
 import aiohttp
 
 from limpet.router.http.headers import PRIORITY, Priority
-from limpet.router.http.routes import INFERENCE_PATHS
+from limpet.router.http.routes import INFERENCE_PATHS, route_for
 from limpet.router.telemetry.status_schema import decode_status
 
 from .errors import BatchError
 from .job import Job
 from .lanes import Lane, Lanes
 from .order import ALONE
-from .request import route_for
 from .results import SUCCESSES, Result, Results
 from .sender import Sender
 from .verdict import JSON_CUT_OFF
@@ -56,16 +55,17 @@ async def run_job(
     numbers: Sequence[int],
     results: Results,
     router: str,
-    key: str | None,
+    credentials: Mapping[str, str],
     show: Callable[[Tally], None],
+    *,
+    checks_tls: bool = True,
 ) -> Tally:
     """Sends these requests, in this order. Raises BatchError, or OSError for the output."""
-    headers = {PRIORITY: Priority.LOW.value} | ({"Authorization": f"Bearer {key}"} if key else {})
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, ssl=checks_tls),
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(sock_connect=30),  # a request may wait for hours, in a pause
-        headers=headers,
+        headers={PRIORITY: Priority.LOW.value, **credentials},
     ) as http:
         await _check_routes(http, router, job)
         run = _Run(job, numbers, results, http, router)

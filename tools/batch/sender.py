@@ -12,13 +12,13 @@ import aiohttp
 from limpet.router.dialects.answers import is_cache_miss
 from limpet.router.dialects.usage import Usage, read_usage
 from limpet.router.http.headers import ENGINE, REQUEST_ID, SESSION_ID
+from limpet.router.http.routes import route_for
 
 from .errors import BadLine
 from .expectation import Encoding, Expectation
 from .forms import FORM_ROUTES, as_form
 from .job import Job
 from .json_text import read_json, write_request
-from .request import route_for
 from .results import Result
 from .uploads import Uploads, upload
 from .verdict import JSON_CUT_OFF, judge

@@ -21,7 +21,7 @@ from .errors import BatchError
 STDIN = "-"
 LONGEST_LINE = 256 * 2**20  # the largest body that a router takes by default
 # Only the first byte of gzip's mark, as a pipe may hold no more yet. No JSON starts with it.
-_GZIP = b"\x1f"
+GZIP = b"\x1f"
 
 
 class Line(NamedTuple):
@@ -62,9 +62,12 @@ class Source:
 
 
 @contextmanager
-def open_source(name: str, scratch: Path | None) -> Iterator[Source]:
-    """A copy, if one is needed, is an unnamed file in `scratch`, or else in `TMPDIR`."""
-    shown = "standard input" if name == STDIN else name
+def open_source(name: str, scratch: Path | None, shown: str = "") -> Iterator[Source]:
+    """A copy, if one is needed, is an unnamed file in `scratch`, or else in `TMPDIR`.
+
+    Messages call the input `shown`, if its name must not appear in them.
+    """
+    shown = shown or ("standard input" if name == STDIN else name)
     if name.startswith(("http://", "https://")):
         raise BatchError(
             "the input is not fetched. Download it, or pipe it: curl URL | limpet batch -i -"
@@ -75,7 +78,7 @@ def open_source(name: str, scratch: Path | None) -> Iterator[Source]:
             file = stack.enter_context(open(given, "rb", closefd=name != STDIN))
             identity = os.fstat(file.fileno())
             is_file = stat.S_ISREG(identity.st_mode) and name not in (STDIN, "/dev/stdin")
-            plain = GzipFile(fileobj=file) if file.peek(1).startswith(_GZIP) else file
+            plain = GzipFile(fileobj=file) if file.peek(1).startswith(GZIP) else file
             encoding = json.detect_encoding(plain.peek(4)[:4])
             readable: IO[bytes] = file
             if not (is_file and plain is file and encoding.startswith("utf-8")):

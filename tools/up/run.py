@@ -9,7 +9,9 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
+from platformdirs import user_state_path
 from pydantic import SecretStr
 
 from limpet.router.clients.keys import NamedKeys, read_named_keys, require_separate_engine_key
@@ -74,6 +76,7 @@ def prepare(
             # The router must ignore `engines` too, since here that is a count and not a list.
             "config_ignores": frozenset({*given.flags, VLLM_ARGS} - ROUTER_OPTIONS),
             "config_overrides": given.overrides,
+            "batch_dir": settings.batch_dir or _default_batch_dir(settings),
         }
     )
     if settings.config and not settings.config.is_file():
@@ -121,6 +124,12 @@ async def serve(
         if running.done():
             running.result()
         rollout.wind_down()
+
+
+def _default_batch_dir(settings: RouterSettings) -> Path | None:
+    """Each port has its own, so that two fleets on one machine never run each other's jobs."""
+    state = user_state_path("limpet")
+    return None if settings.batch_router else state / f"batches-{settings.port}"
 
 
 async def _cancel(*tasks: asyncio.Task[None]) -> None:

@@ -36,6 +36,7 @@ export function show(status) {
   showLoad(status);
   showConversations(status.conversations);
   showWaiting(status);
+  showBatches(status.batches);
   showHistory(status.history);
   showDecisions(status);
   showUsage(status.usage);
@@ -159,6 +160,23 @@ function showConversations({ open, waiting, why }) {
   $("#conversations").hidden = !open && !waiting;
   write($("#conversations b"), `${count(open)} open, ${count(waiting)} waiting.`);
   write($("#conversations span"), why);
+}
+
+function showBatches(batches) {
+  $("#batches").hidden = !batches.length;
+  showList($("#batches tbody"), $("#batch"), batches, (row, batch) => {
+    const { total, completed, failed, obstacle } = batch;
+    const share = total ? (completed + failed) / total : null;
+    const tone = obstacle ? "warn" : batch.status === "in_progress" ? "good" : "idle";
+    write($(".id", row), batch.id);
+    write($(".client", row), batch.client);
+    showBadge($(".badge", row), batch.status.replace("_", " "), tone);
+    write($(".pressing", row), obstacle ?? "");
+    showGauge($(".gauge", row), percent(share), share);
+    write($(".completed", row), `${count(completed)} of ${count(total)}`);
+    write($(".failed", row), count(failed));
+    $(".failed", row).classList.toggle("failing", failed > 0);
+  });
 }
 
 function showDecisions({ decisions, reasons, requests }) {

@@ -13,12 +13,22 @@ from pydantic import BaseModel, Field, FilePath
 from limpet.tools.reporting.tables import print_table, progress_bar, write_json
 
 from ..contenders import RunningRouter, is_installed, running, set_a_core_aside
-from . import lists, measures, named, scaling, sent_once
+from . import lists, measures, named, scaling, sent_once, uploaded
 from .bodies import SPELLINGS, chat_body
 from .idle_engine import EVENTS_PER_SECOND, idle_engine
 
 Case = Literal[
-    "text", "1mb", "8mb", "stream", "named", "sent-once", "fleet", "large", "growth", "lists"
+    "text",
+    "1mb",
+    "8mb",
+    "stream",
+    "named",
+    "sent-once",
+    "fleet",
+    "large",
+    "growth",
+    "lists",
+    "batch-api",
 ]
 
 _PEERS = ("nginx", "vllm-router", "smg")
@@ -46,8 +56,9 @@ class OverheadSettings(BaseModel):
         description="Beside the peers: text, 1mb, 8mb or stream. Alone: named (a named "
         "client against an unnamed one), sent-once (a new and a repeated image for vLLM, "
         "against --send-whole), fleet (256 engines against 8), "
-        "large (bodies of up to 80 MB), growth (long queues and events) "
-        "or lists (a list of prompts that is split, against one that is not).",
+        "large (bodies of up to 80 MB), growth (long queues and events), "
+        "lists (a list of prompts that is split, against one that is not) "
+        "or batch-api (an uploaded job, against `limpet batch`).",
     )
     beside: FilePath | None = Field(
         default=None, description="Another `limpet` command, such as an earlier one, as a peer."
@@ -82,6 +93,8 @@ async def _run(settings: OverheadSettings, core: int) -> None:
         )
     if "lists" in settings.case:
         results |= lists.report(await lists.measure(core, settings.seconds, settings.rounds))
+    if "batch-api" in settings.case:
+        results |= uploaded.report(await uploaded.measure(settings.seconds, settings.rounds))
     if "fleet" in settings.case:
         results |= _report_fleets(await _fleets(settings, core), _choices(settings.rounds))
     if "growth" in settings.case:

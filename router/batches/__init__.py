@@ -1,0 +1,1 @@
+"""OpenAI's Batch API: uploaded files, and the jobs that run them."""

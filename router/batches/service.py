@@ -1,0 +1,48 @@
+"""Starts and stops the two halves of the Batch API: its routes, and its jobs."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+from typing import NamedTuple
+
+from ..clients.registry import ClientRegistry
+from ..fleet.fleet import Fleet
+from ..fleet.supervisor import supervise
+from .api import BatchApi
+from .runner import Runner
+from .store import BatchStore
+
+
+class BatchService(NamedTuple):
+    """The socket on which the routes are answered, and what runs the jobs."""
+
+    socket: Path
+    runner: Runner
+
+
+@asynccontextmanager
+async def serving_batches(
+    store: BatchStore,
+    clients: ClientRegistry,
+    fleet: Fleet,
+    router: str,
+    is_ready: Callable[[], bool],
+) -> AsyncIterator[BatchService]:
+    """`router` is the URL at which a process on this machine reaches the router."""
+
+    def engines_check_keys() -> bool:
+        return any(each.listing and each.listing.needs_clients_key for each in fleet.engines)
+
+    runner = Runner(store, clients, router, is_ready, fleet.time_unit)
+    api = BatchApi(store, clients, engines_check_keys, runner.wake)
+    # Only this user can enter the temporary folder, and so reach the socket.
+    with closing(store), tempfile.TemporaryDirectory(prefix="limpet-") as private:
+        async with api.listening(socket := Path(private) / "batches"):
+            running = supervise("batches", runner.run)
+            try:
+                yield BatchService(socket, runner)
+            finally:
+                runner.stop()
+                await asyncio.wait([running])
