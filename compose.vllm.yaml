@@ -36,11 +36,13 @@ services:
     build: {context: ., dockerfile: docker/router.Dockerfile}
     environment:
       - LIMPET_ENGINE=engine-0:8000 engine-1:8000
+      - LIMPET_BATCH_DIR=/var/lib/limpet/batches
       - LIMPET_API_KEY
       - LIMPET_ENGINE_API_KEY
       - LIMPET_ADMIN_KEY
       - LIMPET_POLICY
       - LIMPET_ACCESS_LOG
+    volumes: ["batches:/var/lib/limpet"]
     ports: ["${LIMPET_PUBLISH:-127.0.0.1:8000}:8000"]
     depends_on: [engine-0, engine-1]
     restart: unless-stopped
@@ -77,5 +79,6 @@ services:
     extends: {file: docker-compose.yml, service: grafana}
 
 volumes:
+  batches:
   models:
   metrics:

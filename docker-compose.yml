@@ -6,6 +6,7 @@ services:
     build: {context: ., dockerfile: docker/router.Dockerfile}
     environment:
       - LIMPET_ENGINE=dns+http://engine:8000
+      - LIMPET_BATCH_DIR=/var/lib/limpet/batches
       - LIMPET_API_KEY
       - LIMPET_ADMIN_KEY
       - LIMPET_ALLOWED_ORIGINS
@@ -18,6 +19,7 @@ services:
       - LIMPET_IN_ORDER
       - LIMPET_SEND_WHOLE
       - LIMPET_IMMUTABLE_URL
+    volumes: ["batches:/var/lib/limpet"]
     ports: ["${LIMPET_PUBLISH:-127.0.0.1:8000}:8000"]
     depends_on: [engine]
     restart: unless-stopped
@@ -84,5 +86,6 @@ services:
     restart: unless-stopped
 
 volumes:
+  batches:
   models:
   metrics:

@@ -94,6 +94,17 @@ def test_the_policy_and_the_access_log_reach_the_router(file):
     }
 
 
+@pytest.mark.parametrize("file", ["docker-compose.yml", "compose.vllm.yaml"])
+def test_batches_are_kept_in_a_named_volume_that_the_images_user_owns(file):
+    router = read(file)["services"]["router"]
+    given = dict(each.partition("=")[::2] for each in router["environment"])
+    [(volume, mount)] = (each.split(":") for each in router["volumes"])
+    assert volume in read(file)["volumes"]
+    assert settings_of(["route"], given).batch_dir.is_relative_to(mount)
+    dockerfile = (ROOT / router["build"]["dockerfile"]).read_text()
+    assert re.search(f"install --directory --owner limpet .* {mount}$", dockerfile, re.MULTILINE)
+
+
 def source_of(service, path):
     """The file here that a container sees at `path`."""
     for source, target, *_ in (each.split(":") for each in service["volumes"]):
