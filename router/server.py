@@ -25,7 +25,6 @@ from .clients.usage import UsageLedger
 from .clock import Clock
 from .config.settings import RouterSettings, engine_tls_context, listener_tls_context
 from .datapath.acceptor import listen
-from .datapath.batch_relay import OWN_SOCKET
 from .datapath.handler import DataPath
 from .fleet.fleet import Fleet
 from .fleet.health_checks import HealthChecker, ModelLister
@@ -226,7 +225,7 @@ class Router:
             serving_batches(self._batches, self._clients, self.fleet, str(url), lambda: self.ready)
         )
         self._jobs = service.runner
-        return self._settings.model_copy(update={"batch_router": f"{OWN_SOCKET}{service.socket}"})
+        return self._settings.model_copy(update={"batch_router": service.url})
 
     def _make_front(
         self,

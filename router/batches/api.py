@@ -1,13 +1,13 @@
 """Answers `/v1/files` and `/v1/batches`, as the OpenAI SDK defines them.
 
-It listens on a Unix socket in the scheduler's process, and the data path passes these routes on to
+It listens on a loopback port in the scheduler's process, and the data path passes these routes on to
 it. So every worker sees the same files, and an upload is never held in memory.
 """
 
 import logging
+import secrets
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
@@ -95,27 +95,29 @@ class BatchApi:
         self._on_change = on_change
 
     @asynccontextmanager
-    async def listening(self, socket: Path) -> AsyncIterator[None]:
+    async def listening(self) -> AsyncIterator[str]:
+        """Yields its base URL, whose secret path keeps out all callers but the data path."""
+        base = f"/{secrets.token_hex(16)}"
         app = web.Application(middlewares=[self._guard], client_max_size=_LARGEST_JSON)
         app.add_routes(
             [
-                web.post("/v1/files", self._upload),
-                web.get("/v1/files", self._list_files),
-                web.get("/v1/files/{id}", self._get_file),
-                web.delete("/v1/files/{id}", self._delete_file),
-                web.get("/v1/files/{id}/content", self._get_content),
-                web.post("/v1/batches", self._create_batch),
-                web.get("/v1/batches", self._list_batches),
-                web.get("/v1/batches/{id}", self._get_batch),
-                web.post("/v1/batches/{id}/cancel", self._cancel_batch),
+                web.post(base + "/v1/files", self._upload),
+                web.get(base + "/v1/files", self._list_files),
+                web.get(base + "/v1/files/{id}", self._get_file),
+                web.delete(base + "/v1/files/{id}", self._delete_file),
+                web.get(base + "/v1/files/{id}/content", self._get_content),
+                web.post(base + "/v1/batches", self._create_batch),
+                web.get(base + "/v1/batches", self._list_batches),
+                web.get(base + "/v1/batches/{id}", self._get_batch),
+                web.post(base + "/v1/batches/{id}/cancel", self._cancel_batch),
             ]
         )
         # A handler is not cancelled when its client leaves, so no change is left half made.
         runner = web.AppRunner(app, access_log=None, auto_decompress=False, read_bufsize=_CHUNK)
         await runner.setup()
         try:
-            await web.UnixSite(runner, socket).start()
-            yield
+            await web.TCPSite(runner, "127.0.0.1", 0).start()
+            yield f"http://127.0.0.1:{runner.addresses[0][1]}{base}"
         finally:
             await runner.cleanup()
 
@@ -252,9 +254,8 @@ class BatchApi:
 
     async def _cancel_batch(self, request: web.Request) -> web.Response:
         batch = self._batch(request)
-        if not batch.cancelling_at:
-            await self._store.save(batch, cancelling_at=now())
-            self._on_change()
+        await self._store.cancel(batch)
+        self._on_change()
         if not batch.cancelling_at:
             message = f"The batch is already {batch.status}."
             raise Refusal(409, "batch_has_ended", message, _NO_RETRY)

@@ -24,6 +24,7 @@ FORMAT = "1"
 # The folder may also hold the operator's own files, which are never touched.
 _OURS = re.compile(rf"((?:{FILE_PREFIX}|{BATCH_PREFIX})[0-9a-f]{{32}})(\..+)")
 _RECORD = ".json"
+_CANCELLED = ".cancelled"
 
 
 class Unusable(Exception):
@@ -69,6 +70,19 @@ class Folder:
 
     def write_record(self, record: File | Batch) -> None:
         self._replace(record.id + _RECORD, msgspec.json.encode(record))
+
+    def mark_cancelled(self, batch: Batch) -> None:
+        """The mark is an empty file, which fits on a disk that has no room for a new record."""
+        (self.path / (batch.id + _CANCELLED)).touch(0o600)
+        self._sync()
+
+    def read_batches(self) -> list[Batch]:
+        batches = list(self.read_records(BATCH_PREFIX, Batch))
+        for batch in batches:
+            mark = self.path / (batch.id + _CANCELLED)
+            if not (batch.ended_at or batch.cancelling_at) and mark.exists():
+                batch.cancelling_at = int(mark.stat().st_mtime)
+        return batches
 
     def remove_record(self, record: File | Batch) -> None:
         """This needs no free space, so a client can make room on a full disk."""

@@ -1,10 +1,8 @@
 """Starts and stops the two halves of the Batch API: its routes, and its jobs."""
 
 import asyncio
-import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
-from pathlib import Path
 from typing import NamedTuple
 
 from ..clients.registry import ClientRegistry
@@ -16,9 +14,9 @@ from .store import BatchStore
 
 
 class BatchService(NamedTuple):
-    """The socket on which the routes are answered, and what runs the jobs."""
+    """The base URL at which the routes are answered, and what runs the jobs."""
 
-    socket: Path
+    url: str
     runner: Runner
 
 
@@ -37,12 +35,11 @@ async def serving_batches(
 
     runner = Runner(store, clients, router, is_ready, fleet.time_unit)
     api = BatchApi(store, clients, engines_check_keys, runner.wake)
-    # Only this user can enter the temporary folder, and so reach the socket.
-    with closing(store), tempfile.TemporaryDirectory(prefix="limpet-") as private:
-        async with api.listening(socket := Path(private) / "batches"):
+    with closing(store):
+        async with api.listening() as url:
             running = supervise("batches", runner.run)
             try:
-                yield BatchService(socket, runner)
+                yield BatchService(url, runner)
             finally:
                 runner.stop()
                 await asyncio.wait([running])

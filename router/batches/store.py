@@ -21,13 +21,14 @@ from msgspec.structs import replace
 from ..config.settings import MIB
 from ..http.errors import Refusal
 from .folder import Folder, Unusable, sync
-from .records import BATCH_PREFIX, FILE_PREFIX, KEPT_FOR, Batch, File, new_id, now
+from .records import FILE_PREFIX, KEPT_FOR, Batch, File, new_id, now
 
 log = logging.getLogger(__name__)
 
 LARGEST_FILE = 10 * 1024 * MIB
 MOST_FILES = 10_000  # of one client
 MOST_UNFINISHED = 1_000  # batches of one client
+MOST_ENDED = 10_000  # batches of one client that are still listed
 
 
 @dataclass(eq=False)
@@ -125,12 +126,11 @@ class BatchStore:
         return file
 
     async def delete(self, file: File) -> None:
-        """A batch that still reads the file keeps its contents until that batch ends."""
+        """A batch that still reads the file keeps its contents until it stops."""
         async with self._changing:
             await asyncio.to_thread(self.folder.remove_record, file)
             self.files[file.client].pop(file.id, None)
-            if all(batch.input_file_id != file.id for batch in self.unfinished.values()):
-                await asyncio.to_thread(self.folder.contents_of(file.id).unlink, missing_ok=True)
+            await self._remove_if_unused(file.client, file.id)
 
     async def add(self, batch: Batch) -> None:
         async with self._changing:
@@ -142,11 +142,19 @@ class BatchStore:
             await asyncio.to_thread(self.folder.write_record, batch)
             self._remember(batch)
 
-    async def save(self, batch: Batch, **changes: Any) -> None:
+    async def cancel(self, batch: Batch) -> None:
+        """Does nothing to a batch that has ended. It works on a full disk."""
+        async with self._changing:
+            if not (batch.ended_at or batch.cancelling_at):
+                await asyncio.to_thread(self.folder.mark_cancelled, batch)
+                batch.cancelling_at = now()
+                await self._remove_if_unused(batch.client, batch.input_file_id)
+
+    async def save(self, batch: Batch) -> None:
         """Does nothing to a batch that has ended."""
         async with self._changing:
             if not batch.ended_at:
-                await self._change(batch, changes)
+                await self._change(batch, {})
 
     async def finish(self, batch: Batch, **changes: Any) -> None:
         """Makes files of its output and errors, and ends it with those changes."""
@@ -169,12 +177,13 @@ class BatchStore:
                     del files[file.id]
             for batches in self.batches.values():
                 ended = [each for each in batches.values() if each.ended_at]
-                for batch in ended:
-                    if (batch.ended_at or time) + KEPT_FOR <= time:
+                ended.sort(key=lambda each: each.ended_at or time, reverse=True)
+                for place, batch in enumerate(ended):
+                    if place >= MOST_ENDED or (batch.ended_at or time) + KEPT_FOR <= time:
                         del batches[batch.id]
             records = set().union(*self.files.values(), *self.batches.values())
             contents = set().union(*self.files.values(), self.unfinished)
-            contents.update(batch.input_file_id for batch in self.unfinished.values())
+            contents.update(*map(self._inputs_in_use, self.batches))
             contents.update(upload.id for upload in self._uploads)
             await asyncio.to_thread(self.folder.remove_all_but, records, contents)
 
@@ -191,7 +200,7 @@ class BatchStore:
     async def _load(self) -> None:
         folder = await asyncio.to_thread(Folder, self.path)
         try:
-            batches = await asyncio.to_thread(list[Batch], folder.read_records(BATCH_PREFIX, Batch))
+            batches = await asyncio.to_thread(folder.read_batches)
             files = await asyncio.to_thread(list[File], folder.read_records(FILE_PREFIX, File))
         except BaseException:
             folder.close()
@@ -237,8 +246,17 @@ class BatchStore:
     def _unfinished_of(self, client: str) -> list[Batch]:
         return [batch for batch in self.unfinished.values() if batch.client == client]
 
+    def _inputs_in_use(self, client: str) -> dict[str, int]:
+        """Returns their sizes by id. A batch that is being cancelled reads its input no more."""
+        batches = (each for each in self._unfinished_of(client) if not each.cancelling_at)
+        return {batch.input_file_id: batch.input_bytes for batch in batches}
+
+    async def _remove_if_unused(self, client: str, file_id: str) -> None:
+        if file_id not in self.files[client] and file_id not in self._inputs_in_use(client):
+            await asyncio.to_thread(self.folder.contents_of(file_id).unlink, missing_ok=True)
+
     def _require_room(self, client: str, more: int) -> None:
-        sizes = {batch.input_file_id: batch.input_bytes for batch in self._unfinished_of(client)}
+        sizes = self._inputs_in_use(client)
         sizes |= {file.id: file.bytes for file in self.files[client].values()}
         arriving = sum(upload.reserved for upload in self._uploads if upload.client == client)
         if sum(sizes.values()) + arriving + more > self._quota:

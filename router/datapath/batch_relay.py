@@ -18,7 +18,6 @@ from . import headers
 from .body_reader import invite_body, uploading
 from .exchange import Exchange
 
-OWN_SOCKET = "unix:"  # With this before a path, `batch_router` names the router's own Batch API.
 _PASSED_ON = "x-limpet-passed-on"
 _FOR_THE_OWNER = (*KEY_HEADERS, "content-type", "content-length", "range", "if-range")
 _CONNECT_TIMEOUT = 10
@@ -27,7 +26,7 @@ _CONNECT_TIMEOUT = 10
 async def relay_batch_call(exchange: Exchange, settings: RouterSettings) -> web.StreamResponse:
     request = exchange.request
     given = request.headers
-    base, connector = _way_to_owner(request, settings)
+    base = _owner(request, settings)
     url = URL(f"{base}{exchange.path}?{exchange.query}", encoded=True)
     sent = CIMultiDict((name, given[name]) for name in _FOR_THE_OWNER if name in given)
     sent[_PASSED_ON] = "1"
@@ -36,6 +35,7 @@ async def relay_batch_call(exchange: Exchange, settings: RouterSettings) -> web.
         # With `expect100` the headers leave at once, so a refusal need not wait for any body.
         options |= {"data": request.content, "expect100": True}
     timeout = aiohttp.ClientTimeout(connect=_CONNECT_TIMEOUT, sock_read=settings.request_timeout)
+    connector = aiohttp.TCPConnector(ssl=base.startswith("http:") or engine_tls_context(settings))
     async with aiohttp.ClientSession(
         connector=connector, timeout=timeout, auto_decompress=False, read_bufsize=MIB
     ) as session:
@@ -52,20 +52,15 @@ async def relay_batch_call(exchange: Exchange, settings: RouterSettings) -> web.
             return await _relay(reply, exchange)
 
 
-def _way_to_owner(
-    request: web.BaseRequest, settings: RouterSettings
-) -> tuple[str, aiohttp.BaseConnector]:
-    if not (owner := settings.batch_router):
+def _owner(request: web.BaseRequest, settings: RouterSettings) -> str:
+    """A router that has the folder sets `batch_router` to the URL of its own Batch API."""
+    if not settings.batch_router:
         raise Refusal(404, "unknown_path", "The Batch API is off without --batch-dir.")
-    if owner.startswith(OWN_SOCKET):
-        return "http://batches", aiohttp.UnixConnector(owner.removeprefix(OWN_SOCKET))
-    if _PASSED_ON in request.headers:
+    if _PASSED_ON in request.headers and not settings.batch_dir:
         raise Refusal(
             508, "batch_router_loop", "--batch-router must name a router with --batch-dir."
         )
-    return owner, aiohttp.TCPConnector(
-        ssl=owner.startswith("http:") or engine_tls_context(settings)
-    )
+    return settings.batch_router
 
 
 async def _relay(reply: aiohttp.ClientResponse, exchange: Exchange) -> web.StreamResponse:

@@ -2,19 +2,24 @@
 
 import asyncio
 import json
+import os
 import resource
 import shutil
 import signal
 import ssl
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
+import aiohttp
 import openai
 import pytest
 import trustme
 from aiohttp import web
 
+from limpet.router.batches.store import MOST_ENDED
 from limpet.router.config.settings import RouterSettings
 from limpet.router.server import Router
 from tests.batch.jobs import line
@@ -119,6 +124,23 @@ async def test_a_full_disk_refuses_uploads_and_only_delays_a_job(rig, serve, eng
     await assert_completes(script, batch)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="limits another process")
+async def test_cancelling_on_a_full_disk_frees_the_input_and_survives_a_kill(serve, engine, store):
+    server, script = await serve()
+    batch = await script.submit(LINES)
+    await script.until_answered(batch, 10)
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1, 1))
+    await script.files.delete(batch.input_file_id)
+    assert (await script.batches.cancel(batch.id)).status == "cancelling"
+    assert not list(store.glob(f"{batch.input_file_id}*"))
+    await asyncio.to_thread(server.stop, signal.SIGKILL)
+
+    async with Router(settings(engine, store)) as router, Script(router.url) as script:
+        await until(lambda: b'"cancelled_at":null' not in (store / f"{batch.id}.json").read_bytes())
+        batch = await script.until(batch, "cancelled")
+        assert len(await script.results(batch.output_file_id)) == 10
+
+
 def settings(engine, store, **more):
     address = f"127.0.0.1:{engine.port}"
     return RouterSettings(engine=[address], port=0, batch_dir=store, timer_speed=20, **more)
@@ -144,6 +166,67 @@ async def test_old_files_go_and_an_old_job_expires_with_what_it_has(engine, stor
         assert output.expires_at == output.created_at + 3600
         kept = {f"{batch.id}.json", f"{output.id}.json", f"{output.id}.jsonl", "notes.json"}
         await until(lambda: {path.name for path in store.glob("*.json*")} == kept)
+
+
+async def test_results_that_all_succeeded_are_not_copied(engine, store):
+    async with Router(settings(engine, store)) as router, Script(router.url) as script:
+        batch = await script.submit(LINES)
+        await script.until_answered(batch, 10)
+        with (store / f"{batch.id}.results.jsonl").open() as results:
+            engine.release.set()
+            batch = await script.until(batch, "completed")
+            output = store / f"{batch.output_file_id}.jsonl"
+            assert os.path.samestat(os.fstat(results.fileno()), output.stat())
+
+
+async def test_damaged_results_end_the_batch_with_those_that_are_whole(engine, store):
+    shutil.copytree(RELEASED, store)
+    [results] = store.glob("*.results.jsonl")
+    results.write_bytes(b"\0\0\0}\n" + results.read_bytes())
+    async with Router(settings(engine, store)) as router, Script(router.url) as script:
+        [batch] = (await script.batches.list()).data
+        batch = await script.until(batch, "failed")
+        assert batch.errors.data[0].code == "results_damaged"
+        assert list(await script.results(batch.output_file_id)) == ["a"]
+
+
+async def test_a_client_is_not_told_the_servers_paths(rig, engine, store):
+    rig.router = await rig.new_router(batch_dir=store)
+    script = await rig.enter_async_context(Script(rig.router.url))
+    batch = await script.submit(LINES)
+    await script.until_answered(batch, 10)
+    (results := store / f"{batch.id}.results.jsonl").unlink()
+    results.mkdir()
+    engine.release.set()
+    seen = []
+
+    async def has_an_obstacle():
+        async with aiohttp.request("GET", f"{rig.router.url}/status.json") as reply:
+            [shown] = (await reply.json())["batches"]
+        seen.append(shown["obstacle"] or "")
+        return "results" in seen[-1]
+
+    await until(has_an_obstacle)
+    assert str(store) not in seen[-1]
+
+
+async def test_only_a_clients_latest_batches_are_kept(engine, store):
+    shutil.copytree(RELEASED, store)
+    [path] = store.glob("batch_*.json")
+    record = json.loads(path.read_text())
+    ids = [f"batch_{number:032x}" for number in range(MOST_ENDED + 1)]
+    for number, name in enumerate(ids):
+        ended = {"id": name, "completed_at": int(time.time()) - len(ids) + number}
+        (store / f"{name}.json").write_text(json.dumps(record | ended))
+    async with Router(settings(engine, store)) as router, Script(router.url) as script:
+        await until(lambda: not (store / f"{ids[0]}.json").exists())
+        assert (await script.batches.retrieve(ids[2])).status == "completed"
+
+
+async def test_the_router_needs_no_temporary_folder(engine, store, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(store / "unusable"))
+    async with Router(settings(engine, store)) as router, Script(router.url) as script:
+        assert (await script.upload(b"{}")).bytes == 2
 
 
 async def test_a_later_format_is_refused_and_left_alone(engine, store):

@@ -9,7 +9,8 @@ import re
 import signal
 import sys
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 
@@ -62,7 +63,8 @@ def main() -> None:
         finished.problems = problems
         _report(finished)
     except BatchError as error:
-        _report(Stalled(str(error)))
+        # The client sees this text, and must not learn where the server keeps its files.
+        _report(Stalled(str(error).replace(told.paths.results, "its file of results")))
     except OSError as error:
         _report(Stalled(f"cannot write its results: {error.strerror}"))
     except Exception as error:
@@ -93,7 +95,13 @@ def _send(told: Instructions) -> list[Problem]:
         if problems := _other_routes(job, told.endpoint):
             return problems
         results = stack.enter_context(Results(Path(told.paths.results), job.source.identity))
-        results.resume(job)
+        try:
+            results.resume(job)
+        except BatchError:
+            message = (
+                "Its results were damaged on the router's disk. Those that are whole are kept."
+            )
+            return [Problem("results_damaged", message)]
         before = results.counts()
         succeeded = sum(before[state] for state in SUCCESSES)
         model = _only_model(job)
@@ -153,28 +161,55 @@ def _part_results(paths: Paths) -> Finished:
     finished = Finished()
     if not os.path.exists(paths.results):
         return finished
-    with (
-        open(paths.results, "rb") as results,
-        open(paths.output, "wb") as output,
-        open(paths.errors, "wb") as errors,
-    ):
-        for line in results:
-            if not line.endswith(b"\n"):  # The job was stopped while it wrote this one.
-                break
-            if read_json(line)["error"]:
-                errors.write(line)
-                finished.failed += 1
-            else:
-                output.write(line)
-                finished.completed += 1
-            if usage := read_usage(line):
-                finished.usage.input += usage.prompt
-                finished.usage.cached += usage.cached
-                finished.usage.output += usage.output
-                finished.usage.reasoning += max(map(int, _REASONING.findall(line)), default=0)
-        sync(output)
-        sync(errors)
+    _remove_parts(paths)
+    sizes = {paths.output: 0, paths.errors: 0}
+    for line, has_failed in _whole_results(paths):
+        sizes[paths.errors if has_failed else paths.output] += len(line)
+        finished.failed += has_failed
+        finished.completed += not has_failed
+        if usage := read_usage(line):
+            finished.usage.input += usage.prompt
+            finished.usage.cached += usage.cached
+            finished.usage.output += usage.output
+            finished.usage.reasoning += max(map(int, _REASONING.findall(line)), default=0)
+    try:
+        for path, size in sizes.items():
+            if size:
+                _make_part(paths, path, size)
+    except OSError:
+        _remove_parts(paths)  # Half a copy would keep the disk full for everyone else.
+        raise
     return finished
+
+
+def _make_part(paths: Paths, path: str, size: int) -> None:
+    """A part that has every result is only a second name for them, and so takes no room."""
+    if size == os.path.getsize(paths.results):
+        with suppress(OSError):  # Some disks have no hard links.
+            os.link(paths.results, path)
+    is_linked = os.path.exists(path)
+    with open(path, "ab") as part:
+        if not is_linked:
+            of_errors = path == paths.errors
+            part.writelines(line for line, failed in _whole_results(paths) if failed == of_errors)
+        sync(part)
+
+
+def _remove_parts(paths: Paths) -> None:
+    for path in (paths.output, paths.errors):
+        Path(path).unlink(missing_ok=True)
+
+
+def _whole_results(paths: Paths) -> Iterator[tuple[bytes, bool]]:
+    """Yields each line and whether it is a failure, but none that a crash has cut or damaged."""
+    with open(paths.results, "rb") as results:
+        for line in results:
+            try:
+                has_failed = bool(read_json(line)["error"])
+            except (ValueError, LookupError, TypeError):
+                continue
+            if line.endswith(b"\n"):
+                yield line, has_failed
 
 
 def _report(report: Report) -> None:
