@@ -1,7 +1,7 @@
 """Answers `/v1/files` and `/v1/batches`, as the OpenAI SDK defines them.
 
-It listens on a loopback port in the scheduler's process, and the data path passes these routes on to
-it. So every worker sees the same files, and an upload is never held in memory.
+It listens on a loopback port in the scheduler's process, and the data path passes these routes on
+to it. So every worker sees the same files, and an upload is never held in memory.
 """
 
 import logging

@@ -94,8 +94,9 @@ class Sender:
                 if is_miss and not with_payloads and self._job.providers_of(number):
                     with_payloads = True  # the engine has dropped them since
                     continue
-                self.obstacle = f"the router answers {reply.status}"
-                if not reply.means_wait:
+                if reply.means_wait:
+                    self.obstacle = f"the router answers {reply.status}"
+                else:
                     errors += 1
                     result = _result(reply, expected)
                     if not is_alone and _is_suspect(reply, result, expected):
