@@ -8,6 +8,7 @@ import pytest
 
 from tests.bodies import chat, image
 from tests.router.rig import ADMIN_KEY, CHAT, METRICS_KEY, in_both_modes
+from tests.router.test_lists import COMPLETIONS, LIST, answer_lists, reply_to
 from tests.router.trainable import GENERATE, LOAD, UNLOAD, call, load, start
 
 KEYS = {
@@ -117,6 +118,16 @@ async def test_a_models_url_reaches_that_model_alone(rig, model, written):
         assert await trainer.status(CHAT, chat(model=name)) == 404
         assert await trainer.status(f"/v1/models/{name}") == 404
     assert not other.received
+
+
+@in_both_modes
+async def test_a_whole_step_in_one_request_is_spread_over_that_models_engines(rig):
+    engines = await start(rig, "nmm", api_key=["client"])
+    for engine in engines:
+        answer_lists(engine)
+    assert await Trainer(rig, "/admin/models/m").ok(COMPLETIONS, LIST) == reply_to(LIST)
+    assert await Trainer(rig, "/admin/models/n").status(COMPLETIONS, LIST) == 404
+    assert [bool(engine.received) for engine in engines] == [False, True, True]
 
 
 async def test_a_url_with_an_unknown_model_is_not_guessed_at(rig):
