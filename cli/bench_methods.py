@@ -16,6 +16,10 @@ quick enough on a CPU to show that cost.
 vllm-dp starts after the other engines have stopped, with their flags, GPUs and cores. Answers and
 their first logprobs are compared with its own, or else with the first contender's. On a CPU, set
 VLLM_CPU_OMP_THREADS_BIND to lists such as 0-3|4-7 to bind both fleets alike.
+
+--predict first calibrates replay on the first engine alone, in two ways: by `limpet check
+--times-file` with a page, a screenshot and a clip, and by the access log of one short workload that
+mixes the three. Neither sees a file of the cases. Each prediction is made before its case runs.
 """
 
 PLACEMENT = """

@@ -1,7 +1,9 @@
 """`limpet check`"""
 
 import json
+import shlex
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,11 +16,12 @@ from yarl import URL
 
 from limpet.tools.check import report
 from limpet.tools.check.findings import UNCHECKED_STATUS, Finding, Level, exit_status, some_of
-from limpet.tools.check.run import measure
+from limpet.tools.check.run import measure, time_one_engine
 from limpet.tools.check.settings import CheckSettings
 from limpet.tools.check.skips import Skip, list_skips
 from limpet.tools.check.subjects import RouterView
 from limpet.tools.check.verdicts import judge
+from limpet.tools.errors import CommandError
 from limpet.tools.sources import Given, flag
 
 from .options import options_of
@@ -42,6 +45,10 @@ def check(model: str | None, as_json: bool, **flags: Any) -> None:
     router = None
     if _is_for_a_router(flags, settings):
         router = _view(given.parse(Target), settings.admin_key)
+    if settings.times_file:
+        return _write_times(settings.times_file, settings, model, router)
+    if settings.sample:
+        raise click.UsageError("--sample goes with --times-file")
     measured = uvloop.run(measure(settings, model, router))
     findings = judge(measured)
     if as_json:
@@ -52,6 +59,20 @@ def check(model: str | None, as_json: bool, **flags: Any) -> None:
         skips = [Group(*map(_skip, skipped))] if skipped else []
         show(*map(_saving, report.savings(measured)), *map(_finding, findings), *skips, summary)
     sys.exit(exit_status(findings))
+
+
+def _write_times(
+    path: Path, settings: CheckSettings, model: str | None, router: RouterView | None
+) -> None:
+    if not path.parent.is_dir() or path.is_dir():
+        raise click.UsageError("--times-file: name a file in a folder that exists")
+    try:
+        lines = uvloop.run(time_one_engine(settings, model, router))
+        path.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    except (CommandError, OSError) as error:
+        raise _CouldNotCheck(str(error)) from None
+    command = shlex.join(["limpet", "replay", "REQUESTS", "--calibrate-on", str(path)])
+    show(plain(f"Timed {len(lines)} requests on {lines[0]['engine']}. Now run: {command}"))
 
 
 def _is_for_a_router(flags: dict[str, Any], settings: CheckSettings) -> bool:

@@ -93,6 +93,7 @@ def reader(tmp_path, stand_in_vllm):
 def test_from_a_first_answer_to_a_batch_job_and_its_replay(reader):
     # tests/cli/test_up.py has the real engine, which takes half a minute to start.
     reader.variables |= {"LIMPET_BACKEND": "vllm", "LIMPET_MODEL": "m", "LIMPET_ENGINES": "2"}
+    reader.variables["LIMPET_ADMIN_KEY"] = "secret"  # as the guide to savings asks
     reader.follow("laptop")
     assert len(set(re.findall(r"^(engine-\d), .* s: GPU", reader.output, re.MULTILINE))) == 1
 
@@ -111,7 +112,12 @@ def test_from_a_first_answer_to_a_batch_job_and_its_replay(reader):
 
     reader.follow("slow")
     assert "2 of 2 engines timed" in reader.output
-    assert "Images: 2 (2 distinct)" in reader.output
+
+    reader.follow("savings")
+    assert "Images: 3 (3 distinct)" in reader.output
+    assert "from `limpet check`" in reader.output
+    assert "For a p90 wait of 2 s, Limpet" in reader.output
+    assert (reader.folder / "waits.png").exists()
 
 
 def test_replacing_vllm_serve(reader):

@@ -126,7 +126,8 @@ class MediaFinder:
                     if payload not in self._by_payload:
                         text = self._skeleton.text(payload)
                         key = salted(key_of_payload(payload, self._skeleton), self._salt)
-                        self._by_payload[payload] = Media(key, size=size_of_media(text))
+                        size = self._skeleton.media_sizes.get(payload) or size_of_media(text)
+                        self._by_payload[payload] = Media(key, size=size)
                     yield self._by_payload[payload]
                 case list(batch):
                     yield from self._media_in(batch, depth + 1)

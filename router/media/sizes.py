@@ -51,11 +51,14 @@ def size_of_media(payload: Text) -> Size:
         return decode_head(payload, size)
 
     if dimensions := read_dimensions(head):
-        width, height = dimensions
-        return Size(Kind.IMAGE, min(width * height // _PIXELS_PER_TOKEN + 1, _LARGEST_IMAGE))
+        return size_of_image(*dimensions)
     length = payload.end - payload.start if isinstance(payload, Span) else len(payload)
     # A payload this short is a URL or too small to be a real file, so its length says nothing.
     return size_of_file(length * 3 // 4) if length > 2048 else UNSEEN
+
+
+def size_of_image(width: int, height: int) -> Size:
+    return Size(Kind.IMAGE, min(width * height // _PIXELS_PER_TOKEN + 1, _LARGEST_IMAGE))
 
 
 def size_of_file(length: int) -> Size:

@@ -8,7 +8,7 @@ import codecs
 import json
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -104,13 +104,15 @@ def slot_mark(number: int) -> str:
 class Skeleton:
     """A JSON body with a placeholder for each long string."""
 
+    # A tool that puts short stand-ins in the place of files sets their real sizes here.
+    media_sizes: Mapping[str, Any] = {}
+
     def __init__(self, body: Buffer) -> None:
         self._spans: dict[str, Span] = {}
         self.body = body
         self.structure = body  # what `parse` read: the body without its long strings
-        self.media_keys: dict[
-            str, int
-        ] = {}  # by a payload's parsed string, so none is hashed twice
+        # These are by a payload's parsed string, so that none is hashed twice.
+        self.media_keys: dict[str, int] = {}
         self.size = len(body)  # the bytes to parse, which leaves out the long strings
         self.is_whole = True  # False once `parse` has had to leave something out
         self.is_bulky = False  # True once `parse` has found too many values to parse them all

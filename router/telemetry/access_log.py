@@ -86,7 +86,7 @@ def _entry(request: Request) -> dict[str, Any]:
         "attempts": [_attempt(each, request.arrived) for each in request.attempts],
         "keys": {name: _hex(key) for name, key in keys.items() if key is not None},
         "opening_media": sorted(map(_hex, hints.opening_media)) if hints.is_follow_up else None,
-        "blocks": list(map(_block, hints.blocks)),
+        "blocks": list(map(describe_block, hints.blocks)),
         "opening_blocks": [hints.opening_blocks.start, hints.opening_blocks.stop],
         "stream": hints.is_streamed,
         "prompt_tokens": request.usage and request.usage.prompt,
@@ -109,10 +109,11 @@ def _attempt(attempt: Attempt, arrived: float) -> dict[str, Any]:
         "running": gauges and gauges.running,
         "waiting": gauges and gauges.waiting,
         "kv_usage": gauges and gauges.kv_usage and round(gauges.kv_usage, 3),
+        "kv_tokens": gauges and gauges.kv_tokens,
     }
 
 
-def _block(block: Block) -> str:
+def describe_block(block: Block) -> str:
     text = f"{block.key:016x}:{block.kind:d}:{block.tokens}"
     return text if block.media is None else f"{text}:{block.media:016x}"
 

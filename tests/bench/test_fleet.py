@@ -9,8 +9,10 @@ import pytest
 from PIL import Image
 
 from limpet.tools.bench.fleet import traffic
+from limpet.tools.bench.fleet.prediction import Predictor
 from limpet.tools.bench.fleet.settings import FleetBenchSettings
 from limpet.tools.bench.fleet.vllm_dp import Launch, as_one_server
+from limpet.tools.replay.calibration import Calibration
 from tests.cli.process import run
 from tests.engine.tiny_model import save_tiny_model
 
@@ -211,3 +213,14 @@ def test_a_job_runs_through_both_batch_commands_with_the_same_answers(bench_on_v
     assert figures == [("batch", 8, 0), ("vllm-run-batch", 8, 0)]
     ratio = jobs[0]["requests_per_second"] / in_order["requests_per_second"]
     assert jobs[0]["ratio_to_sticky"] == ratio
+
+
+def test_a_prediction_follows_the_engines_speed_and_the_router():
+    slow = Calibration(Calibration().profile.faster(0.5), source="slow")
+    predictor = Predictor([Calibration(source="usual"), slow], engines=2)
+    predictor.predict("agents", FleetBenchSettings(agents=2, turns=6))
+    rates = predictor.rates
+    assert rates["usual", "agents", "sticky"] > rates["usual", "agents", "plain"]
+    assert rates["usual", "agents", "sticky"] == pytest.approx(
+        2 * rates["slow", "agents", "sticky"]
+    )

@@ -390,3 +390,14 @@ def test_a_picture_is_a_png():
 def test_it_needs_no_extra():
     code = "import sys, limpet.cli.check; print({'PIL', 'numpy', 'torch'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+async def test_times_need_a_way_to_the_engine_and_a_real_sample(rig, tmp_path):
+    await rig.start(1)
+    flags = "--times-file", (times := tmp_path / "times.jsonl")
+    assert (
+        "Give --admin-key or --engine" in (await invoke("--router", rig.router.url, *flags)).stderr
+    )
+    (notes := tmp_path / "notes.png").write_text("These are only notes, and no picture.")
+    result = await invoke(*direct(*rig.engines), *flags, "--sample", notes)
+    assert (result.exit_code, "is text" in result.stderr, times.exists()) == (3, True, False)

@@ -114,16 +114,6 @@ def test_it_says_when_the_encoder_runs_again(replay):
         assert ("encoder running again" in replay(bodies).out) == runs_again
 
 
-def test_a_load_past_the_models_speed_speeds_the_engines_up(replay):
-    def gain(rate):
-        return replay([sized(n, n / rate, seconds=0.1) for n in range(500)]).figures["gain"]
-
-    light, heavy = gain(rate=2), gain(rate=100)
-    assert light["speed"] == 1
-    assert heavy["speed"] == pytest.approx(100 * 1000 * IMAGE / 0.5, rel=0.1)
-    assert heavy["least_loaded"]["p90_wait_seconds"] < 0.1
-
-
 def test_sizes_follow_the_engines_counts(replay):
     log = [sized(n, n, prompt_tokens=250) for n in range(200)]
     seconds = replay(log).figures["gain"]["sticky"]["gpu_seconds"]

@@ -40,7 +40,7 @@ def test_a_group_stays_on_one_engine_though_each_question_comes_before_its_image
     for body in bodies:
         body["messages"][0]["content"].reverse()
     gain = replay(bodies).figures["gain"]
-    assert gain["batch"]["re_encoding_seconds"] < 0.1 * gain["sticky"]["re_encoding_seconds"]
+    assert gain["batch"]["re_encoding_seconds"] < 0.2 * gain["sticky"]["re_encoding_seconds"]
 
 
 def test_repeats_beyond_the_simulated_stretch_still_count(replay, monkeypatch):

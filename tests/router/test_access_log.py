@@ -48,7 +48,7 @@ async def test_a_line_has_each_attempt_and_its_engines_load(rig, tmp_path):
 
     first, second = line["attempts"]
     assert 0 <= first.pop("sent_seconds") <= second.pop("sent_seconds") <= line["seconds"]
-    load = {"in_flight": 0, "running": 3, "waiting": 0, "kv_usage": 0.25}
+    load = {"in_flight": 0, "running": 3, "waiting": 0, "kv_usage": 0.25, "kv_tokens": None}
     assert first == {"engine": "e0", "reason": "home", "retry_cause": "error"} | load
     assert second == {"engine": "e1", "reason": "failover", "retry_cause": None} | load
 

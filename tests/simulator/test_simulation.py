@@ -12,6 +12,7 @@ from limpet.tools.simulator.engine import Job
 from limpet.tools.simulator.gpu_engine import GpuEngine
 from limpet.tools.simulator.kv_cache import KvCache
 from limpet.tools.simulator.limpet_router import LimpetRouter
+from limpet.tools.simulator.profile import EngineProfile
 from limpet.tools.simulator.rivals import Ledger, RivalRouter, least_loaded, llm_d, lmetric
 from limpet.tools.simulator.traffic import Burst, Request, Traffic
 from limpet.tools.simulator.world import World
@@ -30,9 +31,9 @@ def request(*pieces, answer=1):
 
 
 class Rig:
-    def __init__(self, **options):
+    def __init__(self, speed=1, **options):
         self.clock = SimulatedClock()
-        self.engine = GpuEngine(self.clock, **options)
+        self.engine = GpuEngine(self.clock, EngineProfile(**options).faster(speed))
 
     def send(self, request, at=0):
         """A list that will hold the milliseconds to its first token, and to its end."""
@@ -171,7 +172,7 @@ def test_a_client_awaits_its_whole_burst_and_then_pauses():
 )
 def test_an_api_server_decodes_a_repeat_unless_it_comes_by_name(sends_names, between, decoded):
     clock = SimulatedClock()
-    server = ApiServer(clock, GpuEngine(clock))
+    server = ApiServer(clock)
     clip = Burst([request(Piece("clip", 10_000, "video"), text("question"))])
     other = Burst([request(image("evicts the clip", between + 1))])
     router = LimpetRouter(clock, "sticky", ["only"], sends_names=sends_names)

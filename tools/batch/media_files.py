@@ -14,6 +14,7 @@ from unicodedata import normalize
 from urllib.parse import unquote
 
 from limpet.router.media.digest import digest_file
+from limpet.router.media.sizes import Size, read_dimensions, size_of_file, size_of_image
 
 from .errors import BadFile
 from .file_types import PDF, UNKNOWN, FileType, Medium, is_cut_short, type_of
@@ -35,6 +36,7 @@ class File(NamedTuple):
     key: int  # the same as the router gives the file when it comes inline
     size: int
     type: FileType
+    guess: Size  # at its tokens, as the router would make it
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,9 @@ class MediaFiles:
         if path not in self._files:
             content = self._folders.read(path)
             kind = type_of(content)
-            self._files[path] = File(digest_file(memoryview(content)), len(content), kind)
+            dimensions = read_dimensions(lambda _: content)
+            guess = size_of_image(*dimensions) if dimensions else size_of_file(len(content))
+            self._files[path] = File(digest_file(memoryview(content)), len(content), kind, guess)
             if kind is UNKNOWN:
                 self.doubts[path] = f"is {UNKNOWN.name}"
             elif is_cut_short(content, kind):

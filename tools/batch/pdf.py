@@ -16,9 +16,11 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from limpet.router.media.sizes import size_of_image
 from limpet.tools.cores import usable_cores
 
 DPI = 150
+USUAL_PAGE = size_of_image(17 * DPI // 2, 11 * DPI)  # US Letter, which is near enough to A4
 _POINTS_PER_INCH = 72
 _MOST_PIXELS = 4_500_000  # which an A3 page just fits
 _JPEG_QUALITY = 90

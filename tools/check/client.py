@@ -48,6 +48,7 @@ class _Usage(BaseModel):
     """A completion's token counts."""
 
     prompt_tokens: TokenCount
+    completion_tokens: TokenCount = 1
     prompt_tokens_details: _TokenDetails | None = None
 
 
@@ -98,11 +99,16 @@ class Client:
         images = [image] if picture or name else []
         message = {"role": "user", "content": [*images, {"type": "text", "text": text}]}
         request = {"messages": [message], "max_tokens": 1} | ({"model": model} if model else {})
-        reply = await self._fetch("v1/chat/completions", json.dumps(request).encode())
+        return await self.complete(json.dumps(request).encode())
+
+    async def complete(self, body: bytes) -> Sample:
+        reply = await self._fetch("v1/chat/completions", body)
         usage = reply.parse(_Completion, "a chat completion with token counts").usage
         cached = (usage.prompt_tokens_details or _TokenDetails()).cached_tokens
         placement = reply.headers.get(ENGINE), reply.headers.get(REASON)
-        return Sample(reply.seconds, usage.prompt_tokens, cached, *placement)
+        return Sample(
+            reply.seconds, usage.prompt_tokens, cached, *placement, usage.completion_tokens
+        )
 
     async def read(self, path: str) -> bytes:
         return (await self._fetch(path)).body

@@ -53,7 +53,7 @@ async def inspect(subject: Subject, model: str | None) -> None:
     if record.failure:
         return
     with _noting_failure(record):
-        await _identify(subject, model)
+        await identify(subject, model)
         if record.is_left_out:
             return
         await _count_ranks(subject)
@@ -61,9 +61,9 @@ async def inspect(subject: Subject, model: str | None) -> None:
             return
         trials = Trials(subject.client, record.model)
         await trials.warm_up()
-        before = await _scrape(subject)
+        before = await scrape(subject)
         record.at_once = await trials.at_once()
-        _note_caches(subject, before, await _scrape(subject))
+        _note_caches(subject, before, await scrape(subject))
         if record.owner == "vllm" and subject.client.engine is None and not record.hides_ranks:
             await _try_names(record, trials)
 
@@ -88,7 +88,7 @@ def _noting_failure(record: EngineRecord) -> Iterator[None]:
             record.failure = str(error)
 
 
-async def _identify(subject: Subject, model: str | None) -> None:
+async def identify(subject: Subject, model: str | None) -> None:
     record, cards = subject.record, await list_models(subject.client)
     names = subject.models or list(cards)
     record.is_left_out = bool(model and names and model not in names)
@@ -119,7 +119,7 @@ async def _try_names(record: EngineRecord, trials: Trials) -> None:
 
 async def _count_ranks(subject: Subject) -> None:
     record, client = subject.record, subject.client
-    metrics = await _scrape(subject)
+    metrics = await scrape(subject)
     if record.owner == "limpet":
         record.ranks_found = 1
     elif metrics.reading().kind == "vllm" and metrics.ranks:
@@ -135,7 +135,7 @@ async def _count_ranks(subject: Subject) -> None:
             record.ranks_found = int(refusal[1]) if refusal else None
 
 
-async def _scrape(subject: Subject) -> Exposition:
+async def scrape(subject: Subject) -> Exposition:
     """Empty through a router, whose `/metrics` is its own, and for an engine that has none."""
     if subject.client.engine is None:
         with suppress(RequestFailed):

@@ -6,20 +6,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from math import ceil
+from typing import Any
 
 import aiohttp
 from rich.progress import Progress
 
 from limpet.router.scheduler.sent_files import NO_FILE_YET
 from limpet.router.telemetry.status_schema import decode_status
+from limpet.tools.errors import CommandError
 from limpet.tools.reporting.tables import progress_bar
 
 from .cache_verdicts import has_prefix_hits
 from .client import Client, KeyRefused, RequestFailed
-from .inspection import inspect, inspect_later
+from .inspection import identify, inspect, inspect_later, scrape
 from .measurements import Measurements, Routing
 from .settings import CheckSettings
 from .subjects import RouterView, Subject, behind_router, by_address
+from .times import OwnFile, Timer
 from .trials import Trials
 
 _ENGINES_PER_REQUEST, _MOST_AT_ONCE = 8, 16
@@ -31,12 +34,8 @@ async def measure(
     settings: CheckSettings, model: str | None, router: RouterView | None
 ) -> Measurements:
     """Checks the router's engines, or with no router those in `settings`."""
-    # No reuse: a server may close an idle connection just as a request is sent on it.
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
-        if router:
-            subjects = behind_router(router, router.client(session))
-        else:
-            subjects = await by_address(session, settings)
+    async with _session() as session:
+        subjects = await _find_subjects(session, settings, router)
         with progress_bar() as progress:
             await _inspect_all(subjects, model, progress)
             routing, lacks_key = None, bool(router and await _lacks_client_key(router, session))
@@ -54,6 +53,62 @@ async def measure(
     return Measurements(
         records, routing, router is not None, settings.other_tokens > 0, has_admin_key, lacks_key
     )
+
+
+async def time_one_engine(
+    settings: CheckSettings, model: str | None, router: RouterView | None
+) -> list[dict[str, Any]]:
+    """Returns the lines of `--times-file`. Raises CommandError."""
+    if router and not router.admin_key:
+        # A router decides by itself which files go whole, and hides the size of the KV cache.
+        raise CommandError("--times-file must reach an engine itself. Give --admin-key or --engine")
+    samples = list(map(OwnFile.read, settings.sample))
+    async with _session() as session:
+        subjects = await _find_subjects(session, settings, router)
+        subject = await _first_to_serve(subjects, model)
+        try:
+            is_vllm = subject.record.owner == "vllm"
+            trials = Trials(subject.client, subject.record.model)
+            timer = Timer(
+                subject,
+                takes_names=is_vllm and await trials.refuses_unknown_name(),
+                kv_tokens=(await scrape(subject)).reading().kv_tokens,
+            )
+            with progress_bar() as progress:
+                progress.add_task("Timing one engine", total=None)
+                await timer.warm_up(samples)
+                await timer.time_texts()
+                await timer.time_files(samples)
+                await timer.time_encoder_cache(samples, settings.other_seconds)
+        except RequestFailed as error:
+            raise CommandError(f"cannot time {subject.record.name}: {error}") from None
+    return timer.lines
+
+
+def _session() -> aiohttp.ClientSession:
+    """No reuse: a server may close an idle connection just as a request is sent on it."""
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True))
+
+
+async def _find_subjects(
+    session: aiohttp.ClientSession, settings: CheckSettings, router: RouterView | None
+) -> list[Subject]:
+    if router:
+        return behind_router(router, router.client(session))
+    return await by_address(session, settings)
+
+
+async def _first_to_serve(subjects: Sequence[Subject], model: str | None) -> Subject:
+    cause = "none is up, or serves that model"
+    for subject in subjects:
+        try:
+            if not subject.record.failure:
+                await identify(subject, model)
+                if not subject.record.is_left_out:
+                    return subject
+        except RequestFailed as error:
+            cause = f"{subject.record.name}: {error}"
+    raise CommandError(f"there is no engine to time: {cause}")
 
 
 async def _lacks_client_key(router: RouterView, session: aiohttp.ClientSession) -> bool:

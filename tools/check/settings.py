@@ -1,5 +1,7 @@
 """The options of `limpet check`, other than those that name a router."""
 
+from pathlib import Path
+
 from pydantic import BaseModel, ConfigDict, Field, FilePath
 
 from limpet.router.config.address import RankCount
@@ -34,4 +36,11 @@ class CheckSettings(BaseModel):
     )
     other_seconds: float = Field(
         default=60, gt=0, le=3600, description="Stop sending other images after this long."
+    )
+    times_file: Path | None = Field(
+        default=None,
+        description="In place of the check, time one engine, for `limpet replay --calibrate-on`.",
+    )
+    sample: list[FilePath] = Field(
+        default=[], description="A typical picture or video of yours, to time there. Repeatable."
     )

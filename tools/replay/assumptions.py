@@ -3,15 +3,25 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from limpet.router.media.sizes import UNSEEN
-from limpet.tools.simulator.gpu_engine import ENCODER_TOKENS, KV_TOKENS
 
+from .calibration import Calibration
 from .fleets import Fleet
 from .gain import Gain
 from .job import OPEN_PER_ENGINE
-from .prompts import QUESTION_TOKENS
+from .scenario import Scenario
+from .sizes import QUESTION_TOKENS
 from .workload import ANSWER_TOKENS
 
 _NAMES_SHOWN = 5
+_IN_WORDS = {
+    "kv_tokens": "the size of the prefix cache",
+    "encoder_tokens": "the size of the encoder cache",
+    "processor_tokens": "the size of the processor cache",
+    "encode": "the vision encoder's speed",
+    "decode_image": "the time to decode an image",
+    "decode_video": "the time to decode a video",
+    "context": "the speed of long answers",
+}
 
 
 def list_assumptions(fleets: Sequence[Fleet], routers: int) -> Iterator[str]:
@@ -29,26 +39,28 @@ def list_assumptions(fleets: Sequence[Fleet], routers: int) -> Iterator[str]:
     yield "A hit does not shorten a request, so it does not lower an engine's load."
 
 
-def list_gain_assumptions(fleets: Sequence[Fleet], routers: int, gain: Gain) -> Iterator[str]:
+def list_gain_assumptions(scenarios: Sequence[Scenario], routers: int, gain: Gain) -> Iterator[str]:
+    fleets = [scenario.fleet for scenario in scenarios]
     requests = [request for fleet in fleets for request in fleet.requests]
     logged = [request for request in requests if request.stay]
+    has_rate = any(scenario.senders.rate for scenario in scenarios)
     yield from _on_fleets(fleets, routers)
-    yield (
-        f"Each is a model of vLLM on a GPU, not your hardware: {KV_TOKENS:,} tokens of prefix "
-        f"cache and {ENCODER_TOKENS:,} of encoder cache, both empty at first."
-    )
-    yield "Its API server decodes each file that it is sent. Only Limpet sends repeats by name."
+    yield from dict.fromkeys(line for each in scenarios for line in _on_engines(each.calibration))
+    yield "An API server decodes each file that it is sent. Only Limpet sends repeats by name."
     if gain.requests < len(requests):
-        yield f"Only {gain.requests:,} requests in a row are simulated: in a log, the busiest."
+        yield (
+            f"Only {gain.requests:,} requests in a row are simulated: in a log, the busiest. "
+            "The hours saved are scaled up from those."
+        )
     if logged:
-        yield "Logged requests keep their times and routers. Answers last about as long as then."
-    if gain.speed > 1:
-        yield f"To carry the log's load, engines run at {gain.speed:.1f} times the model's speed."
+        times = "their bursts, at the given --rate," if has_rate else "their times"
+        yield f"Logged requests keep {times} and their routers, however long the others wait."
     if len(logged) < len(requests):
         shortest, longest = ANSWER_TOKENS
+        clients = f"{_span(fleet.clients for fleet in fleets)} at once (--clients)"
         yield (
-            f"Requests with no times go in the file's order, "
-            f"{_span(fleet.clients for fleet in fleets)} at once (--clients). "
+            "Requests with no times go in the file's order, "
+            f"{'at random times (--rate)' if has_rate else clients}. "
             f"Answers are {shortest} to {longest} tokens, or max_tokens if less."
         )
     if gain.batch:
@@ -60,7 +72,7 @@ def list_gain_assumptions(fleets: Sequence[Fleet], routers: int, gain: Gain) -> 
             yield "It plans them all. Its row is a sample of that plan, of as many tokens."
     else:
         yield "A log is live traffic, which cannot be sorted, so `limpet batch` has no row."
-    if any(request.prompt_tokens for request in logged):
+    if any(scenario.sizer.has_counts for scenario in scenarios):
         yield "Sizes are scaled to the engines' own counts of tokens."
     elif any(request.hints.blocks for request in requests):
         yield "A token is 4 bytes of text, or 28 by 28 pixels."
@@ -70,6 +82,23 @@ def list_gain_assumptions(fleets: Sequence[Fleet], routers: int, gain: Gain) -> 
             f"{UNSEEN.tokens:,} tokens each, and then {QUESTION_TOKENS} tokens of new text. "
             "A new log would show shared text, and questions that come before an image."
         )
+
+
+def _on_engines(calibration: Calibration) -> Iterator[str]:
+    profile = calibration.profile
+    yield (
+        f"Each has {profile.kv_tokens:,} tokens of prefix cache and {profile.encoder_tokens:,} of "
+        "encoder cache, both empty at first."
+    )
+    if profile.shares_core:
+        yield "Its times fit best if the model and the API server share one core, as on a CPU."
+    if calibration.source == "access log":
+        yield (
+            "A log shows what a new file costs in all, but seldom how that divides between the API "
+            "server and the GPU. `limpet check --times-file` measures each."
+        )
+    if unknown := [words for name, words in _IN_WORDS.items() if name in calibration.assumed]:
+        yield f"The times say nothing about these, so usual values stand in: {'; '.join(unknown)}."
 
 
 def _on_fleets(fleets: Sequence[Fleet], routers: int) -> Iterator[str]:

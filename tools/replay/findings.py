@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .calibration import Calibration
+from .capacity import Capacity, Need
 from .fleets import Fleet
-from .gain import Gain
+from .gain import Gain, Outcome
 from .simulation import POOLED, HitRates
 from .traffic import Traffic
 
@@ -12,6 +14,9 @@ _WORTHWHILE = 0.03  # the least gain in hit rate that counts as help
 _SAVING = 0.05  # the least share of GPU time that does
 _SHORTER_WAIT, _ENOUGH_FOR_A_P90 = 0.2, 500
 _MUCH_RE_ENCODING = 0.1
+_MANY_SLIDE = 0.1  # of the requests
+_MOST_SLIDE = 0.5
+_POOR_FIT = 0.3
 _WARM_UP = 1  # GPU-seconds that go on each engine's first sight of a popular image
 _ONE_ENGINE = "with one engine there is nothing to choose. Try a larger --engines"
 _ENOUGH, _ENOUGH_PER_ENGINE = 100, 10  # requests: with fewer, empty caches and chance decide
@@ -55,10 +60,7 @@ def judge_gain(traffic: Traffic, fleets: Sequence[Fleet], gain: Gain) -> Verdict
     """Whether Limpet would help on the GPU engine, and why."""
     ours, theirs = gain.sticky, gain.least_loaded
     saved = gain.gpu_seconds_saved / theirs.gpu_seconds
-    wait = (
-        f"a p90 wait of {ours.p90_wait_seconds:.2f} s "
-        f"against least-loaded's {theirs.p90_wait_seconds:.2f} s"
-    )
+    wait = f"a p90 wait of {_wait(ours)} against least-loaded's {_wait(theirs)}"
     waits_less = ours.p90_wait_seconds <= (1 - _SHORTER_WAIT) * theirs.p90_wait_seconds
     would_help = saved >= _SAVING or (waits_less and gain.requests >= _ENOUGH_FOR_A_P90)
     doubt = _on_too_few(fleets)
@@ -77,8 +79,71 @@ def judge_gain(traffic: Traffic, fleets: Sequence[Fleet], gain: Gain) -> Verdict
         doubt, is_firm = "", False
     else:
         verdict = f"{subject} not help: {_explain_no_gain(fleets, gain)}."
-    advice = _on_image_first(gain) + _on_encoder(gain) + _on_signatures(traffic)
+    advice = _on_overload(gain) + _on_sliding_window(gain) + _on_image_first(gain)
+    advice += _on_encoder(gain) + _on_signatures(traffic)
     return Verdict(doubt + batch + verdict + advice, would_help, is_firm, bool(batch))
+
+
+def describe_calibration(calibration: Calibration) -> str:
+    if calibration.error is None:
+        return (
+            "Not calibrated: the engines are a guess at a 7B model on one large GPU, whatever "
+            "yours are. So only the ratios mean anything, and not the seconds or the numbers of "
+            "engines. For those, give an access log, or --calibrate-on the file of "
+            "`limpet check --times-file`."
+        )
+    source = "`limpet check`" if calibration.source == "limpet check" else "an access log"
+    model = f" for {calibration.model!r}" if calibration.model else ""
+    text = (
+        f"Calibrated{model} on the times of {calibration.timed_requests:,} requests, "
+        f"from {source}. The simulated engine is off by {calibration.error:.0%} at the median."
+    )
+    if calibration.error > _POOR_FIT:
+        text += (
+            " That is a poor fit, so take the seconds as rough. Other traffic may have shared the "
+            "engine: give every router's log, or run `limpet check --times-file` when it is quiet."
+        )
+    return text
+
+
+def describe_capacity(capacity: Capacity, target: float) -> str:
+    def needs(need: Need) -> str:
+        if need.engines:
+            return f"needs {need.engines:,} engine{'s' * (need.engines > 1)}"
+        shortest = min(trial.p90_wait_seconds for trial in need.trials)
+        return f"cannot do it with any number of engines (at best {shortest:.2f} s)"
+
+    return (
+        f"For a p90 wait of {target:g} s, Limpet {needs(capacity.sticky)}, "
+        f"and a least-loaded balancer {needs(capacity.least_loaded)}."
+    )
+
+
+def _wait(outcome: Outcome) -> str:
+    return f"{outcome.p90_wait_seconds:.2f} s{' and growing' * outcome.is_overloaded}"
+
+
+def _on_overload(gain: Gain) -> str:
+    if not (gain.sticky.is_overloaded or gain.least_loaded.is_overloaded):
+        return ""
+    where = "with Limpet" if gain.sticky.is_overloaded else "behind least-loaded"
+    if gain.sticky.is_overloaded and gain.least_loaded.is_overloaded:
+        where = "either way"
+    return (
+        f"\nThis fleet is overloaded {where}: requests arrive faster than it serves them. "
+        "--p90-wait finds how many engines would do."
+    )
+
+
+def _on_sliding_window(gain: Gain) -> str:
+    if gain.sliding_share < _MANY_SLIDE:
+        return ""
+    return (
+        f"\n{gain.sliding_share:.0%} of the requests drop an image of an earlier turn, as an agent "
+        "does that keeps only its last few screenshots. All that follows that image has then "
+        "moved, so the turn loses its whole prefix, on any engine.\nDrop old screenshots several "
+        "at a time: let the history grow from 5 to 10, say, and then cut it back to 5."
+    )
 
 
 def _on_too_few(fleets: Sequence[Fleet]) -> str:
@@ -114,6 +179,8 @@ def _on_batch(gain: Gain, would: str) -> str:
 def _explain_no_gain(fleets: Sequence[Fleet], gain: Gain) -> str:
     if all(len(fleet.engines) == 1 for fleet in fleets):
         return _ONE_ENGINE
+    if gain.sliding_share >= _MOST_SLIDE:
+        return "each turn changes the start of its prompt"
     if gain.repeated_share < _SAVING:
         return "almost no prompt starts as an earlier one did"
     if gain.repeated_share - gain.least_loaded.cached_share < _SAVING:

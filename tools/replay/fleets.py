@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from .records import Request, Stay
 from .settings import CLIENTS_PER_ENGINE, ENGINES, ReplaySettings
@@ -17,6 +18,15 @@ class Fleet:
     engines: list[str]
     requests: list[Request]
     clients: int  # how many of the requests that have no times are sent at once
+
+    @cached_property
+    def models(self) -> set[str]:
+        return {request.hints.model for request in self.requests if request.hints.model}
+
+
+def numbered_engines(count: int) -> list[str]:
+    """Names them as `limpet up` does."""
+    return [f"engine-{number}" for number in range(count)]
 
 
 def find_fleets(requests: Sequence[Request], settings: ReplaySettings) -> list[Fleet]:
@@ -53,7 +63,7 @@ def _fleet(requests: list[Request], settings: ReplaySettings) -> Fleet:
     names = sorted({request.stay.engine for request in requests if request.stay})
     size = settings.engines or len(names) or ENGINES
     if size != len(names):
-        names = [f"engine-{number}" for number in range(size)]
+        names = numbered_engines(size)
     return Fleet(names, requests, settings.clients or CLIENTS_PER_ENGINE * size)
 
 

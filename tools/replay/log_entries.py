@@ -20,6 +20,9 @@ _Digest = Annotated[str, Field(pattern="^[0-9a-fA-F]{16}$")]
 _Block = Annotated[str, Field(pattern="^[0-9a-f]{16}:[0-3]:[0-9]{1,9}(:[0-9a-f]{16})?$")]
 _Name = Annotated[str, AfterValidator(sys.intern)]
 _Seconds = Annotated[float, Field(ge=0)]
+_Count = Annotated[int, Field(ge=0, lt=2**63)]
+
+CHECK_ID = "limpet-check"  # of each line that `limpet check --times-file` writes
 
 
 class _Keys(BaseModel):
@@ -30,6 +33,12 @@ class _Keys(BaseModel):
     cache_key: _Digest | None = None
     opening_text: _Digest | None = None
     start: _Digest | None = None
+
+
+class _Attempt(BaseModel):
+    """One try of a logged request on an engine."""
+
+    kv_tokens: _Count | None = None
 
 
 class _Entry(BaseModel):
@@ -52,7 +61,12 @@ class _Entry(BaseModel):
     blocks: list[_Block] = Field(default_factory=list)
     opening_blocks: tuple[int, int] = (0, 0)
     stream: bool = False
-    prompt_tokens: int | None = Field(default=None, ge=0, lt=2**63)
+    prompt_tokens: _Count | None = None
+    cached_tokens: _Count | None = None
+    output_tokens: _Count | None = None
+    files_not_sent: _Count = 0
+    attempts: list[_Attempt] = Field(default_factory=list)
+    id: str = ""
 
 
 def read_entry(document: dict[str, Any], file: int) -> Request | None:
@@ -74,9 +88,21 @@ def read_entry(document: dict[str, Any], file: int) -> Request | None:
         opening_blocks=range(*entry.opening_blocks),
         is_streamed=entry.stream,
     )
-    start, end = entry.time + entry.queued_seconds, entry.time + entry.seconds
     first_byte = entry.first_byte_seconds if entry.stream else None
-    stay = Stay(entry.engine, start, end, file, first_byte and entry.time + first_byte)
+    stay = Stay(
+        engine=entry.engine,
+        start=entry.time + entry.queued_seconds,
+        end=entry.time + entry.seconds,
+        file=file,
+        first_token=first_byte and entry.time + first_byte,
+        queued=entry.queued_seconds,
+        output_tokens=entry.output_tokens,
+        cached_tokens=entry.cached_tokens or 0,
+        files_not_sent=entry.files_not_sent,
+        kv_tokens=entry.attempts[-1].kv_tokens if entry.attempts else None,
+        is_whole=len(entry.attempts) <= 1 and entry.status != CLIENT_LEFT,
+        is_from_check=entry.id == CHECK_ID,
+    )
     return Request(hints, stay, prompt_tokens=entry.prompt_tokens, uncomputed=_uncomputed(entry))
 
 

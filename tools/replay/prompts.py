@@ -1,51 +1,18 @@
-"""Turns what a router saw of a prompt into what an engine must compute."""
+"""Finds the ways of writing a prompt that waste a prefix cache."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import takewhile
-from random import Random
 
 from xxhash import xxh3_64
 
-from limpet.router.media.blocks import Block, chain_of_media
-from limpet.router.media.parts import Media
-from limpet.router.media.sizes import Kind
-from limpet.router.placement.traffic import Prices
-from limpet.tools.simulator.traffic import Part
+from limpet.router.media.blocks import Block
 
 from .records import Request
 
-QUESTION_TOKENS = 100  # where a log has no sizes
 _WORTH_MOVING = 0.03  # the least share of requests whose image repeats behind a new text
-
-
-class Sizer:
-    """Scales the guessed sizes to the engines' counts. A prefix has one size in every request."""
-
-    def __init__(self, requests: Iterable[Request]) -> None:
-        self._prices = Prices()
-        self._parts: dict[int, Part] = {}
-        self._rng = Random(0)
-        for request in requests:
-            if request.prompt_tokens:
-                self._prices.calibrate(request.hints.blocks, request.prompt_tokens)
-
-    def parts(self, request: Request) -> list[Part]:
-        hints = request.hints
-        blocks = hints.blocks or (
-            *chain_of_media(list(map(Media, hints.media)), hints.model),
-            Block(self._rng.getrandbits(64), Kind.TEXT, QUESTION_TOKENS),
-        )
-        return [
-            self._parts.setdefault(block.key, _part_of(block, price))
-            for block, price in zip(blocks, self._prices.of(blocks), strict=True)
-        ]
-
-
-def _part_of(block: Block, price: float) -> Part:
-    """A file whose size was guessed from its length has no image's header, so it is a video."""
-    return Part(block.key, max(1, round(price)), block.media, is_video=block.kind is Kind.FILE)
+_MOST_ADDED = 4  # images that one turn of an agent is taken to add
 
 
 def put_images_first(requests: Sequence[Request]) -> list[Request] | None:
@@ -66,6 +33,23 @@ def put_images_first(requests: Sequence[Request]) -> list[Request] | None:
             for place in places:
                 moved[place] = _move_images(requests[place], shared)
     return moved if hidden_repeats > _WORTH_MOVING * len(requests) else None
+
+
+def count_sliding_windows(requests: Iterable[Request]) -> int:
+    """Counts the requests that go on from an earlier one's last images, but leave out older ones.
+
+    All that follows a dropped image has moved, so none of it is a prefix hit.
+    """
+    by_last_image: dict[int, tuple[int, ...]] = {}
+    count = 0
+    for request in requests:
+        if len(media := request.hints.media) < 2:
+            continue
+        kept = reversed(media[-1 - _MOST_ADDED : -1])
+        earlier = next(filter(None, map(by_last_image.get, kept)), ())
+        count += media[: len(earlier)] != earlier
+        by_last_image[media[-1]] = media
+    return count
 
 
 def _leading_text(blocks: Sequence[Block]) -> tuple[Block, ...]:

@@ -11,10 +11,10 @@ from typing import Any
 from rich.progress import Progress
 
 from limpet.router.http.routes import NO_MODEL_PATHS
-from limpet.router.media.hints import read_hints
 
 from .errors import ReplayError
 from .lines import STDIN, read_entries
+from .local_files import LocalFiles
 from .log_entries import read_entry
 from .parameters import read_parameters
 from .records import BadLine, Request, Uncomputed
@@ -46,9 +46,10 @@ def read_files(names: Sequence[str], progress: Progress) -> Recording:
     for file, name in enumerate(names):
         where = f" (in {name})" if len(names) > 1 else ""
         before = len(recording.requests) + recording.unserved
+        local_files = LocalFiles(Path(name).parent)
         for position, content in read_entries(name, advance):
             try:
-                _add(recording, content, file)
+                _add(recording, content, file, local_files)
             except BadLine as cause:
                 recording.bad_lines += 1
                 print(f"{position}: {cause}{where}", file=sys.stderr)
@@ -60,7 +61,7 @@ def read_files(names: Sequence[str], progress: Progress) -> Recording:
     return recording
 
 
-def _add(recording: Recording, line: str | BadLine, file: int) -> None:
+def _add(recording: Recording, line: str | BadLine, file: int, local_files: LocalFiles) -> None:
     if isinstance(line, BadLine):
         raise line
     line = line.removeprefix("\ufeff")  # joined files each bring a byte order mark
@@ -68,7 +69,7 @@ def _add(recording: Recording, line: str | BadLine, file: int) -> None:
         return
     document = _parse(line)
     if "limpet_log" not in document:
-        recording.requests.append(_read_request(document, line))
+        recording.requests.append(_read_request(document, line, local_files))
     elif request := read_entry(document, file):
         recording.requests.append(request)
     else:
@@ -96,7 +97,7 @@ def _parse(line: str) -> dict[str, Any]:
     return document
 
 
-def _read_request(document: dict[str, Any], line: str) -> Request:
+def _read_request(document: dict[str, Any], line: str, local_files: LocalFiles) -> Request:
     body = document
     if "custom_id" in document and _INPUT_FIELDS.isdisjoint(document):
         if not isinstance(inner := document.get("body"), dict):
@@ -105,7 +106,7 @@ def _read_request(document: dict[str, Any], line: str) -> Request:
     if _INPUT_FIELDS.isdisjoint(body):
         raise BadLine("not a request: it has no messages, input or prompt")
     parameters = read_parameters(body)
-    hints = read_hints(line.encode())
+    hints = local_files.hints_of(body, line)
     runs_no_model = str(document.get("url")).partition("?")[0] in NO_MODEL_PATHS
     return Request(
         hints,

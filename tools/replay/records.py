@@ -31,6 +31,13 @@ class Stay:
     end: float
     file: int  # which of the inputs it is from
     first_token: float | None = None  # seen only in a stream
+    queued: float = 0  # seconds in the router, before `start`
+    output_tokens: int | None = None
+    cached_tokens: int = 0
+    files_not_sent: int = 0
+    kv_tokens: int | None = None  # the size of that engine's KV cache
+    is_whole: bool = True  # It ran once, to its end.
+    is_from_check: bool = False
 
 
 class Uncomputed(Enum):

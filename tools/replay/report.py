@@ -1,24 +1,24 @@
-"""A replay's results, as text, as JSON and as a plot."""
+"""A replay's results, as text and as JSON."""
 
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 
-from limpet.tools.reporting.plots import colour_of, new_figure, save
 from limpet.tools.reporting.tables import print_table, write_json
 
-from .findings import Verdict
-from .gain import Gain
+from .calibration import Calibration
+from .capacity import Capacity, Trial
+from .findings import Verdict, describe_calibration, describe_capacity
+from .gain import Gain, Outcome, Saving
+from .plots import plot_hits, plot_waits
 from .settings import ReplaySettings
-from .simulation import POLICIES, POOLED, HitRates
+from .simulation import LABELS, HitRates
 from .traffic import Traffic
 
-_LABELS = {
-    "round-robin": "round robin",
-    "least-loaded": "least-loaded",
-    "sticky": "sticky",
-    POOLED: "one pooled cache",
+_MEANS = {
+    "placement": "sending each file or long text to one engine",
+    "order": "grouping waiting requests, and admitting conversations",
+    "names": "sending a file once, and then only its name",
 }
-_LINE_STYLES = {"round-robin": "o-", "least-loaded": "x:", "sticky": "o-", POOLED: "--"}
 
 
 @dataclass(frozen=True)
@@ -31,21 +31,25 @@ class Result:
     hit_rates: HitRates
     verdict: Verdict
     assumptions: list[str]
-    gain: Gain | None = None
-    no_model: int = 0
-    failed: int = 0
+    gain: Gain | None
+    calibrations: Sequence[Calibration]  # for each fleet
+    capacities: Sequence[Capacity]
+    no_model: int
+    failed: int
 
 
 def report(result: Result, settings: ReplaySettings) -> None:
-    _print(result)
+    _print(result, settings.p90_wait or 0)
     write_json(settings.json_file, _document(result))
-    if settings.plot_file and result.hit_rates:
-        _plot(settings.plot_file, result)
+    if settings.plot_file and settings.p90_wait and result.capacities:
+        plot_waits(settings.plot_file, result.capacities, settings.p90_wait)
+    elif settings.plot_file and result.hit_rates:
+        plot_hits(settings.plot_file, result.hit_rates, result.traffic.requests)
     elif settings.plot_file:
         print("With no images, there is nothing to plot.")
 
 
-def _print(result: Result) -> None:
+def _print(result: Result, target: float) -> None:
     traffic = result.traffic
     print(f"Requests: {traffic.requests:,} ({traffic.requests_with_images:,} with images)")
     if traffic.images:
@@ -61,18 +65,22 @@ def _print(result: Result) -> None:
         print(f"Requests that run no model, such as /tokenize, left out: {result.no_model:,}")
     if result.failed:
         print(f"Requests that got an error, left out: {result.failed:,}")
+    for text in dict.fromkeys(map(describe_calibration, result.calibrations)):
+        print(f"\n{text}")
     if result.gain:
         _print_gain(result.gain)
     elif result.hit_rates:
         print_table(
             "\nSimulated image hit rate:",
-            ["images in each cache", *_LABELS.values()],
+            ["images in each cache", *LABELS.values()],
             [
-                [f"{size:,}", *(f"{row[name]:.1%}" for name in _LABELS)]
+                [f"{size:,}", *(f"{row[name]:.1%}" for name in LABELS)]
                 for size, row in result.hit_rates.items()
             ],
         )
     print(result.verdict.text)
+    for capacity in result.capacities:
+        _print_capacity(capacity, target, names_model=len(result.capacities) > 1)
     if result.assumptions:
         print("\nAssumed:", *result.assumptions, sep="\n- ")
 
@@ -84,26 +92,64 @@ def _print_gain(gain: Gain) -> None:
         "Limpet, image first": gain.image_first,
         "limpet batch": gain.batch,
     }
+    columns = "GPU-seconds on prompts", "API CPU-seconds", "tokens cached", "p90 first token"
     print_table(
-        "\nSimulated on a model of a GPU engine:",
-        ["", "GPU-seconds on prompts", "tokens cached", "p90 first token", "busiest / mean"],
+        "\nSimulated on a model of vLLM:",
+        ["", *columns, "busiest / mean"],
         [
             [
                 name,
                 f"{outcome.gpu_seconds:,.1f}",
+                f"{outcome.api_cpu_seconds:,.1f}",
                 f"{outcome.cached_share:.1%}",
                 # A job keeps a queue on purpose, and nobody waits for one of its lines.
-                "-" if outcome is gain.batch else f"{outcome.p90_wait_seconds:.2f} s",
+                "-" if outcome is gain.batch else _wait(outcome),
                 f"{outcome.imbalance:.2f}",
             ]
             for name, outcome in outcomes.items()
             if outcome
         ],
     )
+    savings = {_MEANS[means]: saving for means, saving in gain.saved_by.items()}
+    savings["all three"] = Saving(
+        sum(each.gpu_seconds for each in savings.values()),
+        sum(each.api_cpu_seconds for each in savings.values()),
+    )
+    print_table(
+        "What Limpet saves over all of the input, against least-loaded:",
+        ["by", "GPU-hours", "API CPU-hours"],
+        [[by, _hours(s.gpu_seconds), _hours(s.api_cpu_seconds)] for by, s in savings.items()],
+    )
+
+
+def _wait(outcome: Outcome | Trial) -> str:
+    return "overloaded" if outcome.is_overloaded else f"{outcome.p90_wait_seconds:.2f} s"
+
+
+def _hours(seconds: float) -> str:
+    decimals = 1 if abs(seconds) >= 36_000 else 4
+    return f"{seconds / 3600:z,.{decimals}f}"
+
+
+def _print_capacity(capacity: Capacity, target: float, *, names_model: bool) -> None:
+    def cells(trials: Sequence[Trial]) -> dict[int, str]:
+        return {trial.engines: _wait(trial) for trial in trials}
+
+    theirs, ours = cells(capacity.least_loaded.trials), cells(capacity.sticky.trials)
+    of_model = f" of {capacity.models[0]!r}" if names_model and capacity.models else ""
+    print_table(
+        f"\nThe simulated p90 wait{of_model}, for each number of engines that was tried:",
+        ["engines", "least-loaded", "Limpet"],
+        [[str(n), theirs.get(n, ""), ours.get(n, "")] for n in sorted(theirs.keys() | ours)],
+    )
+    print(describe_capacity(capacity, target))
 
 
 def _document(result: Result) -> dict[str, object]:
-    document = asdict(result)
+    calibrations = [replace(each, counted=()) for each in result.calibrations]
+    document = asdict(replace(result, calibrations=calibrations))
+    for each in document["calibrations"]:
+        del each["counted"]
     verdict = document.pop("verdict")
     document |= {"verdict": verdict.pop("text"), **verdict}
     if result.gain:
@@ -111,21 +157,3 @@ def _document(result: Result) -> dict[str, object]:
     rows = [{"cache_images": size} | row for size, row in result.hit_rates.items()]
     repeats = {"repeat_rate": result.traffic.repeat_rate}
     return {**document.pop("traffic"), **repeats, **document, "hit_rates": rows}
-
-
-def _plot(path: Path, result: Result) -> None:
-    figure, sizes = new_figure(7, 4.2), list(result.hit_rates)
-    axes = figure.subplots()
-    for name in (*POLICIES, POOLED):
-        rates = [100 * row[name] for row in result.hit_rates.values()]
-        style = _LINE_STYLES[name] if len(sizes) > 1 else "o"
-        axes.plot(sizes, rates, style, color=colour_of(name), label=_LABELS[name], clip_on=False)
-    axes.set_xscale("log", base=2)
-    axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
-    axes.minorticks_off()
-    axes.set(xlabel="Images in each engine's cache", ylabel="Image hit rate, %", ylim=(0, 100))
-    axes.set_title(f"Simulated replay of {result.traffic.requests:,} requests")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=len(_LABELS), frameon=False)
-    save(figure, path)

@@ -9,13 +9,15 @@ from limpet.tools.reporting.plots import require_plotting
 from limpet.tools.reporting.tables import progress_bar
 
 from .assumptions import list_assumptions, list_gain_assumptions
+from .capacity import find_capacity
 from .errors import ReplayError
 from .findings import judge, judge_gain
-from .fleets import find_fleets, find_routers
+from .fleets import Fleet, find_fleets, find_routers
 from .gain import measure_gain
 from .reading import read_files
 from .records import Request, Uncomputed
 from .report import Result, report
+from .scenario import Scenario, prepare_scenarios
 from .settings import ReplaySettings
 from .simulation import simulate
 from .traffic import Traffic
@@ -24,26 +26,41 @@ from .traffic import Traffic
 def run(files: Sequence[str], settings: ReplaySettings) -> None:
     if settings.plot_file:
         require_plotting(settings.plot_file)
+    timed_files = [str(settings.calibrate_on)] if settings.calibrate_on else []
     for output in filter(None, [settings.json_file, settings.plot_file]):
-        _check_output(output, files)
+        _check_output(output, [*files, *timed_files])
     with progress_bar() as progress:
         recording = read_files(files, progress)
         routers = find_routers(request.stay for request in recording.requests if request.stay)
         requests = _select(recording.requests, settings.only_model)
         fleets = find_fleets(requests, settings)
+        _check_load_is_fixed(fleets, settings)
         traffic = Traffic.of(fleets)
-        gain, rates = None, {}
+
+        scenarios: list[Scenario] = []
+        gain = None
         if fleets and not settings.cache_images:
+            timed = None
+            if timed_files:
+                timed = find_fleets(read_files(timed_files, progress).requests, settings)
+            progress.add_task("Calibrating", total=None)
+            scenarios = prepare_scenarios(fleets, routers, settings.rate, timed)
             advance = partial(progress.advance, progress.add_task("Replaying", total=1))
-            gain = measure_gain(fleets, routers, advance)
-        if settings.cache_images or settings.json_file or settings.plot_file:
+            gain = measure_gain(scenarios, advance)
+        capacities = []
+        if target := settings.p90_wait:
+            tick = partial(progress.advance, progress.add_task("Sizing the fleet", total=None))
+            capacities = [find_capacity(scenario, target, tick) for scenario in scenarios]
+        rates = {}
+        if settings.cache_images or settings.json_file or (settings.plot_file and not target):
             sizes = sorted(set(settings.cache_images)) or traffic.cache_sizes()
             advance = partial(progress.advance, progress.add_task("Counting hits", total=1))
             rates = simulate(fleets, routers, sizes, advance)
+
     router_count = len(set(routers.values())) or 1
     if gain:
         verdict = judge_gain(traffic, fleets, gain)
-        assumptions = list(list_gain_assumptions(fleets, router_count, gain))
+        assumptions = list(list_gain_assumptions(scenarios, router_count, gain))
     else:
         verdict = judge(traffic, fleets, rates)
         assumptions = list(list_assumptions(fleets, router_count)) if rates else []
@@ -56,10 +73,22 @@ def run(files: Sequence[str], settings: ReplaySettings) -> None:
         verdict,
         assumptions,
         gain,
+        [scenario.calibration for scenario in scenarios],
+        capacities,
         no_model=uncomputed[Uncomputed.NO_MODEL],
         failed=uncomputed[Uncomputed.FAILED],
     )
     report(result, settings)
+
+
+def _check_load_is_fixed(fleets: Sequence[Fleet], settings: ReplaySettings) -> None:
+    """By default the clients grow with the engines, so no number of engines would be the answer."""
+    has_times = all(request.stay for fleet in fleets for request in fleet.requests)
+    if settings.p90_wait and not (has_times or settings.rate or settings.clients):
+        raise ReplayError(
+            "--p90-wait needs to know the load, and these requests have no times. "
+            "Give --rate, in requests a second, or --clients"
+        )
 
 
 def _check_output(path: Path, inputs: Sequence[str]) -> None:

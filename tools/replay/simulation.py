@@ -17,10 +17,16 @@ from limpet.tools.simulator.traffic import Arrival, Part, Request, Traffic
 from limpet.tools.simulator.world import World
 
 from .fleets import Fleet
-from .prompts import Sizer
+from .sizes import Sizer
 
 POLICIES: tuple[PolicyName, ...] = ("round-robin", "least-loaded", "sticky")
 POOLED = "pooled"
+LABELS = {
+    "round-robin": "round robin",
+    "least-loaded": "least-loaded",
+    "sticky": "sticky",
+    POOLED: "one pooled cache",
+}
 
 HitRates = dict[int, dict[str, float]]  # by cache size, then by policy
 _Images = tuple[int, ...]

@@ -1,65 +1,103 @@
-"""A model of vLLM's API server, which decodes every file that it is sent, cached or not.
+"""A model of vLLM's API server, which decodes every file that it is sent, cached or not."""
 
-Its times are those that vLLM 0.32 took on a CPU. A GPU does not shorten them.
-"""
-
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from collections.abc import Callable
 from functools import partial
-from heapq import heapreplace
 
 from limpet.router.placement.policy import Gauges
 
 from .clock import Clock
-from .engine import EngineModel, Job
+from .cores import Cores
+from .engine import Job
+from .gpu_engine import GpuEngine
+from .profile import ESTIMATE, EngineProfile
 from .traffic import Part
 
 _CORES = 4  # for each engine
-# Seconds of CPU for each token: 30 ms for a 1080p screenshot, and 2.5 s for half a minute of 720p.
-_PER_IMAGE_TOKEN = 12e-6
-_PER_VIDEO_TOKEN = 150e-6
 _REFUSAL = 0.01  # seconds
-_PROCESSOR_CACHE = 400_000  # tokens, which is about 4 GiB of pixels
 
 
 class ApiServer:
-    """Stands before an engine, and passes a job on when its files are decoded.
+    """Decodes a job's files side by side, preprocesses one job at a time, and passes each on.
 
     A file that a job leaves out must be in the processor cache, or the job is refused.
     """
 
-    def __init__(self, clock: Clock, engine: EngineModel, speed: float = 1) -> None:
+    def __init__(self, clock: Clock, profile: EngineProfile = ESTIMATE) -> None:
         self.cpu_seconds = 0.0
         self._clock = clock
-        self._engine = engine
-        self._speed = speed
-        self._free_at = [0.0] * _CORES  # a heap
+        self._profile = profile
+        self._cores = Cores(clock, 1 if profile.shares_core else _CORES)
+        self.engine = GpuEngine(self._cores if profile.shares_core else clock, profile)
+        self._in_engine = 0
+        self._decoded: deque[Job] = deque()  # The first is being preprocessed.
         self._cache: OrderedDict[int | None, int] = OrderedDict()
         self._cached_tokens = 0
 
     def submit(self, job: Job) -> None:
-        now = self._clock.now
         if any(name not in self._cache for name in job.left_out):
-            self._clock.call_at(now + _REFUSAL / self._speed, job.on_miss)
+            self._clock.call_at(self._clock.now + _REFUSAL, job.on_miss)
             return
-        files = [part for part in job.request.parts if part.media is not None]
-        ready = now
-        for part in files:
-            if part.media not in job.left_out:
-                rate = _PER_VIDEO_TOKEN if part.is_video else _PER_IMAGE_TOKEN
-                seconds = part.tokens * rate / self._speed
-                self.cpu_seconds += seconds
-                done = max(now, self._free_at[0]) + seconds
-                heapreplace(self._free_at, done)
-                ready = max(ready, done)
-        self._clock.call_at(ready, partial(self._pass_on, job, files))
+        sent = [part for part in _files_of(job) if part.media not in job.left_out]
+        left = len(sent)
+
+        def on_decoded() -> None:
+            nonlocal left
+            left -= 1
+            if not left:
+                self._enqueue(job)
+
+        for part in sent:
+            rate = self._profile.decode_video if part.is_video else self._profile.decode_image
+            self._spend(rate * (part.unscaled_tokens or part.tokens), on_decoded)
+        if not sent:
+            self._enqueue(job)
 
     def gauges(self) -> Gauges | None:
-        return self._engine.gauges()
+        return self.engine.gauges()
 
-    def _pass_on(self, job: Job, files: list[Part]) -> None:
-        for part in files:
+    def _enqueue(self, job: Job) -> None:
+        self._decoded.append(job)
+        if len(self._decoded) == 1:
+            self._preprocess(job)
+
+    def _preprocess(self, job: Job) -> None:
+        profile = self._profile
+        seconds = profile.request + profile.tokenize * job.request.prompt_tokens
+        for part in _files_of(job):
+            if part.media not in self._cache:
+                rate = profile.preprocess_video if part.is_video else profile.preprocess_image
+                seconds += rate * part.tokens
+        self._spend(seconds, self._pass_on)
+
+    def _pass_on(self) -> None:
+        job = self._decoded.popleft()
+        for part in _files_of(job):
             self._cached_tokens += part.tokens - self._cache.pop(part.media, 0)
             self._cache[part.media] = part.tokens
-        while self._cached_tokens > _PROCESSOR_CACHE:
+        while self._cached_tokens > self._profile.processor_tokens:
             self._cached_tokens -= self._cache.popitem(last=False)[1]
-        self._engine.submit(job)
+        if self._decoded:
+            self._preprocess(self._decoded[0])
+        if self._profile.shares_core:
+            self._count_in_engine(1)
+            job.on_end = partial(self._leave_engine, job.on_end)
+        self.engine.submit(job)
+
+    def _leave_engine(self, on_end: Callable[[], None]) -> None:
+        self._count_in_engine(-1)
+        on_end()
+
+    def _count_in_engine(self, change: int) -> None:
+        """The model is one task on the shared core, for as long as it has any job."""
+        was_busy = self._in_engine > 0
+        self._in_engine += change
+        self._cores.add_tasks((self._in_engine > 0) - was_busy)
+
+    def _spend(self, seconds: float, then: Callable[[], None]) -> None:
+        self.cpu_seconds += seconds
+        self._cores.run(seconds, then)
+
+
+def _files_of(job: Job) -> list[Part]:
+    return [part for part in job.request.parts if part.media is not None]

@@ -1,4 +1,4 @@
-"""A model of vLLM serving a large vision-language model on a GPU. Its constants are estimates."""
+"""A model of vLLM serving a large vision-language model on a GPU."""
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass
@@ -12,12 +12,10 @@ from limpet.router.placement.policy import Gauges
 from .clock import Clock
 from .engine import Job
 from .kv_cache import KvCache
+from .profile import ESTIMATE, EngineProfile
 
-KV_TOKENS = 720_000
-ENCODER_TOKENS = 16_384
-_STEP_TOKENS, _MOST_RUNNING = 8192, 256
-# Seconds: of any step, and for each token that it computes, encodes, or has as context.
-_STEP, _PER_TOKEN, _PER_ENCODED, _PER_CONTEXT = 10e-3, 50e-6, 20e-6, 0.02e-6
+_STEP_TOKENS = 8192
+_MOST_RUNNING = 256
 
 
 @dataclass(slots=True)
@@ -31,15 +29,15 @@ class _Prefill:
 class GpuEngine:
     """Works in steps: a token for each running answer, and the rest for prompts, in order.
 
-    `hits` and `queries` count prompt tokens.
+    `hits`, `queries` and `encoded` count prompt tokens.
     """
 
-    def __init__(self, clock: Clock, speed: float = 1, kv_tokens: int = KV_TOKENS) -> None:
+    def __init__(self, clock: Clock, profile: EngineProfile = ESTIMATE) -> None:
         self.work_seconds = 0.0
-        self.hits = self.queries = self.generated = 0
+        self.hits = self.queries = self.generated = self.encoded = 0
         self._clock = clock
-        self._speed = speed
-        self._kv = KvCache(kv_tokens)
+        self._profile = profile
+        self._kv = KvCache(profile.kv_tokens)
         self._encoded: OrderedDict[int, int] = OrderedDict()
         self._encoded_tokens = 0
         self._waiting: deque[Job] = deque()
@@ -76,14 +74,14 @@ class GpuEngine:
 
     def _step(self) -> None:
         decoding = len(self._running)
-        computed, encoded, prefilled = self._schedule_prefills(_STEP_TOKENS - decoding)
+        computed, work, prefilled = self._schedule_prefills(_STEP_TOKENS - decoding)
         if not (computed or decoding):
             self._is_busy = False
             return
         steps = 1 if computed else self._running[0][0] - self._steps
         context = self._context + decoding * (steps - 1) / 2
-        work = (computed * _PER_TOKEN + encoded * _PER_ENCODED) / self._speed
-        length = work + (_STEP + decoding * _PER_TOKEN + context * _PER_CONTEXT) / self._speed
+        profile = self._profile
+        length = work + profile.step + decoding * profile.generate + context * profile.context
         self.work_seconds += work
         self._stretch = None if computed else (self._clock.now, length, steps)
         self._run(self._clock.now, length, steps, prefilled)
@@ -116,24 +114,30 @@ class GpuEngine:
         for job in ended:
             job.on_end()
 
-    def _schedule_prefills(self, budget: int) -> tuple[int, int, list[Job]]:
-        """The tokens that this step computes and encodes, and the prompts that it completes."""
-        computed = encoded = 0
+    def _schedule_prefills(self, budget: int) -> tuple[int, float, list[Job]]:
+        """The tokens that this step computes, their seconds, and the prompts that it completes."""
+        profile = self._profile
+        computed = 0
+        seconds = 0.0
         prefilled: list[Job] = []
         while computed < budget:
             if self._prefill is None:
                 if not self._can_admit(len(prefilled)):
                     break
                 job = self._waiting.popleft()
-                encoded += self._admit(job)
+                encoded = self._admit(job)
+                self.encoded += encoded
+                seconds += encoded * profile.encode
                 self._prefill = _Prefill(job, max(1, job.request.prompt_tokens - job.cached_tokens))
             chunk = min(self._prefill.tokens, budget - computed)
+            before = self._prefill.job.request.prompt_tokens - self._prefill.tokens
+            seconds += chunk * (profile.prefill + (before + chunk / 2) * profile.attention)
             computed += chunk
             self._prefill.tokens -= chunk
             if not self._prefill.tokens:
                 prefilled.append(self._prefill.job)
                 self._prefill = None
-        return computed, encoded, prefilled
+        return computed, seconds, prefilled
 
     def _can_admit(self, starting: int) -> bool:
         running = len(self._running) + starting
@@ -160,6 +164,6 @@ class GpuEngine:
             return 0
         self._encoded[media] = tokens
         self._encoded_tokens += tokens
-        while self._encoded_tokens > ENCODER_TOKENS:
+        while self._encoded_tokens > self._profile.encoder_tokens:
             self._encoded_tokens -= self._encoded.popitem(last=False)[1]
         return tokens

@@ -14,6 +14,7 @@ class Part(NamedTuple):
     tokens: int
     media: int | None = None
     is_video: bool = False
+    unscaled_tokens: int = 0  # of a file, if the processor scales it to another size
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,12 +18,14 @@ from ..chat_client import TimedAnswer, chat_client
 from ..contenders import BenchError, RunningRouter, is_installed, running
 from .batch_commands import Outcome, run_limpet_batch, run_vllm_batch
 from .engines import Engines, data_parallel_server, engines_for, key_header
+from .prediction import Predictor, calibrate_on_one
 from .report import check_can_report, report, report_latest
 from .results import Result
 from .settings import (
     AGENT_CASES,
     BATCH,
     CLIP_CASES,
+    PLAIN,
     SEND_WHOLE,
     VLLM_DP,
     VLLM_RUN_BATCH,
@@ -52,6 +54,8 @@ def run(settings: FleetBenchSettings) -> None:
     finally:
         if comparison.results:
             report(comparison.fleet, comparison.results, settings)
+        if comparison.predictor:
+            comparison.predictor.report(comparison.results)
 
 
 class _Comparison:
@@ -60,6 +64,7 @@ class _Comparison:
     def __init__(self, settings: FleetBenchSettings) -> None:
         self.fleet = ""
         self.results: list[Result] = []
+        self.predictor: Predictor | None = None
         self._settings = settings
         self._contenders = _choose_contenders(settings)
 
@@ -68,6 +73,12 @@ class _Comparison:
         async with engines_for(self._settings) as engines:
             self.fleet = f"{(model := await engines.model())} on {len(engines.urls)} engines"
             launches = engines.launches() if routers != self._contenders else []
+            if self._settings.predict:
+                await _warm_up(engines, [], self._settings)
+                options = {"model": model, **_OPTIONS}
+                self.predictor = await calibrate_on_one(engines, self._settings, options)
+                for case in self._settings.case:
+                    self.predictor.predict(case, self._settings)
             if routers:
                 await self._run_cases(routers, engines)
         if VLLM_DP in self._contenders:  # only now, since the machine may not hold both fleets
@@ -137,6 +148,7 @@ def _choose_contenders(settings: FleetBenchSettings) -> Sequence[str]:
     has_job = "by-question" in settings.case or "clips" in settings.case
     can_run = {
         SEND_WHOLE: any(case in (*CLIP_CASES, *AGENT_CASES) for case in settings.case),
+        PLAIN: settings.predict,
         BATCH: has_job,
         VLLM_DP: settings.starts_vllm,
         VLLM_RUN_BATCH: settings.starts_vllm and has_job,
@@ -152,8 +164,10 @@ async def _router_of(contender: str, engines: Engines) -> AsyncIterator[RunningR
     if contender == VLLM_DP:
         yield None
         return
-    program = "sticky" if contender in (BATCH, SEND_WHOLE) else contender
-    flags = ["--send-whole"] if contender == SEND_WHOLE else []
+    program = {BATCH: "sticky", SEND_WHOLE: "sticky", PLAIN: "least-loaded"}.get(
+        contender, contender
+    )
+    flags = ["--send-whole"] if contender in (SEND_WHOLE, PLAIN) else []
     async with running(program, engines.urls, flags=flags) as router:
         yield router
 

@@ -15,12 +15,13 @@ ClipCase = Literal["clips", "copies", "unique-clips"]
 AgentCase = Literal["agents", "many-agents"]
 Case = Literal[PageCase, ClipCase, AgentCase]
 Contender = Literal[
-    PolicyName, "send-whole", "vllm-router", "smg", "batch", "vllm-dp", "vllm-run-batch"
+    PolicyName, "send-whole", "plain", "vllm-router", "smg", "batch", "vllm-dp", "vllm-run-batch"
 ]
 
 CLIP_CASES = get_args(ClipCase)
 AGENT_CASES = get_args(AgentCase)
 SEND_WHOLE = "send-whole"
+PLAIN = "plain"
 BATCH = "batch"
 VLLM_DP = "vllm-dp"
 VLLM_RUN_BATCH = "vllm-run-batch"
@@ -66,10 +67,12 @@ class FleetBenchSettings(BaseModel):
     )
     contender: list[Contender] = Field(
         default=[],
-        description="A policy, send-whole (sticky, with --send-whole), vllm-router, smg, "
+        description="A policy, send-whole (sticky, with --send-whole), "
+        "plain (least-loaded, with --send-whole), vllm-router, smg, "
         "batch (`limpet batch`), or, if --up has --backend vllm, vllm-dp (`vllm serve -dp N`) or "
         "vllm-run-batch. By default, all that can run; the two batch commands only with "
-        "by-question or clips, and send-whole only with videos or agents.",
+        "by-question or clips, send-whole only with videos or agents, "
+        "and plain only with --predict.",
     )
     pages: int = Field(
         default=32,
@@ -101,6 +104,11 @@ class FleetBenchSettings(BaseModel):
         ge=1,
         description="How many requests, agents or groups of copies are open at once; "
         "6 with several questions on a page, and 12 in many-agents.",
+    )
+    predict: bool = Field(
+        default=False,
+        description="Calibrate `limpet replay` on one engine first, and show its predictions for "
+        "sticky and plain beside what they then reach.",
     )
     seed: int = Field(default=0, description="Fixes the files and their order.")
     json_file: Path | None = Field(default=None, description="Write the results here too.")

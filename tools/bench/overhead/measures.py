@@ -14,8 +14,8 @@ from limpet.router.fleet.engine import Engine
 from limpet.router.fleet.fleet import Fleet
 from limpet.router.placement.policy import Gauges, Plan
 from limpet.router.placement.sticky import Sticky
-from limpet.tools.simulator.gpu_engine import KV_TOKENS
 from limpet.tools.simulator.limpet_router import bring_up
+from limpet.tools.simulator.profile import ESTIMATE
 
 from ..contenders import BenchError, RunningRouter
 from ..placement.prompts import Piece, request_of
@@ -129,7 +129,7 @@ def cpu_per_choice(engines: int, choices: int = 2000) -> float:
     policy, fleet, rng = Sticky(), Fleet(max_in_flight=None), Random(0)
     bring_up(fleet, [f"engine-{number}" for number in range(engines)])
     for engine in fleet.engines:
-        policy.on_gauges(engine, Gauges(running=0, waiting=0, kv_tokens=KV_TOKENS))
+        policy.on_gauges(engine, Gauges(running=0, waiting=0, kv_tokens=ESTIMATE.kv_tokens))
     prompts = (
         [SYSTEM, Piece(f"page {page}", 1000, "image"), Piece(f"question {number}", 30)]
         for number, page in enumerate(rng.choices(range(choices // 4), k=choices))

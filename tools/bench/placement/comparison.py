@@ -15,8 +15,9 @@ from limpet.tools.reporting.tables import progress_bar
 from limpet.tools.simulator.api_server import ApiServer
 from limpet.tools.simulator.clock import SimulatedClock
 from limpet.tools.simulator.engine import Server
-from limpet.tools.simulator.gpu_engine import KV_TOKENS, GpuEngine
+from limpet.tools.simulator.gpu_engine import GpuEngine
 from limpet.tools.simulator.limpet_router import LimpetRouter
+from limpet.tools.simulator.profile import ESTIMATE
 from limpet.tools.simulator.rivals import RULES, RivalRouter, least_loaded
 from limpet.tools.simulator.routers import RouterModel
 from limpet.tools.simulator.traffic import Arrival, Burst, Part, Request, Traffic
@@ -139,20 +140,23 @@ class _Contest:
     ) -> tuple[list[Timing], list[GpuEngine]]:
         settings, clock = self._settings, SimulatedClock()
         names = [f"engine-{number}" for number in range(settings.engines)]
-        engines = [GpuEngine(clock, settings.engine_speed) for _ in names]
+        profile = ESTIMATE.faster(settings.engine_speed)
         ties = Random(settings.seed + 1)  # not the world's seed, which picks the routers
 
         def router() -> RouterModel:
             if contender in RIVALS:
-                return RivalRouter(RIVALS[contender], len(names), KV_TOKENS, ties)
+                return RivalRouter(RIVALS[contender], len(names), profile.kv_tokens, ties)
             if contender == "send-whole":
                 return LimpetRouter(clock, "sticky", names)
             assert contender in POLICY_NAMES, "a peer runs only live"
             return LimpetRouter(clock, contender, names, sends_names=not settings.live)
 
-        servers: Sequence[Server] = engines  # A live run's stand-ins decode nothing.
-        if not settings.live:
-            servers = [ApiServer(clock, each, settings.engine_speed) for each in engines]
+        servers: Sequence[Server]
+        if settings.live:  # A live run's stand-ins decode nothing.
+            servers = engines = [GpuEngine(clock, profile) for _ in names]
+        else:
+            servers = api_servers = [ApiServer(clock, profile) for _ in names]
+            engines = [each.engine for each in api_servers]
         world = World(clock, servers, [router() for _ in range(routers)], settings.seed)
         return world.play(traffic), engines
 

@@ -12,6 +12,7 @@ from limpet.router.config.settings import RouterSettings
 from limpet.router.placement.sticky import POLICY_NAMES
 from limpet.tools.reporting.statistics import percentile
 from limpet.tools.simulator.gpu_engine import GpuEngine
+from limpet.tools.simulator.profile import ESTIMATE
 from limpet.tools.simulator.world import SCRAPE_INTERVAL, Timing
 
 from ..contenders import BenchError, running_several, sped_up
@@ -55,7 +56,9 @@ async def play_workload_live(
     workload: Workload, contender: str, routers: int, speed: float, settings: PlacementSettings
 ) -> tuple[Score, Overhead]:
     clock, visits = ScaledClock(speed), dict[str, Visit]()
-    models = [GpuEngine(clock, settings.engine_speed) for _ in range(settings.engines)]
+    models = [
+        GpuEngine(clock, ESTIMATE.faster(settings.engine_speed)) for _ in range(settings.engines)
+    ]
     stand_ins = [GpuStandIn(clock, each, visits) for each in models]
     flags = [*sped_up(speed), f"--workers={settings.workers}"] * (contender in POLICY_NAMES)
     async with AsyncExitStack() as stack:

@@ -14,7 +14,6 @@ from typing import Any, Literal, NamedTuple
 from limpet.tools.reporting.tables import cell, print_table, progress_bar, write_json
 from limpet.tools.simulator.api_server import ApiServer
 from limpet.tools.simulator.clock import SimulatedClock
-from limpet.tools.simulator.gpu_engine import GpuEngine
 from limpet.tools.simulator.limpet_router import LimpetRouter
 from limpet.tools.simulator.traffic import Arrival, Burst, Request, Traffic
 from limpet.tools.simulator.world import World
@@ -168,8 +167,8 @@ def _flood(rng: Random, count: int) -> tuple[Traffic, Traffic]:
 
 def _play(traffic: Traffic, routers: int, *, in_order: bool) -> _Run:
     clock = SimulatedClock()
-    engines = [GpuEngine(clock) for _ in _ENGINES]
-    servers = [ApiServer(clock, engine) for engine in engines]
+    servers = [ApiServer(clock) for _ in _ENGINES]
+    engines = [server.engine for server in servers]
     models = [
         LimpetRouter(clock, "sticky", _ENGINES, sends_names=True, in_order=in_order)
         for _ in range(routers)

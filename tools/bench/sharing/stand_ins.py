@@ -8,7 +8,8 @@ from random import Random
 
 import aiohttp
 
-from limpet.tools.simulator.gpu_engine import KV_TOKENS, GpuEngine
+from limpet.tools.simulator.gpu_engine import GpuEngine
+from limpet.tools.simulator.profile import ESTIMATE, EngineProfile
 
 from ..contenders import BenchError
 from ..placement.gpu_client import GpuClient, visits_of
@@ -24,14 +25,14 @@ from .window import Window
 ENGINES = 4
 # A client can have half of the fleet only if its sockets can fill half. Full-size engines run
 # 1,024 pages at once, and small ones about 100.
-KV_TOKENS_BY_CASE = {"equal-small": 60_000, "equal-full": KV_TOKENS}
+KV_TOKENS_BY_CASE = {"equal-small": 60_000, "equal-full": ESTIMATE.kv_tokens}
 _SECONDS_TO_CONNECT = 0.0015  # real, for each socket, with room to spare
 _PAUSE_AFTER_FAILURE = 1
 _SMALL_DRAW = 0.01  # of a workload, so that drawing more of it never stalls the loop
 
 
 async def play_questions(setup: Setup, routers: int, settings: SharingSettings) -> QuestionsRun:
-    async with _traffic(setup, routers, KV_TOKENS, settings) as traffic:
+    async with _traffic(setup, routers, ESTIMATE.kv_tokens, settings) as traffic:
         traffic.clock.start(slow_seconds=settings.clients * _SECONDS_TO_CONNECT)
         pages = traffic.start_batch("batch", settings.clients, setup.batch_headers)
         questions = await traffic.ask_questions(setup.other_headers)
@@ -130,7 +131,8 @@ async def _traffic(
     setup: Setup, routers: int, kv_tokens: int, settings: SharingSettings
 ) -> AsyncIterator[_Traffic]:
     clock, visits = SlowStartClock(settings.speed), dict[str, Visit]()
-    stand_ins = [GpuStandIn(clock, GpuEngine(clock, 1, kv_tokens), visits) for _ in range(ENGINES)]
+    profile = EngineProfile(kv_tokens=kv_tokens)
+    stand_ins = [GpuStandIn(clock, GpuEngine(clock, profile), visits) for _ in range(ENGINES)]
     async with AsyncExitStack() as stack:
         engines = [(await stack.enter_async_context(each)).url for each in stand_ins]
         urls = await stack.enter_async_context(

@@ -1,0 +1,171 @@
+"""Replay finds an engine's speed from its times, and sizes a fleet with it."""
+
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+from click.testing import CliRunner
+
+from limpet.cli.main import limpet
+from limpet.router.media.hints import RoutingHints
+from limpet.tools.replay.fitting import TYPICAL
+from limpet.tools.simulator.api_server import ApiServer
+from limpet.tools.simulator.clock import SimulatedClock
+from limpet.tools.simulator.limpet_router import LimpetRouter
+from limpet.tools.simulator.traffic import Arrival, Part, Request, Traffic
+from limpet.tools.simulator.world import World
+from tests.bodies import chat, data_url, image, png, user
+from tests.replay.replaying import jsonl, logged, replay_in
+
+LARGE = replace(TYPICAL, step=0.03, prefill=400e-6, generate=400e-6, encoder_tokens=4096)
+
+
+@pytest.fixture
+def replay(tmp_path):
+    return partial(replay_in, tmp_path)
+
+
+def log_of(profile, requests=150, rate=1.0, pages=30, stream=True):
+    """What a router logs before one such engine. A page has 500 tokens, and 2,000 by its size."""
+    rng, clock, arrivals, time = random.Random(0), SimulatedClock(), [], 0
+    for number in range(requests):
+        page, text = rng.randrange(1, pages + 1), rng.choice([20, 200])
+        parts = [Part(page, 500, page, unscaled_tokens=2000), Part(1000 + number, text)]
+        time += rng.expovariate(rate)
+        arrivals.append(Arrival(time, Request(parts, rng.randint(2, 20), RoutingHints())))
+    router = LimpetRouter(clock, "round-robin", ["only"])
+    timings = World(clock, [ApiServer(clock, profile)], [router]).play(Traffic(arrivals))
+    for (_, request, _), timing in zip(arrivals, timings, strict=True):
+        page, text = request.parts
+        noise = rng.uniform(0.95, 1.05)
+        yield logged(
+            page.media,
+            timing.sent,
+            (timing.ended - timing.sent) * noise,
+            first_byte_seconds=(timing.first_token - timing.sent) * noise,
+            stream=stream,
+            blocks=[
+                f"{page.media:016x}:1:2000:{page.media:016x}",
+                f"{text.prefix:016x}:0:{text.tokens}",
+            ],
+            prompt_tokens=request.prompt_tokens,
+            output_tokens=request.answer_tokens,
+            attempts=[{"kv_tokens": 300_000}],
+        )
+
+
+def error_of(tmp_path, lines, flags):
+    (tmp_path / "in").write_bytes(jsonl(lines))
+    ran = CliRunner().invoke(limpet, ["replay", str(tmp_path / "in"), *flags.split()])
+    assert ran.exit_code
+    return ran.stderr
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_log_gives_its_engines_speed_and_caches(replay, stream):
+    result = replay(log_of(LARGE, stream=stream))
+    [found] = result.figures["calibrations"]
+    assert (found["source"], found["timed_requests"]) == ("access log", 150)
+    assert found["error"] < 0.05
+    for name in ("step", "prefill"):
+        assert found["profile"][name] == pytest.approx(getattr(LARGE, name), rel=0.15)
+    assert (found["profile"]["kv_tokens"], found["profile"]["shares_core"]) == (300_000, False)
+    assert "decode_video" in found["assumed"]
+    assert "from an access log" in result.out
+    assert "the time to decode a video" in result.out
+
+
+def test_a_small_encoder_cache_shows_in_the_times(replay):
+    slow_encoder = replace(LARGE, encode=600e-6)
+    [found] = replay(log_of(slow_encoder)).figures["calibrations"]
+    assert found["profile"]["encoder_tokens"] == 4096
+    assert found["profile"]["encode"] == pytest.approx(600e-6, rel=0.15)
+
+
+def test_a_larger_model_costs_more_and_no_calibration_is_said_plainly(replay, tmp_path):
+    bodies = [chat(png(2000, str(number))) for number in range(40)]
+    (log := tmp_path / "large.jsonl").write_bytes(jsonl(log_of(LARGE)))
+    guessed, large = replay(bodies), replay(bodies, flags=f"--calibrate-on {log}")
+    assert "only the ratios mean anything" in guessed.out
+    assert "only the ratios" not in large.out
+    seconds = large.figures["gain"]["sticky"]["gpu_seconds"]
+    assert seconds == pytest.approx(40 * 500 * (LARGE.prefill + LARGE.encode), rel=0.15)
+
+
+def test_the_work_does_not_depend_on_the_engines_and_too_few_are_overloaded(replay):
+    log = [logged(n, n / 40, blocks=[f"{n:016x}:1:1000:{n:016x}"], seconds=0.1) for n in range(600)]
+    one, four, sixteen = (replay(log, flags=f"--engines {count}") for count in (1, 4, 16))
+    for result in (one, four, sixteen):
+        assert result.figures["gain"]["sticky"]["gpu_seconds"] == pytest.approx(600 * 0.07)
+        assert ("overloaded" in result.out) == (result is one)
+        assert result.figures["gain"]["sticky"]["is_overloaded"] == (result is one)
+
+
+def test_the_fewest_engines_for_a_wait_are_found_and_drawn(replay, tmp_path):
+    seeds = random.Random(0).choices(range(40), k=400)
+    bodies = [chat(png(4000, str(seed)), max_tokens=2) for seed in seeds]
+    plot = tmp_path / "waits.svg"
+    result = replay(bodies, flags=f"--rate 20 --p90-wait 0.6 --plot-file {plot}")
+    [capacity] = result.figures["capacities"]
+    ours, theirs = capacity["sticky"]["engines"], capacity["least_loaded"]["engines"]
+    assert 0 < ours < theirs
+    assert f"Limpet needs {ours} engine" in result.out
+    assert f"Limpet needs {ours}" in plot.read_text()
+    for engines, is_met in ((theirs, True), (theirs - 1, False)):
+        gain = replay(bodies, flags=f"--rate 20 --engines {engines}").figures["gain"]
+        assert (gain["least_loaded"]["p90_wait_seconds"] <= 0.6) == is_met
+
+
+def test_a_wait_that_an_idle_engine_misses_is_out_of_reach(replay):
+    result = replay([chat(png(4000, str(n))) for n in range(50)], flags="--rate 1 --p90-wait 0.1")
+    assert result.figures["capacities"][0]["sticky"]["engines"] is None
+    assert "cannot do it with any number of engines" in result.out
+
+
+def test_what_is_missing_is_named(tmp_path):
+    assert "Give --rate" in error_of(tmp_path, [chat()], "--p90-wait 1")
+    (short := tmp_path / "short").write_bytes(jsonl(log_of(LARGE, requests=5)))
+    assert "too few of its requests" in error_of(tmp_path, [chat()], f"--calibrate-on {short}")
+
+
+def test_the_savings_of_each_means_add_up(replay):
+    seeds = random.Random(0).choices(range(20), k=200)
+    gain = replay([chat(png(2000, str(seed))) for seed in seeds]).figures["gain"]
+    saved = gain["saved_by"]
+    for figure in ("gpu_seconds", "api_cpu_seconds"):
+        whole = gain["least_loaded"][figure] - gain["sticky"][figure]
+        assert sum(each[figure] for each in saved.values()) == pytest.approx(whole)
+    assert saved["placement"]["gpu_seconds"] > 0.8 * gain["gpu_seconds_saved"]
+    assert saved["placement"]["api_cpu_seconds"] == pytest.approx(0)
+    assert saved["names"]["api_cpu_seconds"] > 0.7 * gain["least_loaded"]["api_cpu_seconds"]
+
+
+def about(url, **fields):
+    part = {"type": "image_url", "image_url": {"url": url}, **fields}
+    return {"model": "m", "messages": [user(part, "What?")]}
+
+
+def test_a_file_costs_the_same_by_path_as_inline(replay, tmp_path):
+    files = {f"{n}.png": png(500 * (n + 1), str(n)) for n in range(8)}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    inline = replay([about(data_url(content)) for content in files.values()] * 3).figures
+    for prefix in ("", f"{tmp_path}/", f"file://{tmp_path}/"):
+        assert replay([about(prefix + name) for name in files] * 3).figures == inline
+
+    result = replay([about("0.png"), about("missing.png")])
+    assert result.figures["bad_lines"] == 1
+    assert result.errors == [
+        "line 2: cannot read its media 'missing.png': No such file or directory"
+    ]
+
+
+@pytest.mark.parametrize(("drops_at_once", "is_named"), [(1, True), (12, False), (99, False)])
+def test_a_sliding_window_of_screenshots_is_named(replay, drops_at_once, is_named):
+    def turn(agent, number):
+        first = max(0, number - 3) // drops_at_once * drops_at_once
+        return chat(*(image(f"{agent} {each}") for each in range(first, number + 1)))
+
+    out = replay([turn(agent, number) for number in range(20) for agent in range(3)]).out
+    assert ("Drop old screenshots several at a time" in out) == is_named
