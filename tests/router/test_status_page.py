@@ -108,6 +108,7 @@ async def test_names_stay_text_and_figures_stay_live(rig, page):
     assert await page.visible("#prompt p") == [
         "300 of 1,200 came from a cache · counted by 1 of 2 engines"
     ]
+    assert "limpet replay" in (await page.visible("#prompt small"))[0]
     assert await page.visible(".prompt b") == ["\N{EN DASH}", "25.0%"]
     assert (await page.visible(".mm :is(b, small)"))[-2:] == ["75.0%", "processor"]
     assert await page.visible("[data-cache=processor] b") == ["75.0%"]
