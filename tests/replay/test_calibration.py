@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 from click.testing import CliRunner
+from PIL import Image
 
 from limpet.cli.main import limpet
 from limpet.router.media.hints import RoutingHints
@@ -120,7 +121,47 @@ def test_the_fewest_engines_for_a_wait_are_found_and_drawn(replay, tmp_path):
 def test_a_wait_that_an_idle_engine_misses_is_out_of_reach(replay):
     result = replay([chat(png(4000, str(n))) for n in range(50)], flags="--rate 1 --p90-wait 0.1")
     assert result.figures["capacities"][0]["sticky"]["engines"] is None
-    assert "cannot do it with any number of engines" in result.out
+    assert "misses it with every number that was tried" in result.out
+    assert len(result.figures["capacities"][0]["sticky"]["trials"]) <= 5
+    assert "guessed engines, and not yours" in result.out
+
+
+def new_pages(times, tokens=1000):
+    """On an engine of the estimated speed, 1,000 tokens take 0.07 s."""
+    return [
+        logged(n, time, 0.02, blocks=[f"{n:016x}:1:{tokens}:{n:016x}"])
+        for n, time in enumerate(times)
+    ]
+
+
+def test_a_burst_is_judged_by_its_wait(replay):
+    result = replay(new_pages([0] * 200), flags="--p90-wait 20")
+    assert "overloaded" not in result.out
+    assert "Limpet needs 1 engine, and a least-loaded balancer needs 1 engine" in result.out
+    assert "for one such burst" in result.out
+
+
+def test_a_long_lull_lets_the_engines_work_off_a_burst(replay):
+    one, three = (
+        replay(new_pages([600 * step for step in range(steps) for _ in range(100)], 8000))
+        for steps in (1, 3)
+    )
+    wait = one.figures["gain"]["least_loaded"]["p90_wait_seconds"]
+    assert wait > 40
+    assert three.figures["gain"]["least_loaded"]["p90_wait_seconds"] == pytest.approx(wait, rel=0.1)
+    assert "overloaded" not in three.out
+    assert "they came at 0.25 a second on average" in three.out
+
+
+def test_a_fleet_that_falls_slowly_behind_is_too_small_for_any_wait(replay):
+    result = replay(new_pages(n / 17 for n in range(250)), flags="--p90-wait 60")
+    assert "Limpet needs 2 engines, and a least-loaded balancer needs 2 engines" in result.out
+
+
+def test_one_engine_still_saves_cpu_time(replay):
+    result = replay([chat(png(2000, str(n % 5))) for n in range(50)], flags="--engines 1")
+    assert "of the API servers' CPU time" in result.out
+    assert "| API CPU-seconds |\n" in result.out
 
 
 def test_what_is_missing_is_named(tmp_path):
@@ -159,6 +200,14 @@ def test_a_file_costs_the_same_by_path_as_inline(replay, tmp_path):
     assert result.errors == [
         "line 2: cannot read its media 'missing.png': No such file or directory"
     ]
+
+
+def test_a_pdf_costs_the_same_inline_as_by_path(replay, tmp_path):
+    first, *others = (Image.new("L", (20, 20), shade) for shade in range(3))
+    first.save(pdf := tmp_path / "three.pdf", save_all=True, append_images=others)
+    by_path = replay([about("three.pdf")] * 3).figures
+    assert by_path["distinct_images"] == 3
+    assert replay([about(data_url(pdf.read_bytes()))] * 3).figures == by_path
 
 
 @pytest.mark.parametrize(("drops_at_once", "is_named"), [(1, True), (12, False), (99, False)])

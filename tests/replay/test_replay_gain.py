@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,11 @@ import pytest
 from aiohttp import web
 
 from limpet.tools.replay import workload
+from limpet.tools.replay.findings import judge_gain
+from limpet.tools.replay.fleets import Fleet
+from limpet.tools.replay.gain import Gain, Outcome
 from limpet.tools.replay.log_entries import read_entry
+from limpet.tools.replay.traffic import Traffic
 from limpet.tools.simulator.clock import SimulatedClock
 from limpet.tools.simulator.limpet_router import LimpetRouter
 from limpet.tools.simulator.traffic import Part, Request
@@ -182,3 +187,25 @@ async def test_the_engines_count_of_a_prompt_reaches_replay(rig, tmp_path):
     await rig.post(chat(image(1)))
     await rig.aclose()
     assert read_entry(json.loads(log.read_text()), file=0).prompt_tokens == 77
+
+
+@pytest.mark.parametrize(
+    ("gpu_seconds", "wait", "is_overloaded", "said"),
+    [
+        (120, 1, False, "would do worse: it takes 20% more GPU time"),
+        (120, 0.5, False, "would help, though it takes 20% more GPU time"),
+        (50, 2, False, "50% of the work on prompts, but with a p90 wait of 2.00 s"),
+        (50, 9, True, "would do worse: it takes 50% less GPU time"),
+    ],
+)
+def test_a_loss_is_said_plainly(gpu_seconds, wait, is_overloaded, said):
+    requests = [read_entry(sized(n, n), file=0) for n in range(500)]
+    fleets = [Fleet(["a", "b"], requests, clients=1)]
+    theirs = Outcome(100, 1, 0, 1, is_overloaded=False, imbalance=1, re_encoding_seconds=0)
+    ours = replace(
+        theirs, gpu_seconds=gpu_seconds, p90_wait_seconds=wait, is_overloaded=is_overloaded
+    )
+    gain = Gain(500, 0.5, 0, theirs, ours, None, None, is_reordered=False, saved_by={})
+    verdict = judge_gain(Traffic.of(fleets), fleets, gain)
+    assert said in verdict.text
+    assert verdict.would_help == ("worse" not in said)

@@ -17,7 +17,7 @@ from limpet.tools.batch.file_types import PDF, UNKNOWN, Medium, type_of
 from limpet.tools.errors import CommandError
 from limpet.tools.replay.log_entries import CHECK_ID
 
-from .client import RequestFailed
+from .client import NameUnknown, RequestFailed
 from .pictures import new_picture
 from .subjects import Subject
 
@@ -26,7 +26,10 @@ _TEXT_BYTES = (400, 2_000, 8_000, 20_000)
 _USUAL_CONTEXT = 4096  # tokens, if the engine does not say
 _LONG_ANSWER = 48
 _AT_ONCE = 8
-_SMALL_SIDE, _USUAL_SIDE, _LARGE_SIDE = 448, 980, 2240
+_SMALL_SIDE = 448
+_USUAL_SIDE = 980
+_LARGE_SIDE = 2240
+_SMALL_CONTEXT = 2048  # tokens. In less, a picture of the usual size may not fit.
 _FILL_TOKENS = 40_000  # more than the encoder cache that `limpet up` sets
 _WORDS = "the a of to and in total page report price order market table figure note year sum cost"
 
@@ -74,18 +77,19 @@ class Timer:
         self._takes_names = takes_names
         self._kv_tokens = kv_tokens
         self._rng = Random()
+        self._context = subject.record.max_model_len or _USUAL_CONTEXT
+        self._side = _SMALL_SIDE if self._context < _SMALL_CONTEXT else _USUAL_SIDE
 
     async def warm_up(self, samples: Sequence[OwnFile]) -> None:
         """An engine's first file of each kind can pay for loading and compiling."""
-        for file in (await _picture(_USUAL_SIDE), *(each.anew() for each in samples)):
+        for file in (await _picture(self._side), *(each.anew() for each in samples)):
             await self._ask(file, "Hello", tokens=4)
         self.lines.clear()
 
     async def time_texts(self) -> None:
         """New texts show prefill. Their repeats show the fixed costs, and long answers a step."""
-        context = self._subject.record.max_model_len or _USUAL_CONTEXT
         # A token has at least one byte, so each of these fits.
-        for size in [each for each in _TEXT_BYTES if each < 0.8 * context] * _ROUNDS:
+        for size in [each for each in _TEXT_BYTES if each < 0.8 * self._context] * _ROUNDS:
             text = self._text(size)
             for tokens in (1, 1, _LONG_ANSWER):
                 await self._ask(text, tokens=tokens)
@@ -104,7 +108,7 @@ class Timer:
                 await self._ask(await _picture(side), self._text(40))
         for _ in range(_ROUNDS):
             for sample in [*samples, *([] if _has_picture(samples) else [None])]:
-                file = sample.anew() if sample else await _picture(_USUAL_SIDE)
+                file = sample.anew() if sample else await _picture(self._side)
                 question = self._text(40)
                 await self._ask(file, question)
                 await self._ask(file, question)
@@ -120,7 +124,7 @@ class Timer:
         pictures: list[File] = []
         tokens = 0
         while tokens < _FILL_TOKENS and time.monotonic() < deadline:
-            pictures.append(own[0].anew() if own else await _picture(_USUAL_SIDE))
+            pictures.append(own[0].anew() if own else await _picture(self._side))
             tokens += await self._ask(pictures[-1], "Well?")
         ages = {round(1.4**power) for power in range(30)} | {len(pictures) - 1, len(pictures)}
         for age in sorted(age for age in ages if 0 < age <= len(pictures)):
@@ -144,7 +148,13 @@ class Timer:
         hints = read_hints(with_parts(names=False, payloads=True))
         sent = with_parts(names=self._takes_names, payloads=not by_name)
         began = time.time()
-        answer = await self._subject.client.complete(sent)
+        try:
+            answer = await self._subject.client.complete(sent)
+        except NameUnknown:
+            if not by_name:
+                raise
+            # A small processor cache has dropped the file already, so it must go whole.
+            return await self._ask(*content, tokens=tokens)
         self.lines.append(
             {
                 "limpet_log": FORMAT,

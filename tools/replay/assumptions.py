@@ -10,7 +10,7 @@ from .gain import Gain
 from .job import OPEN_PER_ENGINE
 from .scenario import Scenario
 from .sizes import QUESTION_TOKENS
-from .workload import ANSWER_TOKENS
+from .workload import ANSWER_TOKENS, logged_seconds
 
 _NAMES_SHOWN = 5
 _IN_WORDS = {
@@ -46,6 +46,10 @@ def list_gain_assumptions(scenarios: Sequence[Scenario], routers: int, gain: Gai
     has_rate = any(scenario.senders.rate for scenario in scenarios)
     yield from _on_fleets(fleets, routers)
     yield from dict.fromkeys(line for each in scenarios for line in _on_engines(each.calibration))
+    yield (
+        "GPU time is that spent on prompts. Answers take more, which Limpet does not save, so the "
+        "share that it saves of a whole bill is smaller."
+    )
     yield "An API server decodes each file that it is sent. Only Limpet sends repeats by name."
     if gain.requests < len(requests):
         yield (
@@ -55,6 +59,10 @@ def list_gain_assumptions(scenarios: Sequence[Scenario], routers: int, gain: Gai
     if logged:
         times = "their bursts, at the given --rate," if has_rate else "their times"
         yield f"Logged requests keep {times} and their routers, however long the others wait."
+        stretch = [request for each in scenarios for request in each.stretch if request.stay]
+        if seconds := logged_seconds(stretch):
+            rate = (len(stretch) - 1) / seconds
+            yield f"As logged, they came at {rate:,.2f} a second on average, for {seconds:,.1f} s."
     if len(logged) < len(requests):
         shortest, longest = ANSWER_TOKENS
         clients = f"{_span(fleet.clients for fleet in fleets)} at once (--clients)"

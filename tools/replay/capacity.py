@@ -1,7 +1,8 @@
 """Finds how many engines keep the p90 wait for a first token under a target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from limpet.tools.reporting.statistics import percentile
 
@@ -9,8 +10,7 @@ from .playing import LIMPET, PLAIN_BALANCER, Router
 from .scenario import Scenario
 from .settings import MOST_ENGINES
 
-_IDLE = 0.02  # Where prompts take less of the engines' time than this, more engines cannot help.
-_SHORTER = 0.95
+_SHORTER = 0.95  # More engines help if they leave less than this share of the wait.
 
 
 @dataclass(frozen=True)
@@ -37,44 +37,59 @@ class Capacity:
     models: list[str]
     least_loaded: Need
     sticky: Need
+    is_calibrated: bool
+    traffic_seconds: float | None  # how long requests keep arriving, unless clients take turns
 
 
-def find_capacity(scenario: Scenario, target: float, on_run: Callable[[], None]) -> Capacity:
-    needs = (_find_need(scenario, router, target, on_run) for router in (PLAIN_BALANCER, LIMPET))
-    return Capacity(sorted(scenario.fleet.models), *needs)
+def find_capacity(scenario: Scenario, target: float, on_trial: Callable[[str], None]) -> Capacity:
+    """`on_trial` is told in words what is tried next."""
+
+    def try_out(router: Router, engines: int) -> Trial:
+        name = "Limpet" if router is LIMPET else router.policy
+        on_trial(f"Sizing the fleet: trying {engines} behind {name}")
+        run = scenario.play(router, engines)
+        return Trial(engines, percentile(run.waits, 90), run.is_overloaded)
+
+    traffic = scenario.traffic
+    return Capacity(
+        sorted(scenario.fleet.models),
+        least_loaded=_find_need(partial(try_out, PLAIN_BALANCER), target),
+        sticky=_find_need(partial(try_out, LIMPET), target),
+        is_calibrated=scenario.calibration.source is not None,
+        traffic_seconds=None if traffic.sessions else traffic.arrivals[-1].time,
+    )
 
 
-def _find_need(
-    scenario: Scenario, router: Router, target: float, on_run: Callable[[], None]
-) -> Need:
-    """Doubles the engines until they meet the target, and then halves the gap."""
+def _find_need(try_out: Callable[[int], Trial], target: float) -> Need:
+    """Looks for a number that meets the target, and then halves the gap to one that does not."""
     trials: dict[int, Trial] = {}
-    busy_shares: dict[int, float] = {}
 
     def meets_target(engines: int) -> bool:
-        run = scenario.play(router, engines)
-        on_run()
-        trial = trials[engines] = Trial(engines, percentile(run.waits, 90), run.is_overloaded)
-        busy_shares[engines] = (sum(run.work) + run.cpu_seconds) / engines / run.seconds
-        return trial.p90_wait_seconds <= target and not trial.is_overloaded
+        if engines not in trials:
+            trials[engines] = try_out(engines)
+        return trials[engines].p90_wait_seconds <= target and not trials[engines].is_overloaded
 
-    def is_hopeless(engines: int) -> bool:
-        """Whether the wait is as short as it gets: what a prompt takes on an idle engine."""
-        if engines == 1:
-            return False
-        wait, with_half = trials[engines].p90_wait_seconds, trials[engines // 2].p90_wait_seconds
-        return busy_shares[engines] < _IDLE and wait > _SHORTER * with_half
+    if enough := next(filter(meets_target, _numbers_to_try(trials)), None):
+        too_few = max((number for number in trials if number < enough), default=0)
+        while enough - too_few > 1:
+            middle = (too_few + enough) // 2
+            too_few, enough = (too_few, middle) if meets_target(middle) else (middle, enough)
+    return Need(enough, [trials[number] for number in sorted(trials)])
 
-    def need(engines: int | None) -> Need:
-        return Need(engines, [trials[number] for number in sorted(trials)])
 
-    enough = 1
-    while not meets_target(enough):
-        if enough >= MOST_ENGINES or is_hopeless(enough):
-            return need(None)
-        enough *= 2
-    too_few = enough // 2
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        too_few, enough = (too_few, middle) if meets_target(middle) else (middle, enough)
-    return need(enough)
+def _numbers_to_try(trials: Mapping[int, Trial]) -> Iterator[int]:
+    """Doubles the engines until four times as many bring nothing.
+
+    The caller adds each number's trial to `trials` before it asks for the next.
+    """
+    engines = 1
+    while engines <= MOST_ENGINES:
+        yield engines
+        fewer = trials.get(engines // 4)
+        wait = trials[engines].p90_wait_seconds
+        if fewer and not fewer.is_overloaded and wait >= _SHORTER * fewer.p90_wait_seconds:
+            break
+        engines *= 2
+    # Too many engines have colder caches, so the shortest wait may lie between two that were tried.
+    best = min(trials, key=lambda number: trials[number].p90_wait_seconds)
+    yield from (number for number in (best * 3 // 4, best * 3 // 2) if 0 < number <= MOST_ENGINES)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .calibration import Calibration
-from .capacity import Capacity, Need
+from .calibration import FEWEST_TIMED, Calibration
+from .capacity import Capacity, Need, Trial
 from .fleets import Fleet
 from .gain import Gain, Outcome
 from .simulation import POOLED, HitRates
@@ -12,7 +12,10 @@ from .traffic import Traffic
 
 _WORTHWHILE = 0.03  # the least gain in hit rate that counts as help
 _SAVING = 0.05  # the least share of GPU time that does
-_SHORTER_WAIT, _ENOUGH_FOR_A_P90 = 0.2, 500
+_SHORTER_WAIT = 0.2
+_ENOUGH_FOR_A_P90 = 500  # requests
+_MUCH_CPU = 0.2  # the least share of the API servers' CPU time that is worth naming
+_STEADY = 60  # seconds; in less, engines that are too few have not yet fallen far behind
 _MUCH_RE_ENCODING = 0.1
 _MANY_SLIDE = 0.1  # of the requests
 _MOST_SLIDE = 0.5
@@ -61,25 +64,34 @@ def judge_gain(traffic: Traffic, fleets: Sequence[Fleet], gain: Gain) -> Verdict
     ours, theirs = gain.sticky, gain.least_loaded
     saved = gain.gpu_seconds_saved / theirs.gpu_seconds
     wait = f"a p90 wait of {_wait(ours)} against least-loaded's {_wait(theirs)}"
-    waits_less = ours.p90_wait_seconds <= (1 - _SHORTER_WAIT) * theirs.p90_wait_seconds
-    would_help = saved >= _SAVING or (waits_less and gain.requests >= _ENOUGH_FOR_A_P90)
+    waits_less = _waits_less(ours, theirs, gain.requests)
+    waits_more = _waits_less(theirs, ours, gain.requests)
+    is_only_ours_overloaded = ours.is_overloaded and not theirs.is_overloaded
+    would_help = (saved >= _SAVING or waits_less) and not is_only_ours_overloaded
     doubt = _on_too_few(fleets)
     would, is_firm = "might" if doubt else "would", not doubt
     batch = _on_batch(gain, would)
     subject = f"{'In the order given, routing alone' if batch else 'Limpet'} {would}"
-    if saved >= _SAVING:
+    if would_help and saved >= _SAVING:
         verdict = (
             f"{subject} help: it saves {gain.gpu_seconds_saved:,.1f} GPU-seconds, "
-            f"{saved:.0%} of the work on prompts, with {wait}."
+            f"{saved:.0%} of the work on prompts, {'but ' * waits_more}with {wait}."
         )
     elif would_help:
-        verdict = f"{subject} help, though it saves little GPU time: it gives {wait}."
+        cost = "saves little" if saved > 0 else "saves no"
+        cost = f"takes {-saved:.0%} more" if saved <= -_SAVING else cost
+        verdict = f"{subject} help, though it {cost} GPU time: it gives {wait}."
+    elif waits_more or saved <= -_SAVING:
+        verdict = (
+            f"{subject} do worse: it takes {abs(saved):.0%} {'less' if saved > 0 else 'more'} "
+            f"GPU time on prompts, with {wait}."
+        )
     elif not traffic.images and not any(r.hints.blocks for f in fleets for r in f.requests):
         verdict = "Replay cannot tell: the input shows neither images nor text. Record a new log."
         doubt, is_firm = "", False
     else:
         verdict = f"{subject} not help: {_explain_no_gain(fleets, gain)}."
-    advice = _on_overload(gain) + _on_sliding_window(gain) + _on_image_first(gain)
+    advice = _on_cpu(gain) + _on_overload(gain) + _on_sliding_window(gain) + _on_image_first(gain)
     advice += _on_encoder(gain) + _on_signatures(traffic)
     return Verdict(doubt + batch + verdict + advice, would_help, is_firm, bool(batch))
 
@@ -89,8 +101,9 @@ def describe_calibration(calibration: Calibration) -> str:
         return (
             "Not calibrated: the engines are a guess at a 7B model on one large GPU, whatever "
             "yours are. So only the ratios mean anything, and not the seconds or the numbers of "
-            "engines. For those, give an access log, or --calibrate-on the file of "
-            "`limpet check --times-file`."
+            "engines. For those, --calibrate-on the file of `limpet check --times-file`, or give "
+            f"an access log from this version with {FEWEST_TIMED} or more whole answers that were "
+            "streamed or had their tokens counted."
         )
     source = "`limpet check`" if calibration.source == "limpet check" else "an access log"
     model = f" for {calibration.model!r}" if calibration.model else ""
@@ -110,17 +123,40 @@ def describe_capacity(capacity: Capacity, target: float) -> str:
     def needs(need: Need) -> str:
         if need.engines:
             return f"needs {need.engines:,} engine{'s' * (need.engines > 1)}"
-        shortest = min(trial.p90_wait_seconds for trial in need.trials)
-        return f"cannot do it with any number of engines (at best {shortest:.2f} s)"
+        best = min(need.trials, key=lambda trial: (trial.is_overloaded, trial.p90_wait_seconds))
+        return f"misses it with every number that was tried (at best {_wait(best)})"
 
-    return (
+    text = (
         f"For a p90 wait of {target:g} s, Limpet {needs(capacity.sticky)}, "
         f"and a least-loaded balancer {needs(capacity.least_loaded)}."
     )
+    if not capacity.is_calibrated:
+        text += "\nThose are guessed engines, and not yours: calibrate before you order any."
+    if capacity.traffic_seconds is not None and capacity.traffic_seconds < _STEADY:
+        text += (
+            f"\nAll the requests arrive in {capacity.traffic_seconds:.1f} s, so that is for one "
+            "such burst. To size for steady traffic, give several minutes of it."
+        )
+    return text
 
 
-def _wait(outcome: Outcome) -> str:
+def _waits_less(one: Outcome, other: Outcome, requests: int) -> bool:
+    if one.is_overloaded != other.is_overloaded:
+        return other.is_overloaded
+    is_shorter = one.p90_wait_seconds <= (1 - _SHORTER_WAIT) * other.p90_wait_seconds
+    return is_shorter and requests >= _ENOUGH_FOR_A_P90
+
+
+def _wait(outcome: Outcome | Trial) -> str:
     return f"{outcome.p90_wait_seconds:.2f} s{' and growing' * outcome.is_overloaded}"
+
+
+def _on_cpu(gain: Gain) -> str:
+    whole = gain.least_loaded.api_cpu_seconds
+    saved = whole - gain.sticky.api_cpu_seconds
+    if saved <= _MUCH_CPU * whole:
+        return ""
+    return f"\nApart from GPU time, Limpet saves {saved / whole:.0%} of the API servers' CPU time."
 
 
 def _on_overload(gain: Gain) -> str:

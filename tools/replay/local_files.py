@@ -1,4 +1,4 @@
-"""Reads the hints of a request that gives its files by path, as if they were inline."""
+"""Reads the hints of a request with paths or PDFs, as `limpet batch` would send it."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from limpet.router.media.sizes import Size
 from limpet.router.media.skeleton import Skeleton
 from limpet.tools.batch import errors
 from limpet.tools.batch.media_files import MediaFiles
-from limpet.tools.batch.media_parts import INLINE_PDF, references_in
+from limpet.tools.batch.media_parts import references_in
 from limpet.tools.batch.pdf import USUAL_PAGE
 
 from .records import BadLine
@@ -35,8 +35,6 @@ class LocalFiles:
 
         try:
             for reference in references_in(body):
-                if INLINE_PDF.match(reference.value):
-                    continue
                 found = self._files.find(reference)
                 if isinstance(found, list):
                     reference.put_pages([stand_in(page.key, USUAL_PAGE) for page in found], body)

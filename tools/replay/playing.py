@@ -1,7 +1,9 @@
 """Plays traffic through one kind of router to simulated engines, and totals what it cost."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
 from limpet.router.placement.sticky import PolicyName
@@ -12,8 +14,9 @@ from limpet.tools.simulator.profile import EngineProfile
 from limpet.tools.simulator.traffic import Traffic
 from limpet.tools.simulator.world import Timing, World
 
-_LONG_QUEUE = 0.05  # of all the requests
-_LONG_BACKLOG = 5  # seconds
+_LONGEST_BURST = 10  # seconds; traffic that ends sooner shows no trend
+_GROWTH = 0.025  # of all the requests: what a queue gains in half the time if 5% are not served
+_CHANCE = 5  # requests by which any queue may grow
 
 
 class Router(NamedTuple):
@@ -74,11 +77,25 @@ def play(traffic: Traffic, router: Router, names: Sequence[str], profile: Engine
 
 
 def _falls_behind(timings: Sequence[Timing]) -> bool:
-    """Whether a long queue is left when the last request arrives.
+    """Whether the queue keeps growing, from the second quarter of the time to the last.
 
-    Clients that wait for their answers slow down with the fleet, so they cannot overload it.
+    It goes by the queue at its shortest, so a burst that is worked off does not count, however
+    long that takes. Clients that wait for their answers slow down, so they overload no fleet.
     """
-    last_sent = timings[-1].sent
-    unserved = sum(timing.first_token > last_sent for timing in timings)
-    backlog = max(timing.first_token for timing in timings) - last_sent
-    return unserved > _LONG_QUEUE * len(timings) and backlog > _LONG_BACKLOG
+    first = timings[0]
+    quarter = (timings[-1].sent - first.sent) / 4
+    # Even on idle engines, the queue grows for as long as the first request takes.
+    if quarter < max(_LONGEST_BURST / 4, first.first_token - first.sent):
+        return False
+    served = sorted(timing.first_token for timing in timings)
+
+    def shortest_queue(since: float, until: float) -> int:
+        queues = (
+            earlier - bisect_left(served, timing.sent)
+            for earlier, timing in enumerate(timings)
+            if since <= timing.sent - first.sent < until
+        )
+        return min(queues, default=0)
+
+    growth = shortest_queue(3 * quarter, inf) - shortest_queue(quarter, 2 * quarter)
+    return growth > max(_CHANCE, _GROWTH * len(timings))

@@ -13,6 +13,8 @@ _LINE_STYLES = {"round-robin": "o-", "least-loaded": "x:", "sticky": "o-", POOLE
 
 def plot_waits(path: Path, capacities: Sequence[Capacity], target: float) -> None:
     """Each fleet has a panel. A cross marks a fleet that is overloaded."""
+    from matplotlib.ticker import LogLocator  # It is an optional dependency.
+
     figure = new_figure(7, 4.2 * len(capacities))
     panels = figure.subplots(len(capacities), squeeze=False)[:, 0]
     for axes, capacity in zip(panels, capacities, strict=True):
@@ -21,7 +23,7 @@ def plot_waits(path: Path, capacities: Sequence[Capacity], target: float) -> Non
             colour = colour_of(policy)
             engines = [trial.engines for trial in need.trials]
             waits = [trial.p90_wait_seconds for trial in need.trials]
-            needs = f"needs {need.engines}" if need.engines else "never meets it"
+            needs = f"needs {need.engines}" if need.engines else "misses the target"
             axes.plot(engines, waits, color=colour, label=f"{label} {needs}")
             for trial in need.trials:
                 marker = "x" if trial.is_overloaded else "o"
@@ -29,9 +31,12 @@ def plot_waits(path: Path, capacities: Sequence[Capacity], target: float) -> Non
         axes.axhline(target, color="black", linestyle=":", label=f"target, {target:g} s")
         axes.set(xlabel="Engines (a cross: overloaded)", ylabel="p90 wait for a first token, s")
         axes.set(yscale="log", xlim=(0, None))
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
         axes.locator_params(axis="x", integer=True)
-        axes.set_title(" ".join(["Simulated replay", *capacity.models[:1]]), parse_math=False)
+        title = "Simulated replay" if capacity.is_calibrated else "Simulated on guessed engines"
+        axes.set_title(": ".join([title, *capacity.models[:1]]), parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", alpha=0.3)
         axes.legend(frameon=False)

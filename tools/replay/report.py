@@ -1,7 +1,7 @@
 """A replay's results, as text and as JSON."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 
 from limpet.tools.reporting.tables import print_table, write_json
 
@@ -115,20 +115,21 @@ def _print_gain(gain: Gain) -> None:
         sum(each.gpu_seconds for each in savings.values()),
         sum(each.api_cpu_seconds for each in savings.values()),
     )
+    # A short input would show as zeros in hours.
+    largest = max(abs(figure) for saving in savings.values() for figure in astuple(saving))
+    unit, seconds = ("hours", 3600) if largest >= 3600 else ("seconds", 1)
     print_table(
-        "What Limpet saves over all of the input, against least-loaded:",
-        ["by", "GPU-hours", "API CPU-hours"],
-        [[by, _hours(s.gpu_seconds), _hours(s.api_cpu_seconds)] for by, s in savings.items()],
+        "What Limpet saves over all of the input, against least-loaded (a minus is a cost):",
+        ["by", f"GPU-{unit}", f"API CPU-{unit}"],
+        [
+            [by, *(f"{figure / seconds:z,.2f}" for figure in astuple(saving))]
+            for by, saving in savings.items()
+        ],
     )
 
 
 def _wait(outcome: Outcome | Trial) -> str:
     return "overloaded" if outcome.is_overloaded else f"{outcome.p90_wait_seconds:.2f} s"
-
-
-def _hours(seconds: float) -> str:
-    decimals = 1 if abs(seconds) >= 36_000 else 4
-    return f"{seconds / 3600:z,.{decimals}f}"
 
 
 def _print_capacity(capacity: Capacity, target: float, *, names_model: bool) -> None:

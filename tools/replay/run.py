@@ -43,14 +43,18 @@ def run(files: Sequence[str], settings: ReplaySettings) -> None:
             timed = None
             if timed_files:
                 timed = find_fleets(read_files(timed_files, progress).requests, settings)
-            progress.add_task("Calibrating", total=None)
+            calibrating = progress.add_task("Calibrating", total=None)
             scenarios = prepare_scenarios(fleets, routers, settings.rate, timed)
+            progress.remove_task(calibrating)
             advance = partial(progress.advance, progress.add_task("Replaying", total=1))
             gain = measure_gain(scenarios, advance)
         capacities = []
         if target := settings.p90_wait:
-            tick = partial(progress.advance, progress.add_task("Sizing the fleet", total=None))
-            capacities = [find_capacity(scenario, target, tick) for scenario in scenarios]
+            task = progress.add_task("Sizing the fleet", total=None)
+            capacities = [
+                find_capacity(each, target, lambda text: progress.update(task, description=text))
+                for each in scenarios
+            ]
         rates = {}
         if settings.cache_images or settings.json_file or (settings.plot_file and not target):
             sizes = sorted(set(settings.cache_images)) or traffic.cache_sizes()

@@ -1,6 +1,6 @@
 """Turns recorded requests into the simulator's traffic: when each is sent, and its answer."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from random import Random
@@ -14,7 +14,10 @@ ANSWER_TOKENS = 100, 300  # where there is no log to go by
 MOST_REQUESTS = 50_000  # which fill the caches of a usual fleet many times over
 SECONDS_PER_ANSWER_TOKEN = 0.02  # on a fairly busy engine of the estimated speed
 _LONGEST_ANSWER = 4096
-_LONGEST_LULL = 30.0  # seconds; the simulator would spend a longer one reading idle gauges
+# The simulator spends a lull reading idle gauges, so it is cut to this many seconds, and some more
+# for each request since the last cut. That leaves the engines time to work off a large burst.
+_SHORT_LULL = 30.0
+_LULL_PER_REQUEST = 5.0
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,12 @@ def answer_tokens(stay: Stay, seconds_per_token: float = SECONDS_PER_ANSWER_TOKE
     return round(max(1, min(seconds / seconds_per_token, _LONGEST_ANSWER)))
 
 
+def logged_seconds(stretch: Sequence[Request]) -> float:
+    """From the first logged request's arrival to the last's."""
+    arrivals = [_arrival(request) for request in stretch if request.stay]
+    return max(arrivals, default=0) - min(arrivals, default=0)
+
+
 def _arrival(request: Request) -> float:
     return request.stay.start - request.stay.queued if request.stay else 0
 
@@ -76,10 +85,17 @@ def _arrival(request: Request) -> float:
 def _send_times(stretch: Sequence[Request], rate: float | None) -> Iterator[float]:
     """With a rate, a log keeps its bursts, and the other requests follow at random times."""
     logged = [_arrival(request) for request in stretch if request.stay]
-    gaps = [min(later - earlier, _LONGEST_LULL) for earlier, later in pairwise(logged)]
+    gaps = [later - earlier for earlier, later in pairwise(logged)]
     if rate:
         scale = len(gaps) / rate / (sum(gaps) or 1)
         rng = Random(0)
         gaps = [gap * scale for gap in gaps]
         gaps += (rng.expovariate(rate) for _ in range(len(stretch) - len(gaps) - 1))
-    return accumulate(gaps, initial=0.0)
+    return accumulate(_cut_lulls(gaps), initial=0.0)
+
+
+def _cut_lulls(gaps: Iterable[float]) -> Iterator[float]:
+    longest = _SHORT_LULL
+    for gap in gaps:
+        yield min(gap, longest)
+        longest = max(_SHORT_LULL, longest - gap) + _LULL_PER_REQUEST
