@@ -14,6 +14,7 @@ from .profile import ESTIMATE, EngineProfile
 from .traffic import Part
 
 _CORES = 4  # for each engine
+_DECODING_THREADS = 8  # as vLLM has by default
 _REFUSAL = 0.01  # seconds
 
 
@@ -30,6 +31,8 @@ class ApiServer:
         self._cores = Cores(clock, 1 if profile.shares_core else _CORES)
         self.engine = GpuEngine(self._cores if profile.shares_core else clock, profile)
         self._in_engine = 0
+        self._undecoded: deque[tuple[float, Callable[[], None]]] = deque()  # each with its seconds
+        self._decoding = 0
         self._decoded: deque[Job] = deque()  # The first is being preprocessed.
         self._cache: OrderedDict[int | None, int] = OrderedDict()
         self._cached_tokens = 0
@@ -49,12 +52,24 @@ class ApiServer:
 
         for part in sent:
             rate = self._profile.decode_video if part.is_video else self._profile.decode_image
-            self._spend(rate * (part.unscaled_tokens or part.tokens), on_decoded)
+            self._undecoded.append((rate * (part.unscaled_tokens or part.tokens), on_decoded))
+        self._fill_threads()
         if not sent:
             self._enqueue(job)
 
     def gauges(self) -> Gauges | None:
         return self.engine.gauges()
+
+    def _fill_threads(self) -> None:
+        while self._undecoded and self._decoding < _DECODING_THREADS:
+            seconds, then = self._undecoded.popleft()
+            self._decoding += 1
+            self._spend(seconds, partial(self._free_thread, then))
+
+    def _free_thread(self, then: Callable[[], None]) -> None:
+        self._decoding -= 1
+        self._fill_threads()
+        then()
 
     def _enqueue(self, job: Job) -> None:
         self._decoded.append(job)

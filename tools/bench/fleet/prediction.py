@@ -55,8 +55,8 @@ class Predictor:
         """It sees only the requests, as replay does, and none of the case's own times or counts."""
         load = settings.for_case(case)
         traffic = draw_traffic(case, load, Files(settings.seed, tag=case))
-        if traffic.first_pass:
-            raise BenchError(f"--predict takes only cases that start cold, and {case} does not")
+        if traffic.first_pass:  # Replay starts with empty caches, and this case does not.
+            return
         for calibration in self.calibrations:
             sizer = Sizer(calibration.counted)
             sessions = [list(_bursts(task, sizer, traffic.answer_tokens)) for task in traffic.timed]

@@ -32,6 +32,7 @@ _TITLES = {
     "unique-clips": "No clip repeats",
     "agents": "Agents with screenshots",
     "many-agents": "More agents than fit",
+    "window-agents": "Agents with a sliding window",
 }
 _SIZES = {"pages", "clips", "questions", "agents", "turns", "pause", "clients"}
 

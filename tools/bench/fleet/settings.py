@@ -12,7 +12,7 @@ from limpet.router.placement.sticky import PolicyName
 
 PageCase = Literal["repeats", "unique", "long", "in-a-row", "shuffled", "by-question"]
 ClipCase = Literal["clips", "copies", "unique-clips"]
-AgentCase = Literal["agents", "many-agents"]
+AgentCase = Literal["agents", "many-agents", "window-agents"]
 Case = Literal[PageCase, ClipCase, AgentCase]
 Contender = Literal[
     PolicyName, "send-whole", "plain", "vllm-router", "smg", "batch", "vllm-dp", "vllm-run-batch"
@@ -63,7 +63,8 @@ class FleetBenchSettings(BaseModel):
         "or several questions on each page, from cold: in-a-row, shuffled or by-question. "
         "On videos: clips (questions shuffled), copies (of one request, at once) or unique-clips. "
         "With a new screenshot on each turn: agents, "
-        "or many-agents (more than fit in the KV caches).",
+        "many-agents (more than fit in the KV caches) "
+        "or window-agents (which keep only their last four screenshots).",
     )
     contender: list[Contender] = Field(
         default=[],

@@ -14,6 +14,7 @@ from .settings import AGENT_CASES, CLIP_CASES, Case, FleetBenchSettings
 
 SHORT_ANSWER = 4
 LONG_ANSWER = 128
+_WINDOW = 4  # screenshots
 _FILES_PER_SEED = 10**6
 _AGENT_INSTRUCTIONS = (
     "You operate a web browser for the user. After each action you get a screenshot. Answer with "
@@ -80,7 +81,8 @@ def draw_traffic(case: Case, settings: FleetBenchSettings, files: Files) -> Traf
     """The same arguments give the same requests. Only `copies` repeats a question on a file."""
     rng = Random(settings.seed)
     if case in AGENT_CASES:
-        agents = [_agent(number, files, settings, rng) for number in range(settings.agents)]
+        window = _WINDOW if case == "window-agents" else settings.turns
+        agents = [_agent(each, files, settings, window, rng) for each in range(settings.agents)]
         return Traffic([], agents)
     if case == "copies":
         requests = [user_turn(files.clip(clip), question(clip)) for clip in range(settings.clips)]
@@ -112,12 +114,15 @@ def _order_of_files(case: Case, settings: FleetBenchSettings) -> Sequence[int]:
     return sorted([*range(count)] * settings.questions)
 
 
-def _agent(number: int, files: Files, settings: FleetBenchSettings, rng: Random) -> Task:
-    """Each turn sends the whole history again, with one more screenshot.
+def _agent(
+    number: int, files: Files, settings: FleetBenchSettings, window: int, rng: Random
+) -> Task:
+    """Each turn adds a screenshot, and sends the task and the last `window` turns again.
 
     The agent's past actions are scripted, so that every contender gets the same requests.
     """
-    history: list[Message] = [
+    history: list[Message] = []
+    opening: list[Message] = [
         {"role": "system", "content": _AGENT_INSTRUCTIONS},
         {"role": "user", "content": f"Task {number}: find the cheapest offer and order it."},
     ]
@@ -125,7 +130,7 @@ def _agent(number: int, files: Files, settings: FleetBenchSettings, rng: Random)
     for turn in range(settings.turns):
         screenshot = files.screenshot(number * settings.turns + turn)
         history.append(user_turn(screenshot, "This is the screen now. What is your next action?"))
-        requests.append(list(history))
+        requests.append([*opening, *history[1 - 2 * window :]])
         action = f"click({rng.randrange(1920)}, {rng.randrange(1080)})"
         history.append({"role": "assistant", "content": action})
     return Task(requests, [0, *(settings.pause * rng.uniform(0.4, 1.6) for _ in requests[1:])])
