@@ -29,10 +29,10 @@ encoded, and 0.02 us for each token of context. KV memory holds 720,000 tokens, 
 cache 16,384. Timed traffic is judged by the p90 wait for a first token, over its last two thirds.
 Other traffic is judged by requests a second, over its middle 80%.
 
-Before each engine, an API server with 8 threads on 4 cores decodes every file that it is sent, in 12 us for each
-token of an image and 150 us for each of a video. It keeps 400,000 tokens of them by name. Only
-Limpet sends names, and the contender send-whole is Limpet without them. With --live, nothing is
-decoded.
+Before each engine, an API server with 8 threads on 4 cores decodes every file that it is sent, in
+12 us for each token of an image and 150 us for each of a video. It keeps 400,000 tokens of them by
+name. Only Limpet sends names, and the contender send-whole is Limpet without them. With --live,
+nothing is decoded.
 
 --overload has two engines. Agents add 2,040 tokens on each of 8 to 24 turns, and act for 1 to 4 s
 between turns. The flood asks 4 questions about each of 1,000 pages, all at once.
