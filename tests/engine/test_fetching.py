@@ -152,8 +152,8 @@ async def test_a_redirect_is_judged_afresh(tiny_folder, site):
 async def test_local_files_are_out_of_reach(tiny_folder, site, tmp_path):
     (path := tmp_path / "private.png").write_bytes(site.file)
     async with making(tiny_folder, **ALLOWED) as maker:
-        for url in [path.as_uri(), str(path)]:
-            assert "expected an http(s) URL" in await refusal(maker, url)
+        assert "reads no local files" in await refusal(maker, path.as_uri())
+        assert "expected an http(s) URL" in await refusal(maker, str(path))
         assert "not http(s)" in await refusal(maker, f"{site.url}/go?to={path.as_uri()}")
 
 
