@@ -16,6 +16,7 @@ from pathlib import Path
 
 import click
 import pytest
+from PIL import Image
 
 from limpet.cli.main import limpet
 from tests.batch.pdfs import pdf
@@ -27,6 +28,8 @@ from tests.ports import free_port
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 _CANNOT_RUN = re.compile(r"^\s*(pip|docker|helm|kubectl|vllm) |gpu1:", re.MULTILINE)
+# `limpet up` takes these flags of vLLM's without declaring them.
+_PASSED_ON = {"-dp", "--trust-request-mm-kwargs"}
 
 
 def blocks(text):
@@ -125,6 +128,24 @@ def test_replacing_vllm_serve(reader):
     assert json.loads(reader.output)["data"][0]["id"] == "Qwen/Qwen2.5-VL-7B-Instruct"
 
 
+def test_the_recipes_for_agents_and_video(reader):
+    for folder in ("screens", "clips"):
+        (reader.folder / folder).mkdir()
+    for turn in range(12):
+        Image.new("L", (64, 64), turn).save(reader.folder / f"screens/{turn:02}.png")
+    for clip in ("talk", "walk"):  # The stand-in decodes nothing, so an MP4's header is enough.
+        (reader.folder / f"clips/{clip}.mp4").write_bytes(b"\0\0\0\x10ftypisom" + clip.encode())
+    reader.follow("recipes")
+
+    turns = re.findall(r"(engine-\d) \(session\), (\d+) screenshots", reader.output)
+    assert [int(kept) for _, kept in turns] == [*range(1, 11), 5, 6]
+    assert len({engine for engine, _ in turns}) == 1
+    engines = re.findall(r"\? (engine-\d), ", reader.output)
+    assert engines == engines[:1] * 3 != []
+    answers = map(json.loads, (reader.folder / "answers.jsonl").read_text().splitlines())
+    assert [answer["error"] for answer in answers] == [None] * 6
+
+
 def test_sharing_a_fleet(reader):
     reader.follow("sharing")
     assert "serving" in reader.output.lower()
@@ -152,5 +173,5 @@ def test_every_command_has_the_flags_that_it_is_given(page):
         command, words = limpet, shlex.split(line, comments=True)
         while isinstance(command, click.Group):
             command = command.get_command(None, words.pop(0))
-        known = {flag for param in command.params for flag in param.opts} | {"-dp"}
+        known = {flag for param in command.params for flag in param.opts} | _PASSED_ON
         assert {word for word in words if re.fullmatch(r"-[\w-]+", word)} <= known, line
