@@ -29,7 +29,8 @@ MODALITIES = {
 }
 
 _TIMEOUT = 30
-_LONGEST_WAIT = 2  # for a request, which then goes as it would to any other engine
+# Requests wait for a probe only in its first seconds. After that they go as to any other engine.
+_LONGEST_WAIT = 2
 _ASK_AGAIN_AFTER = 30  # if the reply said nothing about names
 _SAYS_NOTHING = (401, 403, 404, 429, 500, 502, BUSY, 504)
 _TAKES_NO_AUDIO = b"At most 0 audio"
@@ -41,6 +42,7 @@ class _Finding:
 
     probe: asyncio.Task[None] | None = None  # while the question is open
     why_not: str | None = "it has yet to say whether it refuses an unknown name"
+    asked_at: float = 0
     expires: float = inf
 
 
@@ -80,8 +82,9 @@ class NameSupport:
         findings = {
             field: self._find(route, field, headers) for field in fields & MODALITIES.keys()
         }
-        if probes := [finding.probe for finding in findings.values() if finding.probe]:
-            await asyncio.wait(probes, timeout=_LONGEST_WAIT)
+        for finding in findings.values():
+            if finding.probe and (left := finding.asked_at + _LONGEST_WAIT - self._clock.now()) > 0:
+                await asyncio.wait([finding.probe], timeout=left)
         shown = frozenset([field for field, finding in findings.items() if not finding.why_not])
         self._shown[route] = shown.union(self._shown.get(route, ()))
         return shown
@@ -89,7 +92,7 @@ class NameSupport:
     def _find(self, route: str, field: str, headers: CIMultiDict[str]) -> _Finding:
         finding = self._findings.get((route, field))
         if finding is None or self._clock.now() >= finding.expires:
-            finding = self._findings[route, field] = _Finding()
+            finding = self._findings[route, field] = _Finding(asked_at=self._clock.now())
             # An engine that wants its clients' own keys gets that of the request at hand.
             keys = CIMultiDict((name, headers[name]) for name in KEY_HEADERS if name in headers)
             finding.probe = asyncio.create_task(self._probe(finding, route, field, keys))

@@ -11,7 +11,8 @@ from aiohttp import web
 from tests.bodies import chat, data_url, encode, image, image_part, user
 from tests.router.faults import until_nothing_is_held
 from tests.router.naming_vllm import NamingVllm, refusal, seen_as
-from tests.router.rig import ADMIN_KEY, CHAT, in_both_modes
+from tests.router.rig import ADMIN_KEY, CHAT, Rig, in_both_modes
+from tests.router.timed import on_virtual_clock
 from tests.waiting import until
 
 PAGE = image("page")
@@ -383,3 +384,20 @@ async def test_if_the_first_copy_leaves_the_next_carries_the_file(rig):
         assert await saw(reply) == pictures(LARGE)
     assert len(vllm.decoded) == 1
     await until_nothing_is_held(rig)
+
+
+@on_virtual_clock
+async def test_a_probe_that_gets_no_answer_delays_only_the_first_requests(rig):
+    async def never(request):
+        await asyncio.Event().wait()
+
+    engine = await Rig.new_engine(rig, "e0", owner="vllm", answer_name_probe=never)
+    rig.engines = [engine]
+    rig.router = await rig.new_router()
+    now = asyncio.get_running_loop().time
+    waits = []
+    for number in range(3):
+        began = now()
+        assert (await rig.post(chat(image(number, 100_000)))).status == 200
+        waits.append(round(now() - began))
+    assert (waits, engine.name_probes) == ([2, 0, 0], 1)
