@@ -218,3 +218,15 @@ def test_a_sliding_window_of_screenshots_is_named(replay, drops_at_once, is_name
 
     out = replay([turn(agent, number) for number in range(20) for agent in range(3)]).out
     assert ("Drop old screenshots several at a time" in out) == is_named
+
+
+def test_a_job_of_low_priority_calls_for_no_more_engines(replay):
+    def page(key, time, **fields):
+        return logged(key, time, blocks=[f"{key:016x}:1:1000:{key:016x}"], **fields)
+
+    people = [page(n, n) for n in range(30)]
+    job = [page(n, 10, priority="low") for n in range(100, 200)]
+    result = replay(people + job, flags="--p90-wait 1")
+    assert result.figures["capacities"][0]["sticky"]["engines"] == 1
+    assert "100 requests of low priority" in result.out
+    assert replay(job, flags="--p90-wait 1").figures["capacities"][0]["sticky"]["engines"] > 1

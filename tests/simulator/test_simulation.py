@@ -181,3 +181,13 @@ def test_an_api_server_decodes_a_repeat_unless_it_comes_by_name(sends_names, bet
     )
     assert server.cpu_seconds == pytest.approx(1.5 * decoded + 12e-6 * (between + 1))
     assert (repeat.first_token - repeat.sent > 1.5) == (decoded == 2)
+
+
+@pytest.mark.parametrize(("shares_core", "wait"), [(False, 0.06), (True, 0.12)])
+def test_decoding_slows_the_model_only_on_a_shared_core(shares_core, wait):
+    clock = SimulatedClock()
+    server = ApiServer(clock, EngineProfile(shares_core=shares_core))
+    both = Burst([request(Piece("clip", 10_000, "video")), request(text("a"))])
+    router = LimpetRouter(clock, "round-robin", ["only"])
+    _, words = World(clock, [server], [router]).play(Traffic(sessions=[[both]], clients=1))
+    assert words.first_token == pytest.approx(wait)

@@ -1,7 +1,7 @@
 """Finds how many engines keep the p90 wait for a first token under a target."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from limpet.tools.reporting.statistics import percentile
@@ -39,10 +39,16 @@ class Capacity:
     sticky: Need
     is_calibrated: bool
     traffic_seconds: float | None  # how long requests keep arriving, unless clients take turns
+    low_priority_left_out: int
 
 
 def find_capacity(scenario: Scenario, target: float, on_trial: Callable[[str], None]) -> Capacity:
     """`on_trial` is told in words what is tried next."""
+    # A job keeps a queue on purpose and takes only what is left, so its waits call for no engine.
+    urgent = [each for each in scenario.stretch if not (each.stay and each.stay.is_low_priority)]
+    left_out = len(scenario.stretch) - len(urgent) if urgent else 0
+    if left_out:
+        scenario = replace(scenario, stretch=urgent)
 
     def try_out(router: Router, engines: int) -> Trial:
         name = "Limpet" if router is LIMPET else router.policy
@@ -57,6 +63,7 @@ def find_capacity(scenario: Scenario, target: float, on_trial: Callable[[str], N
         sticky=_find_need(partial(try_out, LIMPET), target),
         is_calibrated=scenario.calibration.source is not None,
         traffic_seconds=None if traffic.sessions else traffic.arrivals[-1].time,
+        low_priority_left_out=left_out,
     )
 
 

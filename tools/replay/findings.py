@@ -130,6 +130,8 @@ def describe_capacity(capacity: Capacity, target: float) -> str:
         f"For a p90 wait of {target:g} s, Limpet {needs(capacity.sticky)}, "
         f"and a least-loaded balancer {needs(capacity.least_loaded)}."
     )
+    if left_out := capacity.low_priority_left_out:
+        text += f"\nThat leaves out {left_out:,} requests of low priority, which take what is left."
     if not capacity.is_calibrated:
         text += "\nThose are guessed engines, and not yours: calibrate before you order any."
     if capacity.traffic_seconds is not None and capacity.traffic_seconds < _STEADY:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from limpet.router.http.headers import Priority
 from limpet.router.http.routes import NO_MODEL_PATHS
 from limpet.router.media.blocks import Block
 from limpet.router.media.hints import RoutingHints
@@ -67,6 +68,7 @@ class _Entry(BaseModel):
     files_not_sent: _Count = 0
     attempts: list[_Attempt] = Field(default_factory=list)
     id: str = ""
+    priority: str | None = None
 
 
 def read_entry(document: dict[str, Any], file: int) -> Request | None:
@@ -101,6 +103,7 @@ def read_entry(document: dict[str, Any], file: int) -> Request | None:
         files_not_sent=entry.files_not_sent,
         kv_tokens=entry.attempts[-1].kv_tokens if entry.attempts else None,
         is_whole=len(entry.attempts) <= 1 and entry.status != CLIENT_LEFT,
+        is_low_priority=entry.priority == Priority.LOW,
         is_from_check=entry.id == CHECK_ID,
     )
     return Request(hints, stay, prompt_tokens=entry.prompt_tokens, uncomputed=_uncomputed(entry))

@@ -37,6 +37,7 @@ class Stay:
     files_not_sent: int = 0
     kv_tokens: int | None = None  # the size of that engine's KV cache
     is_whole: bool = True  # It ran once, to its end.
+    is_low_priority: bool = False
     is_from_check: bool = False
 
 
