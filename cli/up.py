@@ -13,6 +13,7 @@ import uvloop
 from yarl import URL
 
 from limpet.engine.settings import EngineSettings
+from limpet.router.config.address import from_this_machine
 from limpet.router.config.settings import FLAGLESS, RouterSettings
 from limpet.router.server import Router
 from limpet.tools.sources import Given
@@ -62,9 +63,7 @@ def _confirm_command(router: Router) -> str:
     """Returns the command that confirms an edit. With no admin key, only a signal can do that."""
     if not router.changeover.clients.has_admin_key:
         return f"kill -USR1 {os.getpid()}"
-    url = URL(router.url)
-    if loopback := {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(url.host or ""):
-        url = url.with_host(loopback)
+    url = from_this_machine(URL(router.url))
     where = [] if str(url) == Target().router else ["--router", str(url)]
     return shlex.join(["limpet", "admin", "confirm-edit", *where])
 

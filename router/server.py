@@ -23,6 +23,7 @@ from .batches.store import BatchStore
 from .clients.registry import ClientRegistry, Keyring
 from .clients.usage import UsageLedger
 from .clock import Clock
+from .config.address import from_this_machine
 from .config.settings import RouterSettings, engine_tls_context, listener_tls_context
 from .datapath.acceptor import listen
 from .datapath.handler import DataPath
@@ -219,8 +220,7 @@ class Router:
         """Returns the settings for the data path, which then passes these routes on to here."""
         if not self._batches:
             return self._settings
-        host = bound.getsockname()[0]
-        url = URL(self.url).with_host({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host))
+        url = from_this_machine(URL(self.url).with_host(bound.getsockname()[0]))
         service = await stack.enter_async_context(
             serving_batches(self._batches, self._clients, self.fleet, str(url), lambda: self.ready)
         )

@@ -95,3 +95,9 @@ def _base_url(text: str) -> URL:
         raise ValueError(f"the URL's password: {PLACEHOLDER_ADVICE}")
     url = url.with_port(url.port or _DEFAULT_PORTS[url.scheme])
     return url.with_path(url.path.rstrip("/").removesuffix("/v1"))
+
+
+def from_this_machine(url: URL) -> URL:
+    """Where a server listens on every address, returns its URL on loopback."""
+    loopback = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(url.host or "")
+    return url.with_host(loopback) if loopback else url

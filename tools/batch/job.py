@@ -11,7 +11,7 @@ from .expectation import Expectation, expectation_of
 from .forms import FORM_ROUTES, check_form, references_in_form
 from .json_text import write_json
 from .media_files import MediaFiles
-from .media_parts import FILE_URL, INLINE_PDF, Reference, copy_payloads, references_in
+from .media_parts import FILE_URL, INLINE_PDF, Reference, copy_payloads, references_in, stand_in_url
 from .order import Order, hints_for_order
 from .pdf import Page
 from .request import Request, parse_request
@@ -108,7 +108,7 @@ class Job:
             if not (FILE_URL.match(value) or INLINE_PDF.match(value)):
                 found = self.files.find(reference)
                 reference.put(
-                    _stand_in(found[0].document if isinstance(found, list) else found.key)
+                    stand_in_url(found[0].document if isinstance(found, list) else found.key)
                 )
         return _digest(request.url, write_json(request.body))
 
@@ -164,12 +164,12 @@ class Job:
         pages = 0
         for reference in _references(request):
             if isinstance(found := self.files.find(reference), list):
-                own = {_stand_in(page.key): page.key for page in found}
+                own = {stand_in_url(page.key): page.key for page in found}
                 reference.put_pages(list(own), request.body)
                 keys |= own
                 pages += len(own)
             else:
-                url = _stand_in(found.key)
+                url = stand_in_url(found.key)
                 reference.put(url)
                 keys[url] = found.key
                 size += found.size
@@ -187,10 +187,6 @@ def _is_worth_naming(fault: BadLine, named: list[tuple[int, str]]) -> bool:
 
 def _references(request: Request) -> list[Reference]:
     return (references_in_form if request.url in FORM_ROUTES else references_in)(request.body)
-
-
-def _stand_in(key: int) -> str:
-    return f"data:,{key:x}"
 
 
 def _digest(url: str, body: bytes) -> int:

@@ -79,6 +79,11 @@ class Reference(NamedTuple):
             part[self.field] = {**part[self.field], self.subfield: url}
 
 
+def stand_in_url(key: int) -> str:
+    """Takes a file's place. It goes into the ids of stored results, so it must never change."""
+    return f"data:,{key:x}"
+
+
 def references_in(body: dict[str, Any]) -> list[Reference]:
     """Raises BadLine for a file that is named in a way that no engine takes."""
     found = []

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from limpet.tools.simulator.limpet_router import numbered_engines
+
 from .records import Request, Stay
 from .settings import CLIENTS_PER_ENGINE, ENGINES, ReplaySettings
 
@@ -22,11 +24,6 @@ class Fleet:
     @cached_property
     def models(self) -> set[str]:
         return {request.hints.model for request in self.requests if request.hints.model}
-
-
-def numbered_engines(count: int) -> list[str]:
-    """Names them as `limpet up` does."""
-    return [f"engine-{number}" for number in range(count)]
 
 
 def find_fleets(requests: Sequence[Request], settings: ReplaySettings) -> list[Fleet]:

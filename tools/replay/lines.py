@@ -8,15 +8,14 @@ from contextlib import ExitStack
 from gzip import BadGzipFile, GzipFile
 from io import BufferedReader, TextIOWrapper
 
+from limpet.tools.batch.source import GZIP, LONGEST_LINE
+
 from .arrays import ArraySplitter
 from .errors import ReplayError
 from .records import BadLine, Entry
 
 STDIN = "-"
-LONGEST_LINE = 256 * 2**20  # the largest body that a router takes by default
 _PIECE = 2**16
-# Only the first byte of gzip's mark, as a pipe may hold no more yet. No JSON starts with it.
-_GZIP = b"\x1f"
 
 
 def read_entries(name: str, on_progress: Callable[[int], None]) -> Iterator[Entry]:
@@ -48,7 +47,7 @@ def read_lines(name: str, on_progress: Callable[[int], None]) -> Iterator[str | 
 
 
 def _as_text(file: BufferedReader) -> TextIOWrapper:
-    plain = GzipFile(fileobj=file) if file.peek(1).startswith(_GZIP) else file
+    plain = GzipFile(fileobj=file) if file.peek(1).startswith(GZIP) else file
     return TextIOWrapper(plain, json.detect_encoding(plain.peek(4)[:4]), errors="replace")
 
 

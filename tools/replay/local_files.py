@@ -9,7 +9,7 @@ from limpet.router.media.sizes import Size
 from limpet.router.media.skeleton import Skeleton
 from limpet.tools.batch import errors
 from limpet.tools.batch.media_files import MediaFiles
-from limpet.tools.batch.media_parts import references_in
+from limpet.tools.batch.media_parts import references_in, stand_in_url
 from limpet.tools.batch.pdf import USUAL_PAGE
 
 from .records import BadLine
@@ -28,7 +28,7 @@ class LocalFiles:
         sizes: dict[str, Size] = {}
 
         def stand_in(key: int, size: Size) -> str:
-            url = f"data:,{key:x}"
+            url = stand_in_url(key)
             keys[url] = key
             sizes[url] = size
             return url

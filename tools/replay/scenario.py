@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from limpet.tools.simulator.limpet_router import numbered_engines
 from limpet.tools.simulator.traffic import Traffic
 
 from .calibration import Calibration, calibrate
 from .errors import ReplayError
-from .fleets import Fleet, numbered_engines
+from .fleets import Fleet
 from .playing import Router, Run, play
 from .records import Request
 from .sizes import Sizer

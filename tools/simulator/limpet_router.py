@@ -106,6 +106,11 @@ class _SchedulerClock(RouterClock):
             steps.send(None).add_done_callback(lambda _: self.run(steps))
 
 
+def numbered_engines(count: int) -> list[str]:
+    """Names them as `limpet up` does."""
+    return [f"engine-{number}" for number in range(count)]
+
+
 def bring_up(fleet: Fleet, names: Sequence[str], kind: EngineKind | None = None) -> None:
     """Makes the fleet these engines, which take any model and have no real address."""
     location = locate(EngineAddress.model_validate("simulated.invalid"), "flag", RouterSettings())

@@ -13,13 +13,13 @@ import msgspec
 
 from limpet.router.media.hints import read_hints
 from limpet.tools.replay.calibration import Calibration, calibrate
-from limpet.tools.replay.fleets import numbered_engines
 from limpet.tools.replay.playing import LIMPET, PLAIN_BALANCER, play
 from limpet.tools.replay.reading import read_files
 from limpet.tools.replay.records import Request as Recorded
 from limpet.tools.replay.sizes import Sizer
 from limpet.tools.reporting.tables import print_table, progress_bar
 from limpet.tools.simulator import traffic as simulated
+from limpet.tools.simulator.limpet_router import numbered_engines
 
 from ..chat_client import chat_client
 from ..contenders import BenchError, running

@@ -14,7 +14,7 @@ from limpet.router.fleet.engine import Engine
 from limpet.router.fleet.fleet import Fleet
 from limpet.router.placement.policy import Gauges, Plan
 from limpet.router.placement.sticky import Sticky
-from limpet.tools.simulator.limpet_router import bring_up
+from limpet.tools.simulator.limpet_router import bring_up, numbered_engines
 from limpet.tools.simulator.profile import ESTIMATE
 
 from ..contenders import BenchError, RunningRouter
@@ -127,7 +127,7 @@ async def longest_stall(router: RunningRouter, body: bytes) -> float:
 def cpu_per_choice(engines: int, choices: int = 2000) -> float:
     """To place a system prompt, an image and a question, with 4 requests open on each engine."""
     policy, fleet, rng = Sticky(), Fleet(max_in_flight=None), Random(0)
-    bring_up(fleet, [f"engine-{number}" for number in range(engines)])
+    bring_up(fleet, numbered_engines(engines))
     for engine in fleet.engines:
         policy.on_gauges(engine, Gauges(running=0, waiting=0, kv_tokens=ESTIMATE.kv_tokens))
     prompts = (

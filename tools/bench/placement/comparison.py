@@ -16,7 +16,7 @@ from limpet.tools.simulator.api_server import ApiServer
 from limpet.tools.simulator.clock import SimulatedClock
 from limpet.tools.simulator.engine import Server
 from limpet.tools.simulator.gpu_engine import GpuEngine
-from limpet.tools.simulator.limpet_router import LimpetRouter
+from limpet.tools.simulator.limpet_router import LimpetRouter, numbered_engines
 from limpet.tools.simulator.profile import ESTIMATE
 from limpet.tools.simulator.rivals import RULES, RivalRouter, least_loaded
 from limpet.tools.simulator.routers import RouterModel
@@ -139,7 +139,7 @@ class _Contest:
         self, contender: str, routers: int, traffic: Traffic
     ) -> tuple[list[Timing], list[GpuEngine]]:
         settings, clock = self._settings, SimulatedClock()
-        names = [f"engine-{number}" for number in range(settings.engines)]
+        names = numbered_engines(settings.engines)
         profile = ESTIMATE.faster(settings.engine_speed)
         ties = Random(settings.seed + 1)  # not the world's seed, which picks the routers
 

@@ -6,7 +6,7 @@ from limpet.router.placement.sticky import PolicyName
 from limpet.tools.simulator.clock import Clock, SimulatedClock
 from limpet.tools.simulator.engine import Job
 from limpet.tools.simulator.image_engine import ImageCache, ImageEngine
-from limpet.tools.simulator.limpet_router import LimpetRouter
+from limpet.tools.simulator.limpet_router import LimpetRouter, numbered_engines
 from limpet.tools.simulator.traffic import Burst, Part, Request, Traffic
 from limpet.tools.simulator.world import World
 
@@ -31,7 +31,7 @@ def simulate(
     sessions: list[list[Step]], policy: PolicyName, routers: int, settings: PlacementSettings
 ) -> Outcome:
     clock, pooled = SimulatedClock(), ImageCache(settings.cache_images * settings.engines)
-    names = [f"engine-{number}" for number in range(settings.engines)]
+    names = numbered_engines(settings.engines)
     engines = [_PooledEngine(clock, settings, pooled) for _ in names]
     models = [LimpetRouter(clock, policy, names) for _ in range(routers)]
     bursts = [list(map(burst_of, session)) for session in sessions]
