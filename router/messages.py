@@ -107,6 +107,7 @@ class Relayed(NamedTuple):
     events: int = 0
     size: int = 0
     saw_last_event: bool = False
+    headers_at: float | None = None  # when the engine's headers arrived
 
 
 class RequestEnd(NamedTuple):

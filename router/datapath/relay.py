@@ -52,8 +52,9 @@ async def relay(
             exchange.symptom = Symptom.STALLS if fault is _WENT_SILENT else Symptom.CUTS
         is_whole = not exchange.symptom and (is_over or call.saw_last_event)
         exchange.status = status if is_whole else call.failure or exchange.status
-        counts = usage.finish()
-        exchange.relayed = Relayed(counts, is_whole, call.events, usage.size, call.saw_last_event)
+        exchange.relayed = Relayed(
+            usage.finish(), is_whole, call.events, usage.size, call.saw_last_event, call.headers_at
+        )
 
 
 async def _send(

@@ -76,6 +76,7 @@ class Request(Arrival):
 
     status: int = CLIENT_LEFT
     queued_for: float = 0.0
+    headers_at: float | None = None  # when the relayed reply's headers came from its engine
     first_byte_after: float | None = None
     response_id: str | None = None
     usage: Usage | None = None

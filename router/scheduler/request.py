@@ -247,6 +247,7 @@ class ActiveRequest(RequestHandle):
         request = self.request
         request.id = end.id or request.id
         request.status = end.status
+        request.headers_at = end.relayed.headers_at if end.relayed else None
         if self._room:
             self._room.shrink_to(0)
         self._give_back_disk()

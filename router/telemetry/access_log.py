@@ -59,6 +59,7 @@ class AccessLog(Observer):
 def _entry(request: Request) -> dict[str, Any]:
     hints = request.hints or RoutingHints()
     age = request.age
+    headers = request.headers_at and request.headers_at - request.arrived
     first_byte = request.first_byte_after
     is_placed_by_text = hints.is_follow_up or not hints.media
     keys = {
@@ -81,6 +82,7 @@ def _entry(request: Request) -> dict[str, Any]:
         "reason": request.reason or None,
         "status": request.status,
         "queued_seconds": round(request.queued_for, 4),
+        "headers_seconds": headers and round(headers, 4),
         "first_byte_seconds": first_byte and round(first_byte, 4),
         "seconds": round(age, 4),
         "attempts": [_attempt(each, request.arrived) for each in request.attempts],

@@ -66,6 +66,7 @@ class Call:
 
     status: int
     headers: CIMultiDictProxy[str]
+    headers_at: float  # when they arrived
     content: Reply
     start: bytes
     events: int = 0  # how many events have been relayed, if the reply is a stream
@@ -118,6 +119,7 @@ class Call:
     async def begin(self) -> None:
         """Sends the request and reads `start`. Raises Unreachable, Died or SocketTimeoutError."""
         await self._reach()
+        self.headers_at = time.monotonic()
         reply = self.content
         self.status = reply.status
         self.headers = reply.headers

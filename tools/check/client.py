@@ -5,17 +5,20 @@ import ssl
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import aiohttp
 from pydantic import BaseModel, Field, ValidationError
 from yarl import URL
 
-from limpet.router.dialects.answers import is_cache_miss
+from limpet.router.dialects.answers import is_cache_miss, status_of_events
+from limpet.router.dialects.usage import Usage, read_usage
 from limpet.router.http.headers import ENGINE, REASON
+from limpet.router.http.sse import EventSplitter
 
 from .measurements import Sample
 
+_CHAT = "v1/chat/completions"
 _ANSWER_TIMEOUT = 300  # a tiled picture takes minutes on a CPU
 _PAGE_TIMEOUT = 10
 _LONGEST_REPLY = 16 * 2**20
@@ -48,7 +51,6 @@ class _Usage(BaseModel):
     """A completion's token counts."""
 
     prompt_tokens: TokenCount
-    completion_tokens: TokenCount = 1
     prompt_tokens_details: _TokenDetails | None = None
 
 
@@ -58,6 +60,14 @@ class _Completion(BaseModel):
     usage: _Usage
 
 
+class Stages(NamedTuple):
+    """The seconds from sending a request until each part of its reply had come."""
+
+    headers: float
+    first_token: float | None  # of a stream
+    end: float
+
+
 @dataclass(frozen=True)
 class _Reply:
     """A whole reply, and how long it took."""
@@ -65,7 +75,7 @@ class _Reply:
     status: int
     headers: Mapping[str, str]
     body: bytes
-    seconds: float
+    seconds: Stages
 
     def parse(self, model: type[Document], what: str) -> Document:
         try:
@@ -99,16 +109,18 @@ class Client:
         images = [image] if picture or name else []
         message = {"role": "user", "content": [*images, {"type": "text", "text": text}]}
         request = {"messages": [message], "max_tokens": 1} | ({"model": model} if model else {})
-        return await self.complete(json.dumps(request).encode())
-
-    async def complete(self, body: bytes) -> Sample:
-        reply = await self._fetch("v1/chat/completions", body)
+        reply = await self._fetch(_CHAT, json.dumps(request).encode())
         usage = reply.parse(_Completion, "a chat completion with token counts").usage
         cached = (usage.prompt_tokens_details or _TokenDetails()).cached_tokens
         placement = reply.headers.get(ENGINE), reply.headers.get(REASON)
-        return Sample(
-            reply.seconds, usage.prompt_tokens, cached, *placement, usage.completion_tokens
-        )
+        return Sample(reply.seconds.end, usage.prompt_tokens, cached, *placement)
+
+    async def stream(self, body: bytes) -> tuple[Stages, Usage]:
+        """Times a chat request that asks for a stream with its token counts."""
+        reply = await self._fetch(_CHAT, body)
+        if not (usage := read_usage(reply.body)):
+            raise RequestFailed(f"its stream has no token counts: {_complaint(reply.body)}")
+        return reply.seconds, usage
 
     async def read(self, path: str) -> bytes:
         return (await self._fetch(path)).body
@@ -146,9 +158,14 @@ class Client:
                 server_hostname=self.tls_name,
                 timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=_PAGE_TIMEOUT),
             ) as reply:
+                headers = time.perf_counter() - started
+                first_token = None
+                events = EventSplitter()
                 content = bytearray()
                 while len(content) < _LONGEST_REPLY and (piece := await reply.content.readany()):
                     content += piece
+                    if first_token is None and status_of_events(events.feed(piece)):
+                        first_token = time.perf_counter() - started
         except aiohttp.ClientConnectorCertificateError:
             raise RequestFailed("its certificate is not trusted. See --engine-ca-file") from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, UnicodeError):
@@ -157,7 +174,8 @@ class Client:
             raise RequestFailed(f"it did not answer within {timeout} s") from None
         except aiohttp.ClientError:
             raise RequestFailed("it gave no whole HTTP reply") from None
-        return _Reply(reply.status, reply.headers, bytes(content), time.perf_counter() - started)
+        seconds = Stages(headers, first_token, time.perf_counter() - started)
+        return _Reply(reply.status, reply.headers, bytes(content), seconds)
 
 
 def _complaint(body: bytes) -> str:

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Sample:
-    """One request, usually for a single token. The counts are the engine's own."""
+    """One request for a single token. The counts are the engine's own."""
 
     seconds: float
     prompt_tokens: int
     cached_tokens: int | None = None
     engine: str | None = None  # this and the reason come from a router's headers
     reason: str | None = None
-    output_tokens: int = 1
 
 
 @dataclass(frozen=True)

@@ -126,9 +126,8 @@ class Timer:
         while tokens < _FILL_TOKENS and time.monotonic() < deadline:
             pictures.append(own[0].anew() if own else await _picture(self._side))
             tokens += await self._ask(pictures[-1], "Well?")
-        ages = {round(1.4**power) for power in range(30)} | {len(pictures) - 1, len(pictures)}
-        for age in sorted(age for age in ages if 0 < age <= len(pictures)):
-            await self._ask(self._text(40), pictures[-age], "Well?", by_name=True)
+        for picture in reversed(pictures):
+            await self._ask(self._text(40), picture, "Well?", by_name=True)
 
     def _text(self, size: int) -> str:
         words = " ".join(self._rng.choices(_WORDS.split(), k=size // 2))
@@ -139,6 +138,7 @@ class Timer:
         record = self._subject.record
         by_name &= self._takes_names
         body: dict[str, Any] = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
         body |= {"model": record.model} if record.model else {}
 
         def with_parts(*, names: bool, payloads: bool) -> bytes:
@@ -149,7 +149,7 @@ class Timer:
         sent = with_parts(names=self._takes_names, payloads=not by_name)
         began = time.time()
         try:
-            answer = await self._subject.client.complete(sent)
+            seconds, usage = await self._subject.client.stream(sent)
         except NameUnknown:
             if not by_name:
                 raise
@@ -160,18 +160,21 @@ class Timer:
                 "limpet_log": FORMAT,
                 "id": CHECK_ID,
                 "time": round(began, 4),
-                "seconds": round(answer.seconds, 4),
+                "headers_seconds": round(seconds.headers, 4),
+                "first_byte_seconds": seconds.first_token and round(seconds.first_token, 4),
+                "seconds": round(seconds.end, 4),
+                "stream": True,
                 "model": record.model,
                 "engine": record.name,
                 "attempts": [{"kv_tokens": self._kv_tokens}],
                 "media": [f"{key:016x}" for key in hints.media],
                 "blocks": list(map(describe_block, hints.blocks)),
-                "prompt_tokens": answer.prompt_tokens,
-                "output_tokens": answer.output_tokens,
+                "prompt_tokens": usage.prompt,
+                "output_tokens": usage.output,
                 "files_not_sent": len(hints.media) if by_name else 0,
             }
         )
-        return answer.prompt_tokens
+        return usage.prompt
 
 
 def _has_picture(samples: Sequence[OwnFile]) -> bool:

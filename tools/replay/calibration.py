@@ -1,7 +1,8 @@
 """Makes the simulated engine like the user's own, from the times that a log shows for it.
 
 The logged requests of an engine are played to the simulated one again and again, while its costs
-and the sizes of its caches are changed, until each takes about as long as it really did.
+and the sizes of its caches are changed, until each takes about as long as it really did. Where
+the log shows them, the API server, the prompt and the answer are each timed apart.
 """
 
 from bisect import bisect
@@ -9,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 from limpet.tools.simulator import traffic
@@ -17,7 +19,7 @@ from limpet.tools.simulator.clock import SimulatedClock
 from limpet.tools.simulator.engine import Job
 from limpet.tools.simulator.profile import ESTIMATE, EngineProfile
 
-from .fitting import TYPICAL, fit_times, shares_of
+from .fitting import TYPICAL, Model, find_unmeasured, fit_times, judge
 from .records import Request, Stay
 from .sizes import Sizer
 from .workload import SECONDS_PER_ANSWER_TOKEN, answer_tokens
@@ -26,12 +28,12 @@ FEWEST_TIMED = 20  # requests
 _MOST_PLAYED = 400
 _JITTER = 0.002  # seconds that are added to each time, so that the shortest do not count for more
 _WARM_SHARE = 0.2
-_CLEARLY_BETTER = 0.9  # The share of the misfit that may be left, for another size to be believed.
-# No engine states these, so each value is tried. The nearest to the default come first.
+_CLEARLY_BETTER = 5  # in misfit, which is about two times that are each threefold off
+# No engine states these, so each value is tried. The usual one is first, and then the nearest.
 _CHOICES: dict[str, Sequence[Any]] = {
-    "shares_core": [True],
-    "encoder_tokens": [32_768, 8_192, 65_536, 4_096, 2_048, 512],
-    "processor_tokens": [200_000, 800_000],
+    "shares_core": [False, True],
+    "encoder_tokens": [16_384, 32_768, 8_192, 65_536, 4_096, 2_048, 512],
+    "processor_tokens": [400_000, 200_000, 800_000],
 }
 
 
@@ -44,7 +46,7 @@ class Calibration:
     model: str | None = None
     timed_requests: int = 0
     error: float | None = None  # the share by which the median simulated time is off
-    assumed: Sequence[str] = ()  # the fields of the profile that the times said nothing about
+    assumed: Sequence[str] = ()  # the fields of the profile that the times do not settle
     counted: Sequence[Request] = field(default=(), repr=False)  # from which sizes can be learnt
     seconds_per_answer_token: float = SECONDS_PER_ANSWER_TOKEN
 
@@ -60,8 +62,10 @@ class _Step(NamedTuple):
 
 
 class _Seen(NamedTuple):
-    """What the simulated engine did with one request."""
+    """What the simulated engine did with one request, and when."""
 
+    start: float
+    prepared: float
     first_token: float
     end: float
     cached_tokens: int
@@ -82,42 +86,58 @@ def calibrate(requests: Sequence[Request]) -> Calibration:
     if sum(usable) < FEWEST_TIMED:
         return Calibration()
 
-    def times_of(results: Sequence[tuple[float, float]]) -> list[float]:
-        times = []
-        for step, is_usable, (first_token, end) in zip(steps, usable, results, strict=True):
-            if is_usable:
-                times += [first_token, end] if step.stay.first_token else [end]
-        return [max(0, time) + _JITTER for time in times]
+    def times_of(timed: Sequence[Stay | _Seen]) -> list[float]:
+        pairs = compress(zip(timed, steps, strict=True), usable)
+        return [seconds for each, step in pairs for seconds in _stages(each, step.stay)]
 
     @lru_cache(maxsize=32)
     def model(profile: EngineProfile) -> list[float]:
-        return times_of([(seen.first_token, seen.end) for seen in play(profile)])
+        return times_of(play(profile))
 
-    stays = [step.stay for step in steps]
-    real = times_of([((s.first_token or s.start) - s.start, s.end - s.start) for s in stays])
-    best = fit_times(model, real, start)
+    real = times_of([step.stay for step in steps])
     assumed = [] if kv_tokens else ["kv_tokens"]
-    for name, values in _CHOICES.items():
-        # Each fit starts afresh, since the times of another were bent to make up for its choices.
-        tried = [model(base := start)]
-        for value in values:
-            if (times := model(other := replace(base, **{name: value}))) not in tried:
-                tried.append(times)
-                fit = fit_times(model, real, other)
-                if fit.misfit < _CLEARLY_BETTER * best.misfit:
-                    best = fit
-                    start = other
-        assumed += [name] if len(tried) == 1 else []
-    assumed += (name for name, shares in shares_of(model, best.profile).items() if not any(shares))
+    for name in _CHOICES:
+        values = _choose(name, model, real, start)
+        start = replace(start, **{name: values[0]})
+        assumed += [name] if len(values) > 1 else []
+    best = fit_times(model, real, start)
+    assumed += find_unmeasured(model, real, best.profile)
     return Calibration(
         profile=best.profile,
-        source="limpet check" if all(stay.is_from_check for stay in stays) else "access log",
+        source="limpet check" if all(step.stay.is_from_check for step in steps) else "access log",
         model=logged[0].hints.model,
         timed_requests=sum(usable),
         error=best.error,
         assumed=assumed,
         counted=logged,
     )
+
+
+def _choose(name: str, model: Model, real: Sequence[float], start: EngineProfile) -> list[Any]:
+    """The values in `_CHOICES` that no other clearly beats."""
+    profiles = (replace(start, **{name: value}) for value in _CHOICES[name])
+    distinct = {tuple(model(profile)): profile for profile in profiles}
+    if len(distinct) == 1:
+        return [*_CHOICES[name]]
+    # Each fit starts afresh, since the times of another were bent to make up for its value.
+    fits = (fit_times(model, real, profile) for profile in distinct.values())
+    best = min(fits, key=lambda fit: fit.misfit).profile
+    # With the same times for every value, only the requests that a value affects can decide.
+    misfits = {
+        value: judge(model, real, replace(best, **{name: value})).misfit for value in _CHOICES[name]
+    }
+    good_enough = min(misfits.values()) + _CLEARLY_BETTER
+    return [value for value, misfit in misfits.items() if misfit < good_enough]
+
+
+def _stages(timed: Stay | _Seen, logged: Stay) -> list[float]:
+    """The seconds from each moment to the next, of those moments that the log shows."""
+    has_answer = logged.output_tokens != 1  # Otherwise its first token is its end.
+    is_shown = [True, logged.prepared, has_answer and logged.first_token, True]
+    moments = compress(
+        [timed.start, timed.prepared or 0, timed.first_token or 0, timed.end], is_shown
+    )
+    return [max(0, later - earlier) + _JITTER for earlier, later in pairwise(moments)]
 
 
 def _is_usable(step: _Step, seen: _Seen) -> bool:
@@ -197,8 +217,8 @@ class _Player:
             first_token = clock.now
 
         def on_end() -> None:
-            seconds = first_token - sent_at, clock.now - sent_at
-            self._seen[place] = _Seen(*seconds, job.cached_tokens)
+            moments = sent_at, job.prepared_at, first_token, clock.now
+            self._seen[place] = _Seen(*moments, job.cached_tokens)
             self._go_on()
 
         def on_miss() -> None:

@@ -24,6 +24,7 @@ _Seconds = Annotated[float, Field(ge=0)]
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 CHECK_ID = "limpet-check"  # of each line that `limpet check --times-file` writes
+_APART = 0.001  # seconds. Headers that come this close to the first token were sent with it.
 
 
 class _Keys(BaseModel):
@@ -39,6 +40,7 @@ class _Keys(BaseModel):
 class _Attempt(BaseModel):
     """One try of a logged request on an engine."""
 
+    sent_seconds: _Seconds = 0
     kv_tokens: _Count | None = None
 
 
@@ -58,6 +60,7 @@ class _Entry(BaseModel):
     route: str | None = None
     reason: str | None = None
     status: int = 200
+    headers_seconds: _Seconds | None = None
     first_byte_seconds: _Seconds | None = None
     blocks: list[_Block] = Field(default_factory=list)
     opening_blocks: tuple[int, int] = (0, 0)
@@ -91,11 +94,14 @@ def read_entry(document: dict[str, Any], file: int) -> Request | None:
         is_streamed=entry.stream,
     )
     first_byte = entry.first_byte_seconds if entry.stream else None
+    # A client's upload, and any wait in the router, are no part of the engine's time.
+    sent = max(entry.queued_seconds, entry.attempts[0].sent_seconds if entry.attempts else 0)
     stay = Stay(
         engine=entry.engine,
-        start=entry.time + entry.queued_seconds,
+        start=entry.time + sent,
         end=entry.time + entry.seconds,
         file=file,
+        prepared=_prepared(entry),
         first_token=first_byte and entry.time + first_byte,
         queued=entry.queued_seconds,
         output_tokens=entry.output_tokens,
@@ -107,6 +113,17 @@ def read_entry(document: dict[str, Any], file: int) -> Request | None:
         is_from_check=entry.id == CHECK_ID,
     )
     return Request(hints, stay, prompt_tokens=entry.prompt_tokens, uncomputed=_uncomputed(entry))
+
+
+def _prepared(entry: _Entry) -> float | None:
+    """vLLM opens a stream once it has decoded and preprocessed the files, before the GPU's work.
+
+    Other replies, and any that a proxy has held back, have their headers sent with their body.
+    """
+    headers, first_byte = entry.headers_seconds, entry.first_byte_seconds
+    if entry.stream and headers and first_byte and first_byte - headers > _APART:
+        return entry.time + headers
+    return None
 
 
 def _uncomputed(entry: _Entry) -> Uncomputed | None:

@@ -87,6 +87,7 @@ class ApiServer:
 
     def _pass_on(self) -> None:
         job = self._decoded.popleft()
+        job.prepared_at = self._clock.now
         for part in _files_of(job):
             self._cached_tokens += part.tokens - self._cache.pop(part.media, 0)
             self._cache[part.media] = part.tokens

@@ -18,7 +18,9 @@ class Job:
     on_end: Callable[[], None]
     left_out: frozenset[int] = frozenset()  # the files that it names and does not carry
     on_miss: Callable[[], None] = lambda: None  # in place of the others, if one of those is gone
-    cached_tokens: int = 0  # known by its first token
+    # These are known by its first token.
+    prepared_at: float = 0  # when an API server passed it on
+    cached_tokens: int = 0
 
 
 class Server(Protocol):

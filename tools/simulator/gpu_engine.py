@@ -127,6 +127,7 @@ class GpuEngine:
                 job = self._waiting.popleft()
                 encoded = self._admit(job)
                 self.encoded += encoded
+                seconds += profile.admit + job.request.prompt_tokens * profile.look_up
                 seconds += encoded * profile.encode
                 self._prefill = _Prefill(job, max(1, job.request.prompt_tokens - job.cached_tokens))
             chunk = min(self._prefill.tokens, budget - computed)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 # The fields that are times: those of the device that runs the model, and those of the API server.
-GPU_TIMES = ("step", "prefill", "attention", "encode", "generate", "context")
+GPU_TIMES = ("step", "admit", "look_up", "prefill", "attention", "encode", "generate", "context")
 CPU_TIMES = (
     *("request", "tokenize"),
     *("decode_image", "decode_video", "preprocess_image", "preprocess_video"),
@@ -20,6 +20,8 @@ class EngineProfile:
     """
 
     step: float = 10e-3  # whatever the step computes
+    admit: float = 0  # for each request
+    look_up: float = 0  # for each token of a prompt, to find its blocks in the prefix cache
     prefill: float = 50e-6  # for each token of a prompt that is not cached
     attention: float = 0  # for each such token, times the tokens before it
     encode: float = 20e-6  # for each token that comes out of the vision encoder
