@@ -22,7 +22,7 @@ from limpet.tools.replay.arrays import ArraySplitter
 from limpet.tools.replay.log_entries import read_entry
 from limpet.tools.replay.reading import read_files
 from limpet.tools.simulator.image_engine import Costs
-from tests.bodies import chat, encode, image, image_part, user
+from tests.bodies import chat, encode, image, image_part, png, user
 from tests.replay.replaying import FORMAT_1, array, jsonl, logged, pages, replay_in
 from tests.router.rig import Rig
 
@@ -259,7 +259,7 @@ def test_it_says_when_limpet_would_not_help(replay, bodies, flags, cause):
 
 
 def test_a_page_that_every_engine_holds_is_still_decoded_less_often(replay):
-    assert "saves little GPU time" in replay(pages(distinct=1), flags="").out
+    assert "saves little GPU time" in replay([chat(png(1000, "page"))] * 600, flags="").out
 
 
 def test_urls_that_differ_in_more_than_a_signature_are_not_re_signed(replay):

@@ -57,9 +57,7 @@ def play(traffic: Traffic, router: Router, names: Sequence[str], profile: Engine
     ]
     timings = World(clock, servers, routers).play(traffic)
 
-    requests = [arrival.request for arrival in traffic.arrivals]
-    requests += (each for bursts in traffic.sessions for burst in bursts for each in burst.requests)
-    parts = {part for request in requests for part in request.parts}
+    parts = {part for request in traffic.requests for part in request.parts}
     files = {part.media: part.tokens for part in parts if part.media is not None}
     engines = [server.engine for server in servers]
     encoded_again = sum(engine.encoded for engine in engines) - sum(files.values())

@@ -32,7 +32,7 @@ HitRates = dict[int, dict[str, float]]  # by cache size, then by policy
 _Images = tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class _TimedRequest(Request):
     """A request that takes as long on any engine."""
 
@@ -95,7 +95,9 @@ def _schedule(fleet: Fleet, routers: Mapping[int, int]) -> list[Arrival]:
             start, router = heapreplace(free_at, end), 0
         tokens = request.prompt_tokens or sum(part.tokens for part in sizer.parts(request))
         first_token = (stay and stay.first_token) or start
-        timed = _TimedRequest((Part(0, tokens),), 0, request.hints, first_token, end)
+        timed = _TimedRequest(
+            (Part(0, tokens),), 0, request.hints, first_token=first_token, end=end
+        )
         arrivals.append(Arrival(start, timed, router))
     return sorted(arrivals, key=lambda arrival: arrival.time)
 

@@ -55,7 +55,8 @@ def build_traffic(
             tokens = answer_tokens(stay, seconds_per_token)
         else:
             tokens = min(rng.randint(*ANSWER_TOKENS), request.max_tokens or _LONGEST_ANSWER)
-        simulated = traffic.Request(sizer.parts(request), tokens, request.hints)
+        has_usage = request.prompt_tokens is not None
+        simulated = traffic.Request(sizer.parts(request), tokens, request.hints, has_usage)
         if stay or senders.rate:
             router = senders.routers[stay.file] if stay else 0
             arrivals.append(traffic.Arrival(next(times), simulated, router))

@@ -19,6 +19,7 @@ from limpet.router.dialects.usage import Usage
 from limpet.router.fleet.engine import locate
 from limpet.router.fleet.fleet import Fleet, log
 from limpet.router.fleet.listing import Listing
+from limpet.router.media.sizes import Kind
 from limpet.router.media.template import File
 from limpet.router.messages import (
     Arrival,
@@ -125,7 +126,7 @@ def bring_up(fleet: Fleet, names: Sequence[str], kind: EngineKind | None = None)
 
 
 class LimpetRouter(RouterModel):
-    """It sees a first token only in a stream, and token counts only in a reply that is not one.
+    """It sees a first token only in a stream, and token counts there only if they are asked for.
 
     With `sends_names`, it takes the engines for vLLM, so each must have an `ApiServer`.
     """
@@ -167,10 +168,12 @@ class LimpetRouter(RouterModel):
             hints = replace(hints, previous_response=None)
         handle = ActiveRequest(self._scheduler, _ARRIVAL, cast(ForwarderHandle, _Unwatched()))
         handle.request.arrived = self._clock.now()
+        # A file at a URL may change, so the router never puts it under a name.
+        unseen = {block.media for block in hints.blocks if block.kind is Kind.UNSEEN}
         files = [
             File(part.media, _FIELD, part.tokens * _BYTES_PER_TOKEN)
             for part in request.parts
-            if part.media is not None
+            if part.media is not None and part.media not in unseen
         ]
         fields = frozenset(file.field for file in files)
         first = await handle.place(Contents(hints, files=files, fields=fields))
@@ -180,9 +183,10 @@ class LimpetRouter(RouterModel):
                 handle.answered(first.attempt, 200, None)
 
         def on_end() -> None:
-            usage = None
             if not hints.is_streamed:
                 handle.answered(first.attempt, 200, None)
+            usage = None
+            if request.asks_for_usage or not hints.is_streamed:
                 usage = Usage(request.prompt_tokens, output=request.answer_tokens)
             handle.close(RequestEnd(200, relayed=Relayed(usage)))
 

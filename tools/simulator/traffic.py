@@ -24,6 +24,7 @@ class Request:
     parts: Sequence[Part]
     answer_tokens: int
     hints: RoutingHints
+    asks_for_usage: bool = False  # Without this, a stream has no token counts.
 
     @property
     def prompt_tokens(self) -> int:
@@ -52,3 +53,9 @@ class Traffic:
     arrivals: Sequence[Arrival] = ()
     sessions: Sequence[Sequence[Burst]] = ()
     clients: int = 0
+
+    @property
+    def requests(self) -> list[Request]:
+        bursts = (burst for session in self.sessions for burst in session)
+        in_sessions = (request for burst in bursts for request in burst.requests)
+        return [*(arrival.request for arrival in self.arrivals), *in_sessions]

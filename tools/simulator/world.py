@@ -45,8 +45,7 @@ class World:
 
     def play(self, traffic: Traffic) -> list[Timing]:
         """Returns the requests' times, in the order that they were sent."""
-        bursts = (burst for session in traffic.sessions for burst in session)
-        self._unfinished = len(traffic.arrivals) + sum(len(burst.requests) for burst in bursts)
+        self._unfinished = len(traffic.requests)
         for time, request, router in traffic.arrivals:
             self._clock.call_at(time, partial(self._send, request, lambda: None, router))
         sessions = iter(traffic.sessions)
