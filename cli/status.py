@@ -61,6 +61,7 @@ def _summary(target: Target, router: RouterStatus) -> RenderableType:
         *(plain(cause, cause_colour) for cause in router.causes),
         plain(_outcomes(router)),
         plain(_savings(router)),
+        plain("Engines cache much of that by themselves. For Limpet's gain, run `limpet replay`."),
         plain(
             f"{up} of {counted(len(router.members), 'engine')} up, "
             f"{in_flight:,} in flight, "

@@ -36,19 +36,20 @@ async def test_it_shows_engines_rates_and_decisions(rig):
     lines = rows(await output("status", router.url))
     assert lines[0] == f"{router.url} is degraded (sticky policy)"
     assert re.fullmatch(r"b is down, not up for \d+ s: .*503\.", lines[1])
-    assert lines[2:5] == [
+    assert lines[2:6] == [
         "Requests in the last 5 minutes: 4 served, 0 failed",
         "Prompt tokens not computed in the last 5 minutes: 25.0% of 1,200 "
         "(counted by 2 of 3 engines)",
+        "Engines cache much of that by themselves. For Limpet's gain, run `limpet replay`.",
         "1 of 3 engines up, 0 in flight, 0 queued, 0.0 MiB held",
     ]
     a, b, c = (f"{len(e.received)} {'0.0%' if e.received else '-'} 0" for e in rig.engines)
-    assert lines[7:10] == [
+    assert lines[8:11] == [
         f"a up 1 {a} 0 2 25.0% processor 75.0% m",
         f"b down 1 {b} 0 0 - processor - m",
         f"c drained 1 {c} 0 0 - encoder - m",
     ]
-    assert re.fullmatch(r"b: not up for \d+ s: .*503", lines[10])
+    assert re.fullmatch(r"b: not up for \d+ s: .*503", lines[11])
     assert "processor 75.0% a hit skips preprocessing on the CPU, and nothing on the GPU" in lines
     assert "home 3 75.0% went to its image's home engine" in lines
 
