@@ -215,9 +215,17 @@ def test_a_job_runs_through_both_batch_commands_with_the_same_answers(bench_on_v
     assert jobs[0]["ratio_to_sticky"] == ratio
 
 
+def test_a_prediction_leaves_out_the_pass_that_fills_the_caches():
+    predictor = Predictor({"usual": Calibration()}, engines=2)
+    for case in ("repeats", "unique"):
+        predictor.predict(case, FleetBenchSettings(pages=8, requests=8, clients=2))
+    rates = predictor.rates
+    assert rates["usual", "repeats", "sticky"] > 2 * rates["usual", "unique", "sticky"]
+
+
 def test_a_prediction_follows_the_engines_speed_and_the_router():
-    slow = Calibration(Calibration().profile.faster(0.5), source="slow")
-    predictor = Predictor([Calibration(source="usual"), slow], engines=2)
+    slow = Calibration(Calibration().profile.faster(0.5))
+    predictor = Predictor({"usual": Calibration(), "slow": slow}, engines=2)
     predictor.predict("agents", FleetBenchSettings(agents=2, turns=6))
     rates = predictor.rates
     assert rates["usual", "agents", "sticky"] > rates["usual", "agents", "plain"]

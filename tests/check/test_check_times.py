@@ -31,7 +31,9 @@ async def test_a_small_context_and_a_cache_that_keeps_nothing_are_timed(rig, tmp
             return refusal("The prompt is longer than the maximum model length of 1024.")
         # The tokens are overstated, so that a few pictures fill the encoder cache.
         usage = {"prompt_tokens": 10_000 if pictures else 50, "completion_tokens": 1}
-        return web.json_response({"usage": usage})
+        events = [{"choices": [{"delta": {"content": "a"}}]}, {"choices": [], "usage": usage}]
+        stream = "".join(f"data: {each}\n\n" for each in [*map(json.dumps, events), "[DONE]"])
+        return web.Response(text=stream, content_type="text/event-stream")
 
     facts = {"owner": "vllm", "card": {"max_model_len": 1024}, "answer_name_probe": miss}
     rig.engines = [engine := await rig.new_engine("e0", answer=answer, **facts)]
@@ -43,6 +45,7 @@ async def test_a_small_context_and_a_cache_that_keeps_nothing_are_timed(rig, tmp
     stays = [read_entry(line, file=0).stay for line in lines]
     assert len(stays) > 50
     assert {(stay.output_tokens, stay.files_not_sent) for stay in stays} == {(1, 0)}
+    assert all(stay.start < stay.first_token <= stay.end for stay in stays)
 
 
 def width_of(url):

@@ -27,7 +27,17 @@ def replay(tmp_path):
     return partial(replay_in, tmp_path)
 
 
-def log_of(profile, requests=150, rate=1.0, pages=30, stream=True):
+class Recording(ApiServer):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.jobs = []
+
+    def submit(self, job):
+        self.jobs.append(job)
+        super().submit(job)
+
+
+def log_of(profile, requests=150, rate=1.0, pages=30, stream=True, upload=0):
     """What a router logs before one such engine. A page has 500 tokens, and 2,000 by its size."""
     rng, clock, arrivals, time = random.Random(0), SimulatedClock(), [], 0
     for number in range(requests):
@@ -35,24 +45,27 @@ def log_of(profile, requests=150, rate=1.0, pages=30, stream=True):
         parts = [Part(page, 500, page, unscaled_tokens=2000), Part(1000 + number, text)]
         time += rng.expovariate(rate)
         arrivals.append(Arrival(time, Request(parts, rng.randint(2, 20), RoutingHints())))
-    router = LimpetRouter(clock, "round-robin", ["only"])
-    timings = World(clock, [ApiServer(clock, profile)], [router]).play(Traffic(arrivals))
-    for (_, request, _), timing in zip(arrivals, timings, strict=True):
-        page, text = request.parts
+    router, server = LimpetRouter(clock, "round-robin", ["only"]), Recording(clock, profile)
+    timings = World(clock, [server], [router]).play(Traffic(arrivals))
+    for job, timing in zip(server.jobs, timings, strict=True):
+        page, text = job.request.parts
         noise = rng.uniform(0.95, 1.05)
+        moments = job.prepared_at, timing.first_token, timing.ended
+        headers, first_byte, end = (upload + (each - timing.sent) * noise for each in moments)
         yield logged(
             page.media,
-            timing.sent,
-            (timing.ended - timing.sent) * noise,
-            first_byte_seconds=(timing.first_token - timing.sent) * noise,
+            timing.sent - upload,
+            end,
+            headers_seconds=headers if stream else end,
+            first_byte_seconds=first_byte if stream else end,
             stream=stream,
             blocks=[
                 f"{page.media:016x}:1:2000:{page.media:016x}",
                 f"{text.prefix:016x}:0:{text.tokens}",
             ],
-            prompt_tokens=request.prompt_tokens,
-            output_tokens=request.answer_tokens,
-            attempts=[{"kv_tokens": 300_000}],
+            prompt_tokens=job.request.prompt_tokens,
+            output_tokens=job.request.answer_tokens,
+            attempts=[{"sent_seconds": upload, "kv_tokens": 300_000}],
         )
 
 
@@ -82,6 +95,38 @@ def test_a_small_encoder_cache_shows_in_the_times(replay):
     [found] = replay(log_of(slow_encoder)).figures["calibrations"]
     assert found["profile"]["encoder_tokens"] == 4096
     assert found["profile"]["encode"] == pytest.approx(600e-6, rel=0.15)
+
+
+def test_a_few_requests_are_enough_to_show_the_encoder_caches_size(replay):
+    engine = replace(LARGE, encode=600e-6, encoder_tokens=32_768)
+    [found] = replay(log_of(engine, requests=400, rate=0.5, pages=36)).figures["calibrations"]
+    assert found["profile"]["encoder_tokens"] == 32_768
+    assert "encoder_tokens" in found["assumed"]  # A larger one would do as well.
+
+
+@pytest.mark.parametrize("upload", [0, 3])
+@pytest.mark.parametrize("decode", [0.5e-6, 100e-6])
+def test_streams_show_what_decoding_takes_however_slow_their_upload(replay, decode, upload):
+    log = log_of(replace(LARGE, decode_image=decode), upload=upload)
+    saved = replay(log).figures["gain"]["saved_by"]["names"]["api_cpu_seconds"]
+    assert saved == pytest.approx((150 - 30) * 2000 * decode, rel=0.1, abs=0.3)
+
+
+def test_headers_that_a_proxy_held_back_are_not_taken_for_decoding(replay):
+    lines = list(log_of(LARGE))
+    held, absent = (
+        replay([line | {"headers_seconds": headers(line)} for line in lines]).figures
+        for headers in (lambda line: line["first_byte_seconds"] - 0.002, lambda line: None)
+    )
+    assert held == absent
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_saving_of_cpu_is_claimed_only_if_decoding_was_measured(replay, stream):
+    result = replay(log_of(replace(LARGE, decode_image=20e-6), stream=stream))
+    assert result.figures["gain"]["is_decoding_measured"] == stream
+    assert ("Apart from GPU time, Limpet saves" in result.out) == stream
+    assert ("If your files take the usual time to decode" in result.out) != stream
 
 
 def test_a_larger_model_costs_more_and_no_calibration_is_said_plainly(replay, tmp_path):
@@ -185,6 +230,11 @@ def test_the_savings_of_each_means_add_up(replay):
 def about(url, **fields):
     part = {"type": "image_url", "image_url": {"url": url}, **fields}
     return {"model": "m", "messages": [user(part, "What?")]}
+
+
+def test_a_file_at_a_url_is_never_sent_by_name(replay):
+    bodies = [about(f"https://files.example/{n % 5}.png") for n in range(50)]
+    assert replay(bodies).figures["gain"]["saved_by"]["names"]["api_cpu_seconds"] == 0
 
 
 def test_a_file_costs_the_same_by_path_as_inline(replay, tmp_path):

@@ -205,7 +205,9 @@ def test_a_loss_is_said_plainly(gpu_seconds, wait, is_overloaded, said):
     ours = replace(
         theirs, gpu_seconds=gpu_seconds, p90_wait_seconds=wait, is_overloaded=is_overloaded
     )
-    gain = Gain(500, 0.5, 0, theirs, ours, None, None, is_reordered=False, saved_by={})
+    gain = Gain(
+        500, 0.5, 0, theirs, ours, None, None, False, is_decoding_measured=True, saved_by={}
+    )
     verdict = judge_gain(Traffic.of(fleets), fleets, gain)
     assert said in verdict.text
     assert verdict.would_help == ("worse" not in said)

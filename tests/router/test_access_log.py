@@ -1,6 +1,8 @@
+import asyncio
 import json
 
 import pytest
+from aiohttp import web
 
 from limpet.router.config.errors import SettingsError
 from limpet.router.config.settings import RouterSettings
@@ -36,6 +38,25 @@ async def test_a_line_says_what_happened_and_holds_no_content(rig, tmp_path):
     assert (refused["status"], refused["engine"], refused["media"]) == (401, None, [])
     assert "secret" not in file.read_text()
     assert b64(image(1))[:16] not in file.read_text()
+
+
+async def test_a_line_has_the_time_of_a_streams_headers_apart_from_its_first_token(rig, tmp_path):
+    prefill = 0.02  # seconds
+
+    async def answer(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        await rig.metric("limpet_requests_total")  # By now the router has read those headers.
+        await asyncio.sleep(prefill)
+        await response.write(b'data: {"choices":[{"delta":{"content":"a"}}]}\n\ndata: [DONE]\n\n')
+        return response
+
+    [engine] = (await rig.start(1, access_log=(file := tmp_path / "log"))).engines
+    engine.answer = answer
+    await rig.post(chat(stream=True))
+    [line] = await entries(file, 1)
+    sent = line["attempts"][0]["sent_seconds"]
+    assert sent <= line["headers_seconds"] < line["first_byte_seconds"] - prefill / 2
 
 
 async def test_a_line_has_each_attempt_and_its_engines_load(rig, tmp_path):

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import compress, pairwise
+from statistics import median
 from typing import Any, NamedTuple
 
 from limpet.tools.simulator import traffic
@@ -27,6 +28,7 @@ from .workload import SECONDS_PER_ANSWER_TOKEN, answer_tokens
 FEWEST_TIMED = 20  # requests
 _MOST_PLAYED = 400
 _JITTER = 0.002  # seconds that are added to each time, so that the shortest do not count for more
+_EARLY = 0.005  # seconds; longer than a busy router lags, and shorter than a GPU's first token
 _WARM_SHARE = 0.2
 _CLEARLY_BETTER = 5  # in misfit, which is about two times that are each threefold off
 # No engine states these, so each value is tried. The usual one is first, and then the nearest.
@@ -65,7 +67,7 @@ class _Seen(NamedTuple):
     """What the simulated engine did with one request, and when."""
 
     start: float
-    prepared: float
+    headers: float
     first_token: float
     end: float
     cached_tokens: int
@@ -86,15 +88,18 @@ def calibrate(requests: Sequence[Request]) -> Calibration:
     if sum(usable) < FEWEST_TIMED:
         return Calibration()
 
+    stays = [step.stay for step in steps]
+    stages = partial(_stages, by_headers=_headers_come_early(stays))
+
     def times_of(timed: Sequence[Stay | _Seen]) -> list[float]:
-        pairs = compress(zip(timed, steps, strict=True), usable)
-        return [seconds for each, step in pairs for seconds in _stages(each, step.stay)]
+        pairs = compress(zip(timed, stays, strict=True), usable)
+        return [seconds for pair in pairs for seconds in stages(*pair)]
 
     @lru_cache(maxsize=32)
     def model(profile: EngineProfile) -> list[float]:
         return times_of(play(profile))
 
-    real = times_of([step.stay for step in steps])
+    real = times_of(stays)
     assumed = [] if kv_tokens else ["kv_tokens"]
     for name in _CHOICES:
         values = _choose(name, model, real, start)
@@ -104,7 +109,7 @@ def calibrate(requests: Sequence[Request]) -> Calibration:
     assumed += find_unmeasured(model, real, best.profile)
     return Calibration(
         profile=best.profile,
-        source="limpet check" if all(step.stay.is_from_check for step in steps) else "access log",
+        source="limpet check" if all(stay.is_from_check for stay in stays) else "access log",
         model=logged[0].hints.model,
         timed_requests=sum(usable),
         error=best.error,
@@ -130,14 +135,22 @@ def _choose(name: str, model: Model, real: Sequence[float], start: EngineProfile
     return [value for value, misfit in misfits.items() if misfit < good_enough]
 
 
-def _stages(timed: Stay | _Seen, logged: Stay) -> list[float]:
+def _headers_come_early(stays: Sequence[Stay]) -> bool:
+    """vLLM opens a stream once it has prepared the files, so its headers time the API server.
+
+    They say nothing if another engine, or a proxy, holds them back until the first token.
+    """
+    leads = [stay.first_token - stay.headers for stay in stays if stay.first_token and stay.headers]
+    return median(leads or [0]) > _EARLY
+
+
+def _stages(timed: Stay | _Seen, logged: Stay, *, by_headers: bool) -> list[float]:
     """The seconds from each moment to the next, of those moments that the log shows."""
     has_answer = logged.output_tokens != 1  # Otherwise its first token is its end.
-    is_shown = [True, logged.prepared, has_answer and logged.first_token, True]
-    moments = compress(
-        [timed.start, timed.prepared or 0, timed.first_token or 0, timed.end], is_shown
-    )
-    return [max(0, later - earlier) + _JITTER for earlier, later in pairwise(moments)]
+    is_shown = [True, by_headers and logged.headers, has_answer and logged.first_token, True]
+    moments = [timed.start, timed.headers or 0, timed.first_token or 0, timed.end]
+    stages = pairwise(compress(moments, is_shown))
+    return [max(0, later - earlier) + _JITTER for earlier, later in stages]
 
 
 def _is_usable(step: _Step, seen: _Seen) -> bool:

@@ -158,7 +158,13 @@ def _on_cpu(gain: Gain) -> str:
     saved = whole - gain.sticky.api_cpu_seconds
     if saved <= _MUCH_CPU * whole:
         return ""
-    return f"\nApart from GPU time, Limpet saves {saved / whole:.0%} of the API servers' CPU time."
+    share = f"{saved / whole:.0%} of the API servers' CPU time"
+    if gain.is_decoding_measured:
+        return f"\nApart from GPU time, Limpet saves {share}."
+    return (
+        f"\nIf your files take the usual time to decode, Limpet also saves {share}. "
+        "`limpet check --times-file` measures that time."
+    )
 
 
 def _on_overload(gain: Gain) -> str:

@@ -18,9 +18,11 @@ TYPICAL = replace(
     attention=1e-9,
     request=2e-3,
     tokenize=1e-6,
-    decode_video=30e-6,  # A real file's size is guessed from its bytes: this is 0.3 s a megabyte.
-    preprocess_image=20e-6,
-    preprocess_video=40e-6,
+    # These four are about what `limpet check` finds for vLLM 0.32 with Qwen2.5-VL's processor.
+    decode_image=6e-6,
+    decode_video=20e-6,  # A real file's size is guessed from its bytes: this is 0.2 s a megabyte.
+    preprocess_image=10e-6,
+    preprocess_video=30e-6,
 )
 # How hard those pull, as a share of one real time. A CPU's times differ far less than a GPU's.
 _PULLS = dict.fromkeys(GPU_TIMES, 0.1) | dict.fromkeys(CPU_TIMES, 0.5)

@@ -53,6 +53,7 @@ class Gain:
     image_first: Outcome | None  # under sticky, if images repeat after text that differs
     batch: Outcome | None  # as `limpet batch` would send them, unless some come from a log
     is_reordered: bool  # whether that is another order than the file's
+    is_decoding_measured: bool  # Otherwise the API servers' figures rest on usual times.
     saved_by: dict[str, Saving]  # in all the input, even if only a stretch of it was simulated
 
     @property
@@ -88,6 +89,7 @@ def measure_gain(scenarios: Sequence[Scenario], on_progress: Callable[[float], N
         is_reordered=any(
             p != each.fleet.requests for p, each in zip(plans, scenarios, strict=False)
         ),
+        is_decoding_measured=all(each.is_decoding_measured for each in scenarios),
         saved_by={
             means: _saving(scenarios, without, runs)
             for means, without, runs in zip(_MEANS, steps, steps[1:], strict=False)

@@ -24,7 +24,6 @@ _Seconds = Annotated[float, Field(ge=0)]
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 CHECK_ID = "limpet-check"  # of each line that `limpet check --times-file` writes
-_APART = 0.001  # seconds. Headers that come this close to the first token were sent with it.
 
 
 class _Keys(BaseModel):
@@ -93,6 +92,7 @@ def read_entry(document: dict[str, Any], file: int) -> Request | None:
         opening_blocks=range(*entry.opening_blocks),
         is_streamed=entry.stream,
     )
+    headers = entry.headers_seconds if entry.stream else None
     first_byte = entry.first_byte_seconds if entry.stream else None
     # A client's upload, and any wait in the router, are no part of the engine's time.
     sent = max(entry.queued_seconds, entry.attempts[0].sent_seconds if entry.attempts else 0)
@@ -101,9 +101,9 @@ def read_entry(document: dict[str, Any], file: int) -> Request | None:
         start=entry.time + sent,
         end=entry.time + entry.seconds,
         file=file,
-        prepared=_prepared(entry),
+        headers=headers and entry.time + headers,
         first_token=first_byte and entry.time + first_byte,
-        queued=entry.queued_seconds,
+        queued=sent,
         output_tokens=entry.output_tokens,
         cached_tokens=entry.cached_tokens or 0,
         files_not_sent=entry.files_not_sent,
@@ -113,17 +113,6 @@ def read_entry(document: dict[str, Any], file: int) -> Request | None:
         is_from_check=entry.id == CHECK_ID,
     )
     return Request(hints, stay, prompt_tokens=entry.prompt_tokens, uncomputed=_uncomputed(entry))
-
-
-def _prepared(entry: _Entry) -> float | None:
-    """vLLM opens a stream once it has decoded and preprocessed the files, before the GPU's work.
-
-    Other replies, and any that a proxy has held back, have their headers sent with their body.
-    """
-    headers, first_byte = entry.headers_seconds, entry.first_byte_seconds
-    if entry.stream and headers and first_byte and first_byte - headers > _APART:
-        return entry.time + headers
-    return None
 
 
 def _uncomputed(entry: _Entry) -> Uncomputed | None:

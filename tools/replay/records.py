@@ -30,8 +30,9 @@ class Stay:
     start: float
     end: float
     file: int  # which of the inputs it is from
-    prepared: float | None = None  # when the API server had done its part, if a stream showed it
-    first_token: float | None = None  # seen only in a stream
+    # These two moments are seen only in a stream.
+    headers: float | None = None
+    first_token: float | None = None
     queued: float = 0  # seconds in the router, before `start`
     output_tokens: int | None = None
     cached_tokens: int = 0

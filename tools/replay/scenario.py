@@ -39,6 +39,15 @@ class Scenario:
         seconds_per_token = self.calibration.seconds_per_answer_token
         return build_traffic(self.stretch, self.sizer, self.senders, seconds_per_token)
 
+    @property
+    def is_decoding_measured(self) -> bool:
+        """For every kind of file in the traffic. What sending names saves rests on that."""
+        parts = (part for request in self.traffic.requests for part in request.parts)
+        costs = {
+            "decode_video" if p.is_video else "decode_image" for p in parts if p.media is not None
+        }
+        return bool(self.calibration.source) and costs.isdisjoint(self.calibration.assumed)
+
     def play(self, router: Router, engines: int | None = None) -> Run:
         names = self.fleet.engines  # With the logged names, each file has its real home.
         if engines and engines != len(names):

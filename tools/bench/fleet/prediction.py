@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
@@ -31,9 +31,8 @@ from .settings import PLAIN, Case, FleetBenchSettings
 from .traffic import SHORT_ANSWER, Files, Request, Task, draw_traffic, send
 
 _ROUTERS = {"sticky": LIMPET, PLAIN: PLAIN_BALANCER}
-_OTHER_SEED = (
-    1000  # This is added to the cases' seed, so that calibration sees none of their files.
-)
+# This is added to the cases' seed, so that calibration sees none of their files.
+_OTHER_SEED = 1000
 # The one workload whose log is calibrated on. It has a little of each kind of file.
 _MIXED: dict[Case, dict[str, int]] = {
     "clips": {"clips": 3, "questions": 3},
@@ -47,36 +46,39 @@ _MIXED_CLIENTS = 2
 class Predictor:
     """Holds a calibration from each source, and each one's requests a second for each run."""
 
-    calibrations: Sequence[Calibration]
+    calibrations: Mapping[str, Calibration]  # by source
     engines: int
-    rates: dict[tuple[str | None, Case, str], float] = field(default_factory=dict)
+    rates: dict[tuple[str, Case, str], float] = field(default_factory=dict)
 
     def predict(self, case: Case, settings: FleetBenchSettings) -> None:
         """It sees only the requests, as replay does, and none of the case's own times or counts."""
         load = settings.for_case(case)
         traffic = draw_traffic(case, load, Files(settings.seed, tag=case))
-        if traffic.first_pass:  # Replay starts with empty caches, and this case does not.
-            return
-        for calibration in self.calibrations:
+        names = numbered_engines(self.engines)
+        for source, calibration in self.calibrations.items():
             sizer = Sizer(calibration.counted)
-            sessions = [list(_bursts(task, sizer, traffic.answer_tokens)) for task in traffic.timed]
-            played = simulated.Traffic(sessions=sessions, clients=load.clients)
+            untimed = [list(_bursts(task, sizer, SHORT_ANSWER)) for task in traffic.first_pass]
+            timed = [list(_bursts(task, sizer, traffic.answer_tokens)) for task in traffic.timed]
+            first_pass = simulated.Traffic(sessions=untimed, clients=load.clients)
+            whole = replace(first_pass, sessions=untimed + timed)
             for contender, router in _ROUTERS.items():
-                run = play(played, router, numbered_engines(self.engines), calibration.profile)
-                self.rates[calibration.source, case, contender] = len(run.waits) / run.seconds
+                seconds = play(whole, router, names, calibration.profile).seconds
+                if untimed:
+                    seconds -= play(first_pass, router, names, calibration.profile).seconds
+                self.rates[source, case, contender] = len(traffic.timed_requests) / seconds
 
     def report(self, results: Sequence[Result]) -> None:
         measured = {(each.case, each.contender): each.requests_per_second for each in results}
         cases = dict.fromkeys(case for _, case, _ in self.rates)
-        for calibration in self.calibrations:
+        for source, calibration in self.calibrations.items():
             rows = []
             for case in (c for c in cases if all((c, name) in measured for name in _ROUTERS)):
                 real = [measured[case, name] for name in _ROUTERS]
-                guess = [self.rates[calibration.source, case, name] for name in _ROUTERS]
+                guess = [self.rates[source, case, name] for name in _ROUTERS]
                 pairs = zip([*guess, guess[0] / guess[1]], [*real, real[0] / real[1]], strict=True)
                 rows.append([case, *(f"{g:.2f} / {r:.2f} ({g / r - 1:+.0%})" for g, r in pairs)])
             print_table(
-                f"Requests a second, predicted / measured. Calibrated on {calibration.source}: "
+                f"Requests a second, predicted / measured. Calibrated on {source}: "
                 f"{calibration.timed_requests} requests, "
                 f"off by {calibration.error:.0%} at the median.",
                 ["case", "Limpet", "least-loaded, files whole", "ratio"],
@@ -91,8 +93,19 @@ async def calibrate_on_one(
         logs = [Path(folder, "check.jsonl"), Path(folder, "access.jsonl")]
         await _run_check(engines.urls[0], settings, logs[0])
         await _log_a_workload(engines.urls[0], settings, options, logs[1])
-        calibrations = [calibrate(read_files([str(log)], progress).requests) for log in logs]
+        checked, logged = (read_files([str(log)], progress).requests for log in logs)
+    calibrations = {
+        "limpet check": calibrate(checked),
+        "a log of streams": calibrate(logged),
+        "that log, as if not streamed": calibrate(list(map(_not_streamed, logged))),
+    }
     return Predictor(calibrations, len(engines.urls))
+
+
+def _not_streamed(request: Recorded) -> Recorded:
+    """A reply that is not streamed shows only when it ended."""
+    stay = request.stay and replace(request.stay, headers=None, first_token=None)
+    return replace(request, stay=stay)
 
 
 async def _run_check(url: str, settings: FleetBenchSettings, log: Path) -> None:
@@ -131,7 +144,7 @@ async def _log_a_workload(
 def _bursts(task: Task, sizer: Sizer, tokens: int) -> Iterator[simulated.Burst]:
     def as_simulated(messages: Request) -> simulated.Request:
         hints = read_hints(msgspec.json.encode({"messages": messages, "stream": True}))
-        return simulated.Request(sizer.parts(Recorded(hints)), tokens, hints)
+        return simulated.Request(sizer.parts(Recorded(hints)), tokens, hints, asks_for_usage=True)
 
     requests = list(map(as_simulated, task.requests))
     if task.pauses is None:
