@@ -121,6 +121,13 @@ def test_headers_that_a_proxy_held_back_are_not_taken_for_decoding(replay):
     assert held == absent
 
 
+@pytest.mark.parametrize("counts", [{}, {"output_tokens": None}], ids=["counted", "uncounted"])
+def test_a_stream_that_a_proxy_held_to_its_end_tells_what_a_whole_reply_does(replay, counts):
+    whole = [line | counts for line in log_of(LARGE, stream=False)]
+    held = [line | {"stream": True} for line in whole]
+    assert replay(held).figures["calibrations"] == replay(whole).figures["calibrations"]
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_saving_of_cpu_is_claimed_only_if_decoding_was_measured(replay, stream):
     result = replay(log_of(replace(LARGE, decode_image=20e-6), stream=stream))

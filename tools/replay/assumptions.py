@@ -101,7 +101,7 @@ def _on_engines(calibration: Calibration) -> Iterator[str]:
     if profile.shares_core:
         yield "Its times fit best if the model and the API server share one core, as on a CPU."
     if unknown := [words for name, words in _IN_WORDS.items() if name in calibration.assumed]:
-        yield f"The times do not settle these, so usual values stand in: {'; '.join(unknown)}."
+        yield f"The times do not settle these, so they are guesses: {'; '.join(unknown)}."
 
 
 def _on_fleets(fleets: Sequence[Fleet], routers: int) -> Iterator[str]:

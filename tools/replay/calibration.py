@@ -89,11 +89,10 @@ def calibrate(requests: Sequence[Request]) -> Calibration:
         return Calibration()
 
     stays = [step.stay for step in steps]
-    stages = partial(_stages, by_headers=_headers_come_early(stays))
 
     def times_of(timed: Sequence[Stay | _Seen]) -> list[float]:
         pairs = compress(zip(timed, stays, strict=True), usable)
-        return [seconds for pair in pairs for seconds in stages(*pair)]
+        return [seconds for pair in pairs for seconds in _stages(*pair)]
 
     @lru_cache(maxsize=32)
     def model(profile: EngineProfile) -> list[float]:
@@ -135,19 +134,27 @@ def _choose(name: str, model: Model, real: Sequence[float], start: EngineProfile
     return [value for value, misfit in misfits.items() if misfit < good_enough]
 
 
-def _headers_come_early(stays: Sequence[Stay]) -> bool:
-    """vLLM opens a stream once it has prepared the files, so its headers time the API server.
+def _held_back(stays: Sequence[Stay]) -> dict[str, Any]:
+    """Returns None for each moment of a stream that does not usually come well before the next.
 
-    They say nothing if another engine, or a proxy, holds them back until the first token.
+    vLLM opens a stream once it has prepared the files, so its headers time the API server. But
+    another engine may hold them until the first token, and a proxy may hold everything to the end.
     """
-    leads = [stay.first_token - stay.headers for stay in stays if stay.first_token and stay.headers]
-    return median(leads or [0]) > _EARLY
+    leads = {
+        "headers": [s.first_token - s.headers for s in stays if s.first_token and s.headers],
+        "first_token": [s.end - s.first_token for s in stays if s.first_token and _has_answer(s)],
+    }
+    return {moment: None for moment, seconds in leads.items() if median(seconds or [0]) <= _EARLY}
 
 
-def _stages(timed: Stay | _Seen, logged: Stay, *, by_headers: bool) -> list[float]:
+def _has_answer(stay: Stay) -> bool:
+    """Otherwise its first token is its end."""
+    return stay.output_tokens != 1
+
+
+def _stages(timed: Stay | _Seen, logged: Stay) -> list[float]:
     """The seconds from each moment to the next, of those moments that the log shows."""
-    has_answer = logged.output_tokens != 1  # Otherwise its first token is its end.
-    is_shown = [True, by_headers and logged.headers, has_answer and logged.first_token, True]
+    is_shown = [True, logged.headers, _has_answer(logged) and logged.first_token, True]
     moments = [timed.start, timed.headers or 0, timed.first_token or 0, timed.end]
     stages = pairwise(compress(moments, is_shown))
     return [max(0, later - earlier) + _JITTER for earlier, later in stages]
@@ -175,7 +182,9 @@ def _scripts(logged: Sequence[Request]) -> list[list[_Step]]:
         if room := _MOST_PLAYED - sum(map(len, chosen)):
             chosen.append(sorted(visits, key=lambda visit: visit[0].start)[:room])
     sizer = Sizer(request for visits in chosen for _, request in visits)
-    return [list(_steps(visits, sizer)) for visits in chosen]
+    unseen = _held_back([stay for visits in chosen for stay, _ in visits])
+    believed = ([(replace(stay, **unseen), each) for stay, each in visits] for visits in chosen)
+    return [list(_steps(visits, sizer)) for visits in believed]
 
 
 def _steps(visits: Sequence[tuple[Stay, Request]], sizer: Sizer) -> Iterator[_Step]:

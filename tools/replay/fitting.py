@@ -31,9 +31,8 @@ _NUDGE = 0.01
 _MOST_ROUNDS = 12
 _WORTHWHILE = 0.98  # A round must leave less than this share of the loss.
 _LARGEST_CHANGE = log(10)  # of one cost, in one round
-_STILL_IN_DOUBT = (
-    0.25  # the share of a cost's variance that the times may leave, for it to be known
-)
+# A cost counts as measured if the times leave no more than this share of its variance.
+_STILL_IN_DOUBT = 0.25
 
 # Gives the simulated time for each real time.
 Model = Callable[[EngineProfile], Sequence[float]]
