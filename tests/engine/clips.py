@@ -33,13 +33,14 @@ def clip_of(
     buffer = BytesIO()
     with av.open(buffer, "w", format=container, container_options=muxing) as file:
         stream = file.add_stream(codec, rate=rate, options=options)
-        stream.width, stream.height = frames[0].width, frames[0].height
-        stream.pix_fmt = {"gif": "rgb8", "apng": "rgb24"}.get(codec, "yuv420p")
+        encoder = stream.codec_context
+        encoder.width, encoder.height = frames[0].width, frames[0].height
+        encoder.pix_fmt = {"gif": "rgb8", "apng": "rgb24"}.get(codec, "yuv420p")
         for name, value in (track or {}).items():
             if name.startswith("set_"):
                 getattr(stream, name)(*value)
             else:
-                setattr(stream.codec_context, name, value)
+                setattr(encoder, name, value)
         packets = []
         for frame, tick in zip(frames, ticks or range(len(frames)), strict=True):
             frame.pts = tick

@@ -64,6 +64,14 @@ def test_any_sample_equals_those_frames_of_a_full_decoding(storage):
         assert np.array_equal(opened.decode(indices), frames[indices]), indices
 
 
+@pytest.mark.parametrize(("container", "tag"), [("mp4", b"VideoHandler"), ("matroska", b"Lavf")])
+def test_a_tag_that_is_not_utf_8_does_no_harm(container, tag):
+    data = clip(container=container)
+    assert tag in data
+    in_latin_1 = data.replace(tag, b"\xe9" + tag[1:])
+    assert np.array_equal(Video(in_latin_1).decode([0, 5]), every_frame(data)[[0, 5]])
+
+
 def test_frames_that_no_sample_needs_are_not_decoded():
     data = clip(24, **{"x264-params": "keyint=8:scenecut=0"})
     with av.open(BytesIO(data)) as file:

@@ -47,7 +47,7 @@ def decoder_for(track: VideoStream) -> av.VideoCodecContext:
     if has_alpha and decoder.name in _ALPHA_DECODERS:
         decoder = av.Codec(_ALPHA_DECODERS[decoder.name]).create("video")
     # By default, a codec's left crop is rounded down to keep the rows aligned.
-    decoder.options = _DECODER_OPTIONS | {"flags": "+unaligned"}
+    decoder.options = {**_DECODER_OPTIONS, "flags": "+unaligned"}
     return decoder
 
 
@@ -67,13 +67,7 @@ def blaming_the_file() -> Iterator[None]:
 
 def _open(data: bytes, options: dict[str, str]) -> InputContainer:
     try:
-        return av.open(
-            BytesIO(data),
-            "r",
-            options=_DECODER_OPTIONS,
-            container_options=options,
-            metadata_errors="ignore",
-        )
+        return av.open(BytesIO(data), "r", options=_DECODER_OPTIONS, container_options=options)
     except (av.FFmpegError, OSError, ValueError):
         raise MediaError(f"the file is not a whole video in a known format ({_FORMATS})") from None
 

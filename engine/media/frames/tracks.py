@@ -26,7 +26,7 @@ class Track:
     def __init__(self, data: bytes) -> None:
         self._data = data
         with open_track(data) as track:
-            limits.check_frame_size(track.width, track.height)
+            limits.check_frame_size(track.codec_context.width, track.codec_context.height)
             self._index = PacketIndex(track)
         with open_track(data) as track:
             # Only a decoded frame carries the display matrix.

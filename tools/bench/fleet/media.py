@@ -35,8 +35,9 @@ def clip_mp4(seed: int, seconds: int = CLIP_SECONDS) -> bytes:
         options = {"preset": "veryfast", "threads": "1"}  # One thread always gives the same bytes.
         stream = container.add_stream("libx264", _FRAME_RATE, options)
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height = _CLIP_SIZE
-        stream.bit_rate = _BIT_RATE
+        encoder = stream.codec_context
+        encoder.width, encoder.height = _CLIP_SIZE
+        encoder.bit_rate = _BIT_RATE
         shot = [packet for frame in _camera_pan(Random(seed)) for packet in stream.encode(frame)]
         shot += stream.encode()
         for first_frame in range(0, seconds * _FRAME_RATE, _SHOT_FRAMES):
@@ -62,7 +63,7 @@ def _camera_pan(rng: Random) -> Iterator[av.VideoFrame]:
         view = (3.3 * number, 1.4 * number, width + 4.5 * number, height + 2.3 * number)
         picture = scene.resize(_CLIP_SIZE, Image.Resampling.BILINEAR, view)
         picture.paste(passer_by, (width - 9 * number, 180))
-        yield av.VideoFrame.from_image(picture)  # type: ignore[no-untyped-call]
+        yield av.VideoFrame.from_image(picture)
 
 
 def _photo(rng: Random, size: tuple[int, int]) -> Image.Image:
