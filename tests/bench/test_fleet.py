@@ -157,7 +157,8 @@ def test_a_clip_is_44_seconds_of_h264_at_a_usual_bit_rate():
     [[message]] = requests_of("unique-clips", clips=1)
     with av.open(BytesIO(file_in(message))) as clip:
         [video] = clip.streams
-        assert (video.name, video.width, video.height, video.frames) == ("h264", 640, 480, 1320)
+        codec = video.codec_context
+        assert (codec.name, codec.width, codec.height, video.frames) == ("h264", 640, 480, 1320)
         assert clip.duration == 44 * av.time_base
         assert 500_000 < clip.bit_rate < 1_500_000
 

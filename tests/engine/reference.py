@@ -32,7 +32,7 @@ class Clip:
         buffer = BytesIO()
         with av.open(buffer, "w", format="mp4") as container:
             stream = container.add_stream("mpeg4", rate=rate)
-            stream.width, stream.height = size
+            stream.codec_context.width, stream.codec_context.height = size
             for number in range(frames):
                 frame = av.VideoFrame.from_image(noise(1000 * seed + number, size))
                 container.mux(stream.encode(frame))
