@@ -175,6 +175,7 @@ def test_a_wait_that_an_idle_engine_misses_is_out_of_reach(replay):
     assert result.figures["capacities"][0]["sticky"]["engines"] is None
     assert "misses it with every number that was tried" in result.out
     assert len(result.figures["capacities"][0]["sticky"]["trials"]) <= 5
+    assert "the prompts take that long by themselves" in result.out
     assert "guessed engines, and not yours" in result.out
 
 
@@ -190,7 +191,7 @@ def test_a_burst_is_judged_by_its_wait(replay):
     result = replay(new_pages([0] * 200), flags="--p90-wait 20")
     assert "overloaded" not in result.out
     assert "Limpet needs 1 engine, and a least-loaded balancer needs 1 engine" in result.out
-    assert "for one such burst" in result.out
+    assert "For a p90 wait of 20 s in one burst of 0.0 s, Limpet" in result.out
 
 
 def test_a_long_lull_lets_the_engines_work_off_a_burst(replay):
@@ -208,6 +209,22 @@ def test_a_long_lull_lets_the_engines_work_off_a_burst(replay):
 def test_a_fleet_that_falls_slowly_behind_is_too_small_for_any_wait(replay):
     result = replay(new_pages(n / 17 for n in range(250)), flags="--p90-wait 60")
     assert "Limpet needs 2 engines, and a least-loaded balancer needs 2 engines" in result.out
+
+
+def test_load_that_rises_late_overloads_only_a_fleet_that_is_too_small(replay):
+    log = new_pages([*range(20), *(20 + n / 20 for n in range(200))], 8000)
+    assert "overloaded" in replay(log, flags="--engines 4").out
+    assert "overloaded" not in replay(log, flags="--engines 32").out
+    [capacity] = replay(log, flags="--p90-wait 1").figures["capacities"]
+    assert 11 <= capacity["sticky"]["engines"] <= 16
+
+
+def test_the_search_goes_on_although_a_few_more_engines_bring_nothing(replay):
+    # Least-loaded scatters the copies, so each of up to eight engines computes every page.
+    pages = [page for page in range(1, 9) for _ in range(8)]
+    log = [logged(page, 0, 0.02, blocks=[f"{page:016x}:1:8000:{page:016x}"]) for page in pages]
+    [capacity] = replay(log, flags="--p90-wait 1").figures["capacities"]
+    assert 32 < capacity["least_loaded"]["engines"] <= 64
 
 
 def test_one_engine_still_saves_cpu_time(replay):

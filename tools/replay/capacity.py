@@ -10,7 +10,8 @@ from .playing import LIMPET, PLAIN_BALANCER, Router
 from .scenario import Scenario
 from .settings import MOST_ENGINES
 
-_SHORTER = 0.95  # More engines help if they leave less than this share of the wait.
+# Routers that do not see each other's requests may pick the same engine, so some must be spare.
+_AMPLE = 2  # engines for each prompt in progress
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Trial:
     engines: int
     p90_wait_seconds: float
     is_overloaded: bool
+    has_ample_engines: bool  # More would only stand idle.
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,8 @@ def find_capacity(scenario: Scenario, target: float, on_trial: Callable[[str], N
         name = "Limpet" if router is LIMPET else router.policy
         on_trial(f"Sizing the fleet: trying {engines} behind {name}")
         run = scenario.play(router, engines)
-        return Trial(engines, percentile(run.waits, 90), run.is_overloaded)
+        is_ample = engines >= _AMPLE * run.most_unanswered
+        return Trial(engines, percentile(run.waits, 90), run.is_overloaded, is_ample)
 
     traffic = scenario.traffic
     return Capacity(
@@ -85,16 +88,15 @@ def _find_need(try_out: Callable[[int], Trial], target: float) -> Need:
 
 
 def _numbers_to_try(trials: Mapping[int, Trial]) -> Iterator[int]:
-    """Doubles the engines until four times as many bring nothing.
+    """Doubles the engines until they are ample.
 
-    The caller adds each number's trial to `trials` before it asks for the next.
+    A wait that has stopped falling is no reason to stop: it can rise as the caches get colder, and
+    then fall again. The caller adds each number's trial to `trials` before it asks for the next.
     """
     engines = 1
     while engines <= MOST_ENGINES:
         yield engines
-        fewer = trials.get(engines // 4)
-        wait = trials[engines].p90_wait_seconds
-        if fewer and not fewer.is_overloaded and wait >= _SHORTER * fewer.p90_wait_seconds:
+        if trials[engines].has_ample_engines:
             break
         engines *= 2
     # Too many engines have colder caches, so the shortest wait may lie between two that were tried.

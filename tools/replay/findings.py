@@ -126,19 +126,27 @@ def describe_capacity(capacity: Capacity, target: float) -> str:
         best = min(need.trials, key=lambda trial: (trial.is_overloaded, trial.p90_wait_seconds))
         return f"misses it with every number that was tried (at best {_wait(best)})"
 
+    seconds = capacity.traffic_seconds
+    is_burst = seconds is not None and seconds < _STEADY
+    scope = f" in one burst of {seconds:.1f} s" if is_burst else ""
     text = (
-        f"For a p90 wait of {target:g} s, Limpet {needs(capacity.sticky)}, "
+        f"For a p90 wait of {target:g} s{scope}, Limpet {needs(capacity.sticky)}, "
         f"and a least-loaded balancer {needs(capacity.least_loaded)}."
     )
+    if not capacity.sticky.engines and capacity.sticky.trials[-1].has_ample_engines:
+        text += (
+            "\nMore engines would stand idle, since the prompts take that long by themselves. "
+            "It takes a faster engine or smaller prompts."
+        )
+    elif is_burst:
+        text += (
+            "\nTraffic that keeps up this rate may need far more engines. To size for that, give "
+            "several minutes of it."
+        )
     if left_out := capacity.low_priority_left_out:
         text += f"\nThat leaves out {left_out:,} requests of low priority, which take what is left."
     if not capacity.is_calibrated:
         text += "\nThose are guessed engines, and not yours: calibrate before you order any."
-    if capacity.traffic_seconds is not None and capacity.traffic_seconds < _STEADY:
-        text += (
-            f"\nAll the requests arrive in {capacity.traffic_seconds:.1f} s, so that is for one "
-            "such burst. To size for steady traffic, give several minutes of it."
-        )
     return text
 
 
@@ -163,7 +171,7 @@ def _on_cpu(gain: Gain) -> str:
         return f"\nApart from GPU time, Limpet saves {share}."
     return (
         f"\nIf your files take the usual time to decode, Limpet also saves {share}. "
-        "`limpet check --times-file` measures that time."
+        "`limpet check --times-file` measures that time, if --engine names a vLLM."
     )
 
 

@@ -43,6 +43,7 @@ class Run:
     re_encoding_seconds: float
     waits: list[float]
     seconds: float  # until the last answer
+    most_unanswered: int  # the most requests that had no first token yet, at any one moment
     is_overloaded: bool
 
 
@@ -61,6 +62,7 @@ def play(traffic: Traffic, router: Router, names: Sequence[str], profile: Engine
     files = {part.media: part.tokens for part in parts if part.media is not None}
     engines = [server.engine for server in servers]
     encoded_again = sum(engine.encoded for engine in engines) - sum(files.values())
+    unanswered = _count_unanswered(timings)
     return Run(
         work=[engine.work_seconds for engine in engines],
         cpu_seconds=sum(server.cpu_seconds for server in servers),
@@ -70,11 +72,18 @@ def play(traffic: Traffic, router: Router, names: Sequence[str], profile: Engine
         re_encoding_seconds=max(0, encoded_again) * profile.encode,
         waits=[timing.first_token - timing.sent for timing in timings],
         seconds=max(timing.ended for timing in timings),
-        is_overloaded=not traffic.sessions and _falls_behind(timings),
+        most_unanswered=max(unanswered),
+        is_overloaded=not traffic.sessions and _falls_behind(timings, unanswered, len(names)),
     )
 
 
-def _falls_behind(timings: Sequence[Timing]) -> bool:
+def _count_unanswered(timings: Sequence[Timing]) -> list[int]:
+    """How many requests have no first token yet, just after each is sent."""
+    answered = sorted(timing.first_token for timing in timings)
+    return [sent - bisect_left(answered, timing.sent) for sent, timing in enumerate(timings, 1)]
+
+
+def _falls_behind(timings: Sequence[Timing], unanswered: Sequence[int], engines: int) -> bool:
     """Whether the queue keeps growing, from the second quarter of the time to the last.
 
     It goes by the queue at its shortest, so a burst that is worked off does not count, however
@@ -85,12 +94,12 @@ def _falls_behind(timings: Sequence[Timing]) -> bool:
     # Even on idle engines, the queue grows for as long as the first request takes.
     if quarter < max(_LONGEST_BURST / 4, first.first_token - first.sent):
         return False
-    served = sorted(timing.first_token for timing in timings)
 
     def shortest_queue(since: float, until: float) -> int:
+        # A prompt that has an engine to itself is not queued, however many the busy hour brings.
         queues = (
-            earlier - bisect_left(served, timing.sent)
-            for earlier, timing in enumerate(timings)
+            max(0, count - engines)
+            for count, timing in zip(unanswered, timings, strict=True)
             if since <= timing.sent - first.sent < until
         )
         return min(queues, default=0)
