@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
+from ...errors import MediaError
 from . import pillow
-from .lazy_image import LazyImage, photo_reduction
+from .lazy_image import PHOTO_TOO_LARGE, LazyImage, photo_reduction
 
 _END_OF_IMAGE = b"\xff\xd9"
 _RESTARTS = [bytes([0xFF, code]) for code in range(0xD0, 0xD8)]
@@ -39,14 +40,17 @@ class _Scan:
 
 
 def read(data: bytes) -> LazyImage:
-    header = _open(data)
+    try:
+        header = _open(data)
+    except Image.DecompressionBombError:
+        raise MediaError(PHOTO_TOO_LARGE) from None
     reduction = photo_reduction(header.size)
     size = _open(data, reduction).size
     return LazyImage(size, lambda: _decode(data, reduction)).upright(pillow.orientation_of(header))
 
 
 def _open(data: bytes, reduction: int = 1) -> JpegImageFile:
-    image = JpegImageFile(BytesIO(data))  # `Image.open` would take a large photo for a bomb.
+    image = JpegImageFile(BytesIO(data))
     if reduction > 1:
         image.draft(None, (max(1, image.width // reduction), max(1, image.height // reduction)))
     return image

@@ -1,6 +1,7 @@
 """What a reader returns, and the limits on its size."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +12,11 @@ from ...errors import MediaError
 MAX_PIXELS = 80_000_000
 # For the formats that phones write, which are read at a reduced scale.
 MAX_PHOTO_PIXELS = 250_000_000
+PHOTO_TOO_LARGE = f"the photo has more than {MAX_PHOTO_PIXELS:,} pixels"
+
+# Pillow refuses an image of twice this size, and its default would refuse a phone's largest photo.
+Image.MAX_IMAGE_PIXELS = MAX_PHOTO_PIXELS // 2
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 # By EXIF orientation.
 _TURNS_UPRIGHT = {
@@ -50,5 +56,5 @@ def photo_reduction(size: Size) -> int:
     """What to divide a photo's sides by. One that is reduced keeps 10 to 40 million pixels."""
     pixels = math.prod(size)
     if pixels > MAX_PHOTO_PIXELS:
-        raise MediaError(f"the photo has more than {MAX_PHOTO_PIXELS:,} pixels")
+        raise MediaError(PHOTO_TOO_LARGE)
     return 1 if pixels <= MAX_PIXELS else 2 if pixels <= 2 * MAX_PIXELS else 4
