@@ -119,7 +119,7 @@ def test_from_a_first_answer_to_a_batch_job_and_its_replay(reader):
     reader.follow("savings")
     assert "Images: 3 (3 distinct)" in reader.output
     assert "from `limpet check`" in reader.output
-    assert "For a p90 wait of 2 s in one burst" in reader.output
+    assert re.search(r"For a p90 wait of 2 s in one burst of [\d.]+ s, Limpet", reader.output)
     assert (reader.folder / "waits.png").exists()
 
 

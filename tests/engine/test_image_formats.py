@@ -440,5 +440,5 @@ def test_a_photo_is_reduced_or_refused_only_past_the_limits():
 
     assert image_size(claiming(10_000, 8_000)) == (10_000, 8_000)
     assert image_size(claiming(20_000, 12_500)) == (5_000, 3_125)
-    for size in ((20_000, 12_501), (65_000, 65_000)):
+    for size in ((20_000, 12_501), (20_000, 20_000), (65_000, 65_000)):
         assert_refused(claiming(*size), "more than 250,000,000 pixels")
