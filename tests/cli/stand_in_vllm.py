@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -43,7 +44,8 @@ class Handler(BaseHTTPRequestHandler):
         time.sleep(request.get("seconds", self.server.seconds))  # as if it were writing
         usage = {"prompt_tokens": 10_000 if "image_url" in str(request) else 9}
         reply = {"model": self.server.model, "choices": [choice], "usage": usage}
-        return self.answer(reply | {"weights": self.server.weights})
+        self.answer(reply | {"weights": self.server.weights})
+        return self.server.shutdown() if request.get("then_linger") else None
 
     def answer(self, reply):
         key = os.environ.get("VLLM_API_KEY")
@@ -92,6 +94,10 @@ def main():
     server.seconds = 120 if options.hangs else 0
     server.fails_with = options.fails_with
     server.serve_forever()
+    # Like a vLLM whose shutdown waits for a stuck handler.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    server.server_close()
+    time.sleep(120)
 
 
 if __name__ == "__main__":

@@ -64,6 +64,39 @@ def test_eight_engines_serve_restart_and_stop(tmp_path):
         eventually(lambda: not any(map(is_running, processes)))
 
 
+def test_an_engine_that_closes_its_port_but_never_exits_is_restarted(tmp_path):
+    line = f"up --backend vllm --model {MODEL} -dp 1"
+    with (
+        Server(*line.split(), LIMPET_HEALTH_INTERVAL="0.2", LIMPET_TIMER_SPEED="10") as up,
+        openai.OpenAI(base_url=f"{up.url}/v1", api_key="none", max_retries=0) as client,
+    ):
+        up.wait_for(lambda: "Limpet is ready" in up.output)
+        stuck = [*up.engine_pids(), records(up, tmp_path)[0]["worker"]]
+        last_request = {"seconds": 1, "then_linger": True}
+        client.chat.completions.create(model=MODEL, messages=[user("Hi")], extra_body=last_request)
+
+        up.wait_for(lambda: len(up.engine_pids()) == 2, 30)
+        assert "engine-0 closed its port but did not exit" in up.output
+        eventually(lambda: not any(map(is_running, stuck)))
+        assert ask(client, b"image") == "GPU 0"
+
+
+def test_an_engine_that_is_slow_to_open_its_port_is_left_to_start(tmp_path):
+    line = f"up --backend vllm --model {MODEL} -dp 2 --loads-until {tmp_path}/loaded"
+    (tmp_path / "loaded-0").touch()
+    with Server(*line.split(), LIMPET_HEALTH_INTERVAL="0.2", LIMPET_TIMER_SPEED="10") as up:
+        up.wait_for(lambda: "engine-0 is up" in up.output)
+        # The other engine's restart shows that the time allowed for a closed port has passed.
+        last_request = {"seconds": 1, "then_linger": True}
+        with openai.OpenAI(base_url=f"{up.engine_url('engine-0')}/v1", api_key="none") as client:
+            client.chat.completions.create(model=MODEL, messages=[], extra_body=last_request)
+        up.wait_for(lambda: len(up.engine_pids("engine-0")) == 2, 30)
+
+        (tmp_path / "loaded-1").touch()
+        up.wait_until_ready()
+        assert len(up.engine_pids("engine-1")) == 1
+
+
 def test_keys_tls_and_a_config_file_are_the_routers(tmp_path):
     certificate, private = tmp_path / "certificate.pem", tmp_path / "private.pem"
     make = (

@@ -19,7 +19,7 @@ from limpet.tools.errors import CommandError
 
 from . import launcher
 from .devices import Share
-from .ports import LOOPBACK, Reservation
+from .ports import LOOPBACK, Reservation, is_refused
 from .root_cause import root_cause, without_colours
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ _FIRST_BACKOFF = 1.0
 _MAX_BACKOFF = 30.0
 _STABLE_AFTER = 60.0  # seconds of uptime after which the back-off starts afresh
 _STOP_GRACE = 20.0  # The router has drained by then, so an engine only has to free its device.
+_PORT_CHECK_INTERVAL = 1.0
 _LINES_KEPT = 2000  # This is several times what the tracebacks of one failure take.
 
 
@@ -60,7 +61,7 @@ class Child:
         fields = {"url": self.url, "name": self.name, "api_key": self.key}
         return EngineAddress.model_validate(fields)
 
-    async def keep_running(self, has_started: Callable[[], bool]) -> None:
+    async def keep_running(self, has_started: Callable[[], bool], time_unit: float = 1) -> None:
         """Runs the process, and restarts it with back-off, until this call is cancelled.
 
         If the process exits while `has_started` returns False, this raises Exited instead.
@@ -70,7 +71,7 @@ class Child:
             began = time.monotonic()
             printed: deque[str] = deque(maxlen=_LINES_KEPT)
             try:
-                ending = _describe(await self._run_once(printed))
+                ending = _describe(await self._run_once(printed, time_unit))
                 cause = root_cause(printed)
             except OSError as error:  # such as no memory for a fork
                 ending = f"failed ({error.strerror})"
@@ -83,16 +84,19 @@ class Child:
             await asyncio.sleep(backoff)
             backoff = min(2 * backoff, _MAX_BACKOFF)
 
-    async def _run_once(self, printed: deque[str]) -> int:
+    async def _run_once(self, printed: deque[str], time_unit: float) -> int:
         async with _pipe() as (reader, write_end):
             output = supervise(f"output of {self.name}", partial(self._echo, reader, printed))
             try:
                 with self.reservation.lent() if self.reservation else nullcontext():
                     with write_end:
                         process = await self._start(write_end)
+                    watch = partial(self._kill_if_lingering, process, time_unit)
+                    watching = supervise(f"port of {self.name}", watch)
                     try:
                         return await process.wait()
                     finally:
+                        watching.cancel()
                         await _stop(process)
             finally:
                 await asyncio.wait([output], timeout=1)
@@ -113,6 +117,24 @@ class Child:
         )
         log.info("Started %s (pid %d) on %s, at %s", self.name, process.pid, self.share, self.url)
         return process
+
+    async def _kill_if_lingering(
+        self, process: asyncio.subprocess.Process, time_unit: float
+    ) -> None:
+        """Kills a process that has closed its port and then does not exit.
+
+        An engine closes its port only after its last answer, and never opens it again. But vLLM
+        may then wait for ever on a handler that is stuck, which would leave its GPU idle.
+        """
+        interval = _PORT_CHECK_INTERVAL * time_unit
+        while await is_refused(self.port):  # noqa: ASYNC110 (it is still starting)
+            await asyncio.sleep(interval)
+        while not await is_refused(self.port):  # noqa: ASYNC110 (a port has no event for this)
+            await asyncio.sleep(interval)
+        await asyncio.sleep(_STOP_GRACE * time_unit)
+        log.warning("%s closed its port but did not exit, so it is being killed", self.name)
+        with suppress(ProcessLookupError):
+            process.kill()
 
     async def _echo(self, reader: asyncio.StreamReader, printed: deque[str]) -> None:
         while not reader.at_eof():

@@ -31,13 +31,15 @@ class RunningEngine:
     child: Child
     models: Models
     on_probation: bool
+    time_unit: float
     keeper: asyncio.Task[None] = field(init=False)
     has_listened: bool = False
     ready_since: float | None = None  # None while it starts, and once it has failed
     has_stayed_up: bool = False
 
     def __post_init__(self) -> None:
-        self.keeper = asyncio.create_task(self.child.keep_running(lambda: not self.on_probation))
+        keeping = self.child.keep_running(lambda: not self.on_probation, self.time_unit)
+        self.keeper = asyncio.create_task(keeping)
 
     @property
     def is_ready(self) -> bool:
@@ -72,7 +74,8 @@ class Engines:
         self._holds: dict[str, ExitStack] = {}
 
     def start(self, child: Child, models: Models, *, on_probation: bool) -> RunningEngine:
-        self.running[child.name] = RunningEngine(child, models, on_probation)
+        time_unit = self._router.fleet.time_unit
+        self.running[child.name] = RunningEngine(child, models, on_probation, time_unit)
         return self.running[child.name]
 
     async def stop(self, name: str) -> None:

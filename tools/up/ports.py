@@ -6,6 +6,7 @@ With it, the system gives the port to nobody who asks for a free one, but a serv
 port can bind it.
 """
 
+import asyncio
 import socket
 import sys
 from collections.abc import Iterator
@@ -64,6 +65,16 @@ class EnginePorts:
     def close(self) -> None:
         for reservation in self._reservations.values():
             reservation.close()
+
+
+async def is_refused(port: int) -> bool:
+    """Whether nothing listens there. A server that is only busy or frozen does not refuse."""
+    try:
+        _, writer = await asyncio.open_connection(LOOPBACK, port)
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    writer.close()
+    return False
 
 
 def _bind_free_port(host: str) -> socket.socket:
