@@ -44,8 +44,10 @@ def get(url, key=None, tls=None):
 
 
 def is_running(pid):
+    """`ps` shows a zombie (Z) once the main thread has ended. While other threads remain (l), the
+    process still holds its files, locks and ports."""
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
-    return state.strip()[:1] not in (b"", b"Z")
+    return state.strip()[:1] not in (b"", b"Z") or b"l" in state
 
 
 def eventually(condition, timeout=PATIENCE):
