@@ -9,15 +9,23 @@ x-engine: &engine
   # The image's entry point is `vllm serve`.
   # Without --shutdown-timeout, SIGTERM aborts every running request.
   # Without --enable-prompt-tokens-details, no client is shown to have cached tokens.
+  # Without --middleware and its connector, a client's media URL could reach private addresses.
   command: >-
     ${LIMPET_MODEL:-Qwen/Qwen2.5-VL-7B-Instruct} --port=8000 --shutdown-timeout=90
     --disable-access-log-for-endpoints=/health,/v1/models,/metrics --enable-prompt-tokens-details
+    --middleware=limpet_media.connector.Loader
     --scheduling-policy=priority ${VLLM_FLAGS:---max-model-len 32768}
   environment:
     - HF_TOKEN
     - HF_HUB_OFFLINE
     - VLLM_API_KEY=${LIMPET_ENGINE_API_KEY:-}
+    - VLLM_MEDIA_CONNECTOR=${VLLM_MEDIA_CONNECTOR:-limpet}
+    - LIMPET_ALLOW_MEDIA_HOST
+    - PYTHONPATH=/opt/limpet/tools/up/vllm/extensions
   volumes:
+    # The connector, and the file that it links to.
+    - ./tools/up/vllm/extensions:/opt/limpet/tools/up/vllm/extensions:ro
+    - ./engine/media/addresses.py:/opt/limpet/engine/media/addresses.py:ro
     - models:/root/.cache/huggingface
     # Compiled code, in a volume for each engine, since all would write the same files.
     - /root/.cache/vllm

@@ -52,6 +52,7 @@ spec:
         - --enable-prompt-tokens-details
         - --scheduling-policy=priority
         - --disable-access-log-for-endpoints=/health,/v1/models,/metrics
+        - --middleware=limpet_media.connector.Loader
         - --max-model-len=32768
         command:
         - vllm
@@ -77,6 +78,10 @@ spec:
           value: /cache/huggingface
         - name: VLLM_CACHE_ROOT
           value: /cache/vllm
+        - name: VLLM_MEDIA_CONNECTOR
+          value: limpet
+        - name: PYTHONPATH
+          value: /opt/limpet
         image: vllm/vllm-openai
         lifecycle:
           preStop:
@@ -131,6 +136,9 @@ spec:
           name: cache
         - mountPath: /dev/shm
           name: shared-memory
+        - mountPath: /opt/limpet/limpet_media
+          name: media-guard
+          readOnly: true
       enableServiceLinks: false
       securityContext:
         fsGroup: 10001
@@ -150,6 +158,9 @@ spec:
           medium: Memory
           sizeLimit: 8Gi
         name: shared-memory
+      - configMap:
+          name: limpet-media-guard
+        name: media-guard
   volumeClaimTemplates:
     - metadata: {name: cache}
       spec:

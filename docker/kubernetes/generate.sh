@@ -9,11 +9,11 @@ render() {
   helm template limpet . --values examples/vllm.yaml --show-only "templates/$1.yaml" "${@:2}" \
     --set images.router=limpet-router,images.vllm=vllm/vllm-openai \
     --set-json 'networkPolicy.alsoFrom=[{"namespaceSelector":{"matchLabels":{"kubernetes.io/metadata.name":"monitoring"}}}]' |
-    grep --invert-match --extended-regexp '^(# Source:|$)'
+    grep --invert-match --extended-regexp '^(# Source:| *$)'
 }
 
 mkdir -p "$out/keda"
-for name in router engine network-policy; do
+for name in router engine media-guard network-policy; do
   render $name >"$out/$name.yaml"
 done
 render autoscaling >"$out/keda/scaled-object.yaml" \

@@ -4,6 +4,7 @@ kind: Kustomization
 resources:
   - router.yaml
   - engine.yaml
+  - media-guard.yaml
   - network-policy.yaml
 images:
   # Set newName to where you pushed the image of docker/router.Dockerfile.

@@ -1,6 +1,14 @@
-"""Which network addresses a client may have the engine fetch from."""
+"""Which network addresses a client may have an engine fetch from.
 
+This file also runs inside vLLM, as part of `limpet_media`, so it imports nothing of Limpet's.
+"""
+
+import socket
+from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+from typing import Any
+
+from yarl import URL
 
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
@@ -10,6 +18,30 @@ _INTERNAL = (
     IPv4Network("192.0.0.0/24"),  # protocol assignments
     IPv4Network("192.88.99.0/24"),  # 6to4 relays
 )
+
+
+class NotPublicError(OSError):
+    """A refused address. It is an OSError so that aiohttp reports a failed connection."""
+
+
+def public_socket(target: tuple[Any, ...]) -> socket.socket:
+    """Checks the address as it is dialled, so that DNS cannot change it after the check."""
+    family, kind, protocol, _, address = target
+    if not is_public(address[0]):
+        raise NotPublicError("not a public address")
+    return socket.socket(family, kind, protocol)
+
+
+def host_of(url: URL) -> str:
+    return (url.raw_host or "").rstrip(".")
+
+
+def parse_host(text: str) -> str:
+    """Spells an allowed host as `host_of` does. Raises ValueError if no URL could match it."""
+    with suppress(ValueError):
+        if host := host_of(URL.build(scheme="http", host=text.strip("[]").lower())):
+            return host
+    raise ValueError(f"--allow-media-host: expected a bare name or IP address, not {text!r}")
 
 
 def is_public(text: str) -> bool:

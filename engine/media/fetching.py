@@ -2,12 +2,10 @@
 
 import asyncio
 import re
-import socket
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
@@ -16,7 +14,7 @@ from yarl import URL
 
 from ..errors import MediaError, StartupError
 from ..records import MediaRef
-from .addresses import is_public
+from .addresses import NotPublicError, host_of, parse_host, public_socket
 from .concurrency import all_or_none
 from .sessions import Sessions
 
@@ -29,10 +27,6 @@ MAX_REDIRECTS = 5
 _REDIRECTS = {301, 302, 303, 307, 308}
 # What a request line cannot hold, and a percent sign that starts no escape.
 _NEEDS_ESCAPING = re.compile(r'[^!-~]+|["<>]|%(?![0-9A-Fa-f]{2})')
-
-
-class _NotPublicError(OSError):
-    """A refused address. It is an OSError so that aiohttp reports a failed connection."""
 
 
 @dataclass
@@ -50,7 +44,10 @@ class Fetcher:
     """Owns the HTTP sessions for media. It connects only to public addresses and allowed hosts."""
 
     def __init__(self, allowed_hosts: Iterable[str]) -> None:
-        self._allowed_hosts = {_parse_host(host) for host in allowed_hosts}
+        try:
+            self._allowed_hosts = set(map(parse_host, allowed_hosts))
+        except ValueError as error:
+            raise StartupError(str(error)) from None
         self._sessions = Sessions()
 
     async def fetch(self, media: Sequence[MediaRef], salt: bytes) -> dict[str, bytes]:
@@ -98,14 +95,14 @@ class Fetcher:
         # A session keeps connections and DNS answers. If they were shared, a checked request could
         # reuse a connection that was opened unchecked, and a quick download would show that
         # another salt's request had just used the host.
-        is_allowed = _host_of(url) in self._allowed_hosts
+        is_allowed = host_of(url) in self._allowed_hosts
         return self._sessions.use((is_allowed, salt), partial(_new_session, is_allowed))
 
 
 def _new_session(may_be_private: bool) -> ClientSession:
     return ClientSession(
         connector=aiohttp.TCPConnector(
-            limit=0, socket_factory=None if may_be_private else _public_socket
+            limit=0, socket_factory=None if may_be_private else public_socket
         ),
         cookie_jar=aiohttp.DummyCookieJar(),
         headers={"User-Agent": "limpet", "Accept-Encoding": "identity"},
@@ -123,14 +120,6 @@ def _as_written(text: str) -> URL:
 def _escape(text: str) -> str:
     # aiohttp keeps a header's bytes that are not UTF-8 as surrogates.
     return _NEEDS_ESCAPING.sub(lambda match: quote(match[0], errors="surrogateescape"), text)
-
-
-def _public_socket(target: tuple[Any, ...]) -> socket.socket:
-    """Checks the address as it is dialled, so that DNS cannot change it after the check."""
-    family, kind, protocol, _, address = target
-    if not is_public(address[0]):
-        raise _NotPublicError("not a public address")
-    return socket.socket(family, kind, protocol)
 
 
 async def _read(response: aiohttp.ClientResponse, budget: _DownloadBudget) -> bytes:
@@ -151,19 +140,6 @@ def _connection_problem(error: aiohttp.ClientConnectorError) -> str:
         return f"{host} has no valid TLS certificate, or does not speak TLS"
     if isinstance(error, aiohttp.ClientConnectorDNSError):
         return f"the name {host} does not resolve"
-    if isinstance(error.os_error, _NotPublicError):
+    if isinstance(error.os_error, NotPublicError):
         return f"{host} is not a public address; the operator can allow it with --allow-media-host"
     return f"cannot connect to {host}"
-
-
-def _host_of(url: URL) -> str:
-    return (url.raw_host or "").rstrip(".")
-
-
-def _parse_host(text: str) -> str:
-    try:
-        if host := _host_of(URL.build(scheme="http", host=text.strip("[]").lower())):
-            return host
-    except ValueError:
-        pass
-    raise StartupError(f"--allow-media-host: expected a bare name or IP address, not {text!r}")

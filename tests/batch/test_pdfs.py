@@ -14,6 +14,7 @@ from limpet.tools.batch.pdf import Page, PageRenderer, PdfError
 from tests.batch.jobs import asking, line, picture
 from tests.batch.pdfs import page_in, pdf, picture_in
 from tests.bodies import b64, user
+from tests.cli.process import is_running
 from tests.waiting import until
 
 THREE_PAGES = pdf(3)
@@ -114,12 +115,6 @@ async def test_a_page_is_rendered_once_and_one_that_crashes_fails_alone():
 
 
 async def test_a_job_that_is_killed_leaves_no_process(rig, folder):
-    def has_ended(pid):
-        try:
-            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
-        except OSError:
-            return True
-
     [engine] = (await rig.start(1)).engines
     engine.hold()
     folder.write([asking(picture(INLINE))])
@@ -128,4 +123,4 @@ async def test_a_job_that_is_killed_leaves_no_process(rig, folder):
     children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()  # noqa: ASYNC240
     assert children
     process.kill()
-    await until(lambda: all(map(has_ended, children)))
+    await until(lambda: not any(map(is_running, children)))

@@ -109,7 +109,9 @@ def test_a_costly_choice_is_obeyed_with_a_warning(up, caplog, flags, variables, 
     plan = up(f"{VLLM} {flags}", **variables)
     assert passed_on(plan) == flags.removesuffix("-dp 1").split()
     assert variables.items() <= plan.engines[0].environment.items()
-    assert warning in caplog.text if warning else not caplog.text
+    # The stand-in is too old for the media guard, which has a warning of its own.
+    logged = "".join(each for each in caplog.messages if "media URLs" not in each)
+    assert warning in logged if warning else not logged
 
 
 def test_engines_share_no_port_buffer_or_compile_cache(up):

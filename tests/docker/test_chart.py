@@ -154,6 +154,26 @@ def test_the_ids_suit_vllm_and_openshift_and_can_be_changed_or_unset():
     assert {*ids(pod={"securityContext": given}).values()} == {(1000680000,)}
 
 
+def test_vllm_gets_the_media_guard_unless_its_pool_names_a_connector():
+    own = {"backend": "vllm", "env": [{"name": "VLLM_MEDIA_CONNECTOR", "value": "http"}]}
+    resources = render(pools={"v": {"backend": "vllm"}, "own": own})
+    pods = pods_of(resources)
+    [vllm] = pods["v"]["spec"]["containers"]
+    variables = {each["name"]: each["value"] for each in vllm["env"]}
+    assert variables["VLLM_MEDIA_CONNECTOR"] == "limpet"
+    assert "--middleware=limpet_media.connector.Loader" in vllm["args"]
+    mounts = {each["mountPath"]: each["name"] for each in vllm["volumeMounts"]}
+    volumes = {each["name"]: each for each in pods["v"]["spec"]["volumes"]}
+    source = volumes[mounts[f"{variables['PYTHONPATH']}/limpet_media"]]["configMap"]["name"]
+    package = ROOT / "tools/up/vllm/extensions/limpet_media"
+    files = {file.name: file.read_text().strip() for file in package.glob("*.py")}
+    mounted = resources[f"ConfigMap/{source}"]["data"]
+    assert {name: text.strip() for name, text in mounted.items()} == files
+
+    assert "media" not in json.dumps([pods["own"], pods["engine"]])
+    assert f"ConfigMap/{source}" not in render(pools={"own": own})
+
+
 def test_a_users_variable_mount_or_volume_replaces_the_charts():
     def only(items, key, value):
         [item] = [each for each in items if each[key].rstrip("/") == value]

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -111,6 +112,17 @@ def source_of(service, path):
         if Path(path).is_relative_to(target):
             return ROOT / source / Path(path).relative_to(target)
     raise AssertionError(f"nothing is mounted at {path}")
+
+
+def test_vllm_finds_the_media_guard_and_the_file_that_it_links_to():
+    engine = read("compose.vllm.yaml")["x-engine"]
+    given = dict(each.partition("=")[::2] for each in engine["environment"])
+    assert given["VLLM_MEDIA_CONNECTOR"].endswith(":-limpet}")
+    package, module = re.search(r"--middleware=(\w+)\.(\w+)", engine["command"]).groups()
+    folder = Path(given["PYTHONPATH"], package)
+    assert source_of(engine, folder / f"{module}.py").is_file()
+    link = source_of(engine, folder / "addresses.py")
+    assert source_of(engine, os.path.normpath(folder / link.readlink())).samefile(link)
 
 
 @pytest.mark.parametrize("file", ["docker-compose.yml", "compose.vllm.yaml"])

@@ -48,7 +48,7 @@ class UpSettings(BaseModel):
     )
 
 
-_OWN_FLAGS = {*map(flag, [*UpSettings.model_fields, *ROUTER_OPTIONS, "model"])}
+_OWN_FLAGS = {*map(flag, [*UpSettings.model_fields, *ROUTER_OPTIONS, "model", "allow_media_host"])}
 # Limpet's flags are kept from vLLM, with two exceptions. vLLM has --log-level too, and --engine is
 # not a flag of `up`, so it is refused later with a message of its own.
 _NOT_FOR_VLLM = _OWN_FLAGS - {"--engine", "--log-level"}

@@ -2,7 +2,8 @@
 {{- define "limpet.enginePod" -}}
 {{- $root := first . }}
 {{- $pool := last . }}
-{{- $isVllm := eq $pool.backend "vllm" -}}
+{{- $isVllm := eq $pool.backend "vllm" }}
+{{- $isGuarded := include "limpet.guardsMedia" $pool -}}
 metadata:
   labels: {{ include "limpet.labels" (list $root (index . 1)) }}
   {{- if or $root.Values.networkPolicy.alsoFrom (not $root.Values.networkPolicy.enabled) }}
@@ -31,6 +32,9 @@ spec:
         - --enable-prompt-tokens-details
         - --scheduling-policy=priority  # so that its own queue follows the router's priorities
         - --disable-access-log-for-endpoints=/health,/v1/models,/metrics
+        {{- if $isGuarded }}
+        - --middleware=limpet_media.connector.Loader
+        {{- end }}
     {{- else }}
     - name: engine
       image: {{ $pool.image | default $root.Values.images.engine | required "Set images.engine to where you pushed the engine's image, or use vLLM" | quote }}
@@ -56,6 +60,10 @@ spec:
         {{- if $isVllm }}
         - {name: VLLM_CACHE_ROOT, value: /cache/vllm}
         {{- end }}
+        {{- if $isGuarded }}
+        - {name: VLLM_MEDIA_CONNECTOR, value: limpet}
+        - {name: PYTHONPATH, value: /opt/limpet}
+        {{- end }}
       ports: [{name: http, containerPort: 8000}]
       {{- with $pool.gpus }}
       resources: {limits: {nvidia.com/gpu: {{ int . }}}}
@@ -66,6 +74,9 @@ spec:
       volumeMounts:
         - {name: cache, mountPath: /cache}
         - {name: shared-memory, mountPath: /dev/shm}
+        {{- if $isGuarded }}
+        - {name: media-guard, mountPath: /opt/limpet/limpet_media, readOnly: true}
+        {{- end }}
       # It must be healthy twice, some time apart, so that a rollout stops at an engine that dies
       # soon after its start. A Parallel StatefulSet's rollout ignores minReadySeconds, and a
       # successThreshold is no measure of time, as the kubelet also probes out of turn.
@@ -101,7 +112,20 @@ spec:
           sleep: {seconds: 5}
   volumes:
     - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}}
+    {{- if $isGuarded }}
+    - {name: media-guard, configMap: {name: {{ $root.Release.Name }}-media-guard}}
+    {{- end }}
     {{- if not $pool.cache.size }}
     - {{ merge (dict "name" "cache") ($pool.cache.volume | default (dict "emptyDir" dict)) | toJson }}
     {{- end }}
+{{- end }}
+
+{{/*
+Takes a pool, and gives "true" if it gets the connector that keeps clients' media URLs away from
+private addresses. The built-in engine needs none, and a pool may name a connector of its own.
+*/}}
+{{- define "limpet.guardsMedia" -}}
+{{- $variables := list }}
+{{- range .env }}{{ $variables = append $variables .name }}{{ end }}
+{{- if and (eq .backend "vllm") (not (has "VLLM_MEDIA_CONNECTOR" $variables)) }}true{{ end }}
 {{- end }}

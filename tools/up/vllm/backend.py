@@ -17,6 +17,7 @@ from ..ports import LOOPBACK, EnginePorts
 from .devices import vllm_shares
 from .flags import default_flags, read_vllm_flags
 from .install import find_vllm, inspect_vllm
+from .media_guard import media_guard
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,6 @@ _BUILT_IN_ONLY = {
     "kv_cache_gb": "--kv-cache-memory-bytes",
     "prefix_cache_gb": "--gpu-memory-utilization",
     "mm_cache_gb": "--mm-processor-cache-gb",
-    "allow_media_host": "--allowed-media-domains",
 }
 _PORTS_EACH = 100  # vLLM takes ports upwards from VLLM_PORT, so each engine gets a range
 
@@ -69,12 +69,14 @@ def vllm_engines(
     vllm = inspect_vllm(program, inherited)
     shares = vllm_shares(vllm, inherited, count, workers)
     flags.warn_of_losses(len(shares))
-    if added := default_flags(vllm, flags, inherited, shares, router):
+    guard = media_guard(vllm, given, inherited)
+    if added := [*default_flags(vllm, flags, inherited, shares, router), *guard.flags]:
         log.info("Running vLLM %s with your flags and %s", vllm.version, shlex.join(added))
     command = [program, "serve", model, *added, *flags.arguments]
 
     keys = {KEY_VARIABLE: key, "HF_TOKEN": flags.hub_token}
-    common = _inheritable(inherited) | {name: value for name, value in keys.items() if value}
+    common = _inheritable(inherited) | guard.variables
+    common |= {name: value for name, value in keys.items() if value}
     children = []
     for number, share in enumerate(shares):
         # vLLM cannot inherit a socket, so it binds the reserved port itself.

@@ -41,11 +41,17 @@ class VllmInstall:
         field = name.removeprefix("--").replace("-", "_")
         return f'"{name}"' in self._declarations or f"\n    {field}: " in self._declarations
 
+    def takes_media_connectors(self) -> bool:
+        return "MEDIA_CONNECTOR_REGISTRY" in self._source("multimodal/media/__init__.py")
+
     @cached_property
     def _declarations(self) -> str:
+        return self._source(*_DECLARES_FLAGS)
+
+    def _source(self, *patterns: str) -> str:
         if not self.folder:
             return ""
-        files = (file for pattern in _DECLARES_FLAGS for file in self.folder.glob(pattern))
+        files = (file for pattern in patterns for file in self.folder.glob(pattern))
         return "".join(file.read_text(encoding="utf-8") for file in files)
 
 

@@ -1,0 +1,1 @@
+../../../../../engine/media/addresses.py
