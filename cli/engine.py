@@ -11,6 +11,7 @@ from limpet.router.config.key import Key
 from limpet.tools.sources import Given
 from limpet.tools.up.builtin import SOCKET_FLAG, require_engine_extra
 
+from .imports import import_for_good
 from .logs import LogSettings, set_log_level
 from .options import options_of
 from .spellings import VllmSpellings
@@ -33,6 +34,7 @@ def engine(socket_fd: int | None, **flags: Any) -> None:
     settings = given.parse(EngineSettings)
     set_log_level(given)
     require_engine_extra()
+    import_for_good("limpet.engine.server")
     from limpet.engine.server import serve, serve_on
 
     try:

@@ -2,13 +2,14 @@
 
 import logging
 import sys
-from importlib import import_module
 from typing import Any
 
 import click
 
 from limpet.router.config.errors import SettingsError
 from limpet.tools.errors import CommandError
+
+from .imports import import_for_good
 
 
 class Commands(click.Group):
@@ -21,7 +22,7 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        command: click.Command = getattr(import_module(f".{cmd_name}", __package__), cmd_name)
+        command: click.Command = getattr(import_for_good(f"{__package__}.{cmd_name}"), cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

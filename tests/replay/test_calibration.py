@@ -20,6 +20,7 @@ from tests.bodies import chat, data_url, image, png, user
 from tests.replay.replaying import jsonl, logged, replay_in
 
 LARGE = replace(TYPICAL, step=0.03, prefill=400e-6, generate=400e-6, encoder_tokens=4096)
+FEW = 40  # requests; enough for a fit, where a test only compares two of them
 
 
 @pytest.fixture
@@ -113,19 +114,22 @@ def test_streams_show_what_decoding_takes_however_slow_their_upload(replay, deco
 
 
 def test_headers_that_a_proxy_held_back_are_not_taken_for_decoding(replay):
-    lines = list(log_of(LARGE))
+    lines = list(log_of(LARGE, requests=FEW))
     held, absent = (
         replay([line | {"headers_seconds": headers(line)} for line in lines]).figures
         for headers in (lambda line: line["first_byte_seconds"] - 0.002, lambda line: None)
     )
+    assert held["calibrations"][0]["timed_requests"] == FEW
     assert held == absent
 
 
 @pytest.mark.parametrize("counts", [{}, {"output_tokens": None}], ids=["counted", "uncounted"])
 def test_a_stream_that_a_proxy_held_to_its_end_tells_what_a_whole_reply_does(replay, counts):
-    whole = [line | counts for line in log_of(LARGE, stream=False)]
+    whole = [line | counts for line in log_of(LARGE, requests=FEW, stream=False)]
     held = [line | {"stream": True} for line in whole]
-    assert replay(held).figures["calibrations"] == replay(whole).figures["calibrations"]
+    [found] = replay(held).figures["calibrations"]
+    assert found["timed_requests"] == (0 if counts else FEW)
+    assert [found] == replay(whole).figures["calibrations"]
 
 
 @pytest.mark.parametrize("stream", [True, False])
