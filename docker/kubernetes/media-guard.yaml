@@ -135,7 +135,7 @@ data:
         def __init__(self, host: str) -> None:
             super().__init__(
                 f"Cannot fetch the URL: {host[:255]} is not a public address; the operator can allow "
-                "it with --allow-media-host or LIMPET_ALLOW_MEDIA_HOST"
+                "it with --allow-media-host, or with LIMPET_ALLOW_MEDIA_HOST in vLLM's environment"
             )
     def guarded_session(allowed_hosts: Collection[str]) -> aiohttp.ClientSession:
         """Like vLLM's own session, it uses the proxy that the environment names."""

@@ -107,7 +107,7 @@ def test_every_engine_loads_the_guard_beside_the_users_own_code(up, install_vllm
 
 @pytest.mark.parametrize(
     ("files", "variables", "cause"),
-    [({}, {}, "too old"), (REGISTRY, {"VLLM_MEDIA_CONNECTOR": "http"}, "CONNECTOR is set")],
+    [({}, {}, "too old"), (REGISTRY, {"VLLM_MEDIA_CONNECTOR": "http"}, "another connector")],
 )
 def test_an_engine_with_no_guard_is_reported(up, install_vllm, caplog, files, variables, cause):
     install_vllm("0.10.0", files)

@@ -29,7 +29,7 @@ class MediaGuard(NamedTuple):
 
 def media_guard(vllm: VllmInstall, given: Given, inherited: Mapping[str, str]) -> MediaGuard:
     if inherited.get(_CONNECTOR, "limpet") != "limpet":
-        return _unguarded(given, f"{_CONNECTOR} is set")
+        return _unguarded(given, f"{_CONNECTOR} names another connector")
     if not vllm.takes_media_connectors():
         return _unguarded(given, "this vLLM is too old, or unknown")
     listed = given.parse(EngineSettings, only=[_SETTING]).allow_media_host

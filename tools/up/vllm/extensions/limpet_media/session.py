@@ -20,7 +20,7 @@ class PrivateHostError(Exception):
     def __init__(self, host: str) -> None:
         super().__init__(
             f"Cannot fetch the URL: {host[:255]} is not a public address; the operator can allow "
-            "it with --allow-media-host or LIMPET_ALLOW_MEDIA_HOST"
+            "it with --allow-media-host, or with LIMPET_ALLOW_MEDIA_HOST in vLLM's environment"
         )
 
 
