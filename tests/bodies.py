@@ -24,8 +24,12 @@ def data_url(content):
     return f"data:image/png;base64,{b64(content)}"
 
 
+def at(url, kind="image"):
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
+
+
 def image_part(content):
-    return {"type": "image_url", "image_url": {"url": data_url(content)}}
+    return at(data_url(content))
 
 
 def user(*parts):

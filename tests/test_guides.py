@@ -27,7 +27,7 @@ from tests.ports import free_port
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-_CANNOT_RUN = re.compile(r"^\s*(pip|docker|helm|kubectl) |vllm serve |gpu1:", re.MULTILINE)
+_CANNOT_RUN = re.compile(r"^\s*(\w+=\S+ )*(pip|docker|helm|kubectl|vllm) |gpu1:", re.MULTILINE)
 # `limpet up` takes these flags of vLLM's without declaring them.
 _PASSED_ON = {"-dp", "--trust-request-mm-kwargs"}
 

@@ -10,6 +10,7 @@ from aiohttp import web
 from limpet.engine.errors import RequestError, StartupError
 from limpet.engine.media import fetching
 from limpet.engine.media.addresses import is_public
+from tests.bodies import at
 
 from .clips import clip, video
 from .pictures import file_of, noise, user
@@ -71,10 +72,6 @@ def deaf_url():
     with socket.socket() as unlistening:
         unlistening.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{unlistening.getsockname()[1]}"
-
-
-def at(url, kind="image"):
-    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
 
 
 async def refusal(maker, *urls):

@@ -56,6 +56,11 @@ def ask(url, *parts, tokens=4, key="none", **options):
     )
 
 
+def embed(url, part):
+    body = {"model": "thin", "messages": [user(part, QUESTION)], "encoding_format": "float"}
+    return client(url).post("/embeddings", cast_to=object, body=body)["data"][0]["embedding"]
+
+
 def engine_of(reply):
     return reply.headers["x-limpet-engine"]
 

@@ -24,7 +24,7 @@ from limpet.tools.bench.fleet.media import clip_mp4
 from tests.bodies import b64, image_part, user
 from tests.cli.process import Server, eventually, get, run
 from tests.ports import free_port
-from tests.vllm.fleets import QUESTION, client, metric, vllm_serve
+from tests.vllm.fleets import QUESTION, client, embed, metric, vllm_serve
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -87,11 +87,6 @@ def respond(url, image, store):
         store=store,
     )
     return [each.logprob for each in reply.output[0].content[0].logprobs[0].top_logprobs]
-
-
-def embed(url, image):
-    body = {"model": "thin", "messages": [user(image, QUESTION)], "encoding_format": "float"}
-    return client(url).post("/embeddings", cast_to=object, body=body)["data"][0]["embedding"]
 
 
 def same_as(answer):

@@ -3,18 +3,14 @@
 import openai
 import pytest
 
-from tests.bodies import image_part, user
+from tests.bodies import at, image_part, user
 from tests.cli.process import Server
 from tests.media_site import media_site
-from tests.vllm.fleets import QUESTION, VARIABLES, client, picture
+from tests.vllm.fleets import QUESTION, VARIABLES, client, embed, picture
 
 pytestmark = pytest.mark.timeout(1200)
 
 FLAGS = "--backend vllm -dp 1 --served-model-name thin --max-model-len 4096 --enforce-eager"
-
-
-def at(url, kind="image"):
-    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
 
 
 def chat(url, part):
@@ -23,11 +19,6 @@ def chat(url, part):
         model="thin", messages=messages, max_tokens=1, temperature=0, logprobs=True
     )
     return [reply.choices[0].logprobs.content[0].logprob]
-
-
-def embed(url, part):
-    body = {"model": "thin", "messages": [user(part, QUESTION)], "encoding_format": "float"}
-    return client(url).post("/embeddings", cast_to=object, body=body)["data"][0]["embedding"]
 
 
 # vLLM downloads on its event loop for chat, and with a blocking call for embeddings.
