@@ -172,6 +172,9 @@ def test_vllm_gets_the_media_guard_unless_its_pool_names_a_connector():
 
     assert "media" not in json.dumps([pods["own"], pods["engine"]])
     assert f"ConfigMap/{source}" not in render(pools={"own": own})
+    ours = own | {"env": [{"name": "VLLM_MEDIA_CONNECTOR", "value": "limpet"}]}
+    [named] = pods_of(render(pools={"v": ours}))["v"]["spec"]["containers"]
+    assert (named["args"], named["volumeMounts"]) == (vllm["args"], vllm["volumeMounts"])
 
 
 def test_a_users_variable_mount_or_volume_replaces_the_charts():

@@ -125,7 +125,7 @@ Takes a pool, and gives "true" if it gets the connector that keeps clients' medi
 private addresses. The built-in engine needs none, and a pool may name a connector of its own.
 */}}
 {{- define "limpet.guardsMedia" -}}
-{{- $variables := list }}
-{{- range .env }}{{ $variables = append $variables .name }}{{ end }}
-{{- if and (eq .backend "vllm") (not (has "VLLM_MEDIA_CONNECTOR" $variables)) }}true{{ end }}
+{{- $connector := "limpet" }}
+{{- range .env }}{{ if eq .name "VLLM_MEDIA_CONNECTOR" }}{{ $connector = .value | default "" }}{{ end }}{{ end }}
+{{- if and (eq .backend "vllm") (eq $connector "limpet") }}true{{ end }}
 {{- end }}
