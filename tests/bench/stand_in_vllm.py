@@ -31,6 +31,8 @@ def whole_answer(text, page):
 
 
 def run_batch():
+    if os.environ.get("VLLM_MEDIA_CONNECTOR") == "limpet" or "--middleware" in str(sys.argv):
+        sys.exit("run-batch takes no middleware, and so has no such connector")
     given, written = (sys.argv[sys.argv.index(flag) + 1] for flag in ("-i", "-o"))
     print(f"Reading batch from {given}...", flush=True)
     with open(given) as requests, open(written, "w") as results:

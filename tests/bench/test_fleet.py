@@ -14,6 +14,7 @@ from limpet.tools.bench.fleet.settings import FleetBenchSettings
 from limpet.tools.bench.fleet.vllm_dp import Launch, as_one_server
 from limpet.tools.replay.calibration import Calibration
 from tests.cli.process import run
+from tests.cli.vllm_package import TAKES_CONNECTORS, write_vllm_package
 from tests.engine.tiny_model import save_tiny_model
 
 
@@ -49,12 +50,13 @@ def bench_on_vllm(tmp_path):
     program.write_text(f"#!{sys.executable}\n{source}")
     program.chmod(0o755)
 
-    def bench(flags, **variables):
+    def bench(flags, connector="http", **variables):
         up = """--backend vllm eye -dp 2 --policy sticky --mm-processor-kwargs '{"a": 1}'"""
         result = run(
             *("bench", "fleet", "--up", up, "--json-file", file, *flags.split()),
             PATH=f"{tmp_path}:/usr/bin:/bin",
             RECORDS=str(tmp_path),
+            VLLM_MEDIA_CONNECTOR=connector,  # By itself, the stand-in cannot load the media guard.
             CUDA_VISIBLE_DEVICES="3,5",
             **variables,
         )
@@ -206,9 +208,12 @@ def test_many_agents_that_fit_are_no_measurement(bench_on_vllm):
     assert "fill only 50% of the KV caches" in result.stderr
 
 
-def test_a_job_runs_through_both_batch_commands_with_the_same_answers(bench_on_vllm):
+def test_a_job_runs_through_both_batch_commands_with_the_same_answers(bench_on_vllm, tmp_path):
+    write_vllm_package(packages := tmp_path / "packages", "0.35.0", TAKES_CONNECTORS)
     contenders = "--contender sticky --contender batch --contender vllm-run-batch"
-    result, (in_order, *jobs) = bench_on_vllm(f"--case by-question --pages 2 {contenders}")
+    result, (in_order, *jobs) = bench_on_vllm(
+        f"--case by-question --pages 2 {contenders}", connector="limpet", PYTHONPATH=str(packages)
+    )
     assert result.returncode == 0, result.stderr
     figures = [(job["contender"], job["requests"], job["differing_answers"]) for job in jobs]
     assert figures == [("batch", 8, 0), ("vllm-run-batch", 8, 0)]

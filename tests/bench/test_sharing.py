@@ -83,6 +83,7 @@ def test_real_engines_get_real_pages_and_none_twice(bench, tmp_path):
         "--up=--backend vllm eye -dp 1",
         PATH=f"{tmp_path}:/usr/bin:/bin",
         RECORDS=str(tmp_path),
+        VLLM_MEDIA_CONNECTOR="http",  # The stand-in cannot load the media guard.
         CUDA_VISIBLE_DEVICES="3",
     )
     assert table.startswith("Real engines")

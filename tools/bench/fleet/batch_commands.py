@@ -17,7 +17,7 @@ from ..contenders import BenchError
 from .traffic import Traffic
 from .vllm_dp import Launch
 
-_ONLY_FOR_SERVE = "--disable-access-log-for-endpoints"
+_ONLY_FOR_SERVE = ("--disable-access-log-for-endpoints", "--middleware=")
 _LONGEST_LOG_LINE = 2**24
 
 
@@ -46,7 +46,10 @@ async def run_vllm_batch(
     at = server.command.index("serve")
     flags = [each for each in server.command[at + 1 :] if not each.startswith(_ONLY_FOR_SERVE)]
     command = [*server.command[:at], "run-batch", "--model", *flags]
-    launch = Launch(command, server.environment, server.cores)
+    environment = dict(server.environment)
+    if environment.get("VLLM_MEDIA_CONNECTOR") == "limpet":  # Only the middleware loads it.
+        del environment["VLLM_MEDIA_CONNECTOR"]
+    launch = Launch(command, environment, server.cores)
     marks = b"Reading batch from", b"Writing outputs to"
     return await _run("vllm run-batch", launch, traffic, options, marks)
 
