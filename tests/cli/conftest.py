@@ -1,6 +1,7 @@
 import os
 import shlex
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,24 +9,15 @@ import pytest
 from click.testing import CliRunner
 
 from limpet.cli.main import limpet
+from tests.cli.vllm_package import TAKES_CONNECTORS, write_vllm_package
 
 
 @pytest.fixture
 def install_vllm(tmp_path, monkeypatch):
-    """Lays out a vLLM package for the stand-in's Python to find. It must never be imported."""
+    """Lays out a vLLM package for the stand-in's Python to find."""
     packages = tmp_path / "packages"
     monkeypatch.setenv("PYTHONPATH", str(packages), prepend=os.pathsep)
-
-    def install(version, files=None):
-        for name, text in {
-            "vllm/__init__.py": "raise ImportError",
-            "vllm-0.dist-info/METADATA": f"Name: vllm\nVersion: {version}\n",
-            **(files or {}),
-        }.items():
-            (packages / name).parent.mkdir(parents=True, exist_ok=True)
-            (packages / name).write_text(text)
-
-    return install
+    return partial(write_vllm_package, packages)
 
 
 @pytest.fixture
@@ -42,7 +34,16 @@ def stand_in_vllm(tmp_path, monkeypatch, install_vllm):
     monkeypatch.setenv("RECORDS", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
     install_vllm("0.10.0")
+    monkeypatch.setenv("VLLM_MEDIA_CONNECTOR", "http")  # as that version cannot load the guard
     return command
+
+
+@pytest.fixture
+def guarded_vllm(stand_in_vllm, install_vllm, monkeypatch):
+    """Makes it a vLLM that takes the media guard. Gives the flag that loads that."""
+    install_vllm("0.35.0", TAKES_CONNECTORS)
+    monkeypatch.delenv("VLLM_MEDIA_CONNECTOR")
+    return "--middleware=limpet_media.connector.Loader"
 
 
 @pytest.fixture

@@ -13,8 +13,6 @@ from limpet.tools.up.vllm.extensions.limpet_media.session import PrivateHostErro
 from tests.media_site import media_site
 
 VLLM = "org/model --backend vllm"
-REGISTRY = {"vllm/multimodal/media/__init__.py": "from .connector import MEDIA_CONNECTOR_REGISTRY"}
-LOADER = "--middleware=limpet_media.connector.Loader"
 PUBLIC = "127.0.0.2"
 
 
@@ -92,11 +90,10 @@ async def test_a_private_proxy_is_used_but_is_not_asked_for_a_private_host(
     assert private.paths == [f"{public.url}/file", "http://media.invalid/file"]
 
 
-def test_every_engine_loads_the_guard_beside_the_users_own_code(up, install_vllm):
-    install_vllm("0.35.0", REGISTRY)
+def test_every_engine_loads_the_guard_beside_the_users_own_code(up, guarded_vllm):
     plan = up(f"{VLLM} --middleware a.B --allow-media-host MinIO. --allow-media-host [::1]")
     for engine in plan.engines:
-        assert engine.command[3:-4] == [LOADER, "--middleware", "a.B"]
+        assert engine.command[3:-4] == [guarded_vllm, "--middleware", "a.B"]
         assert engine.environment["VLLM_MEDIA_CONNECTOR"] == "limpet"
         assert engine.environment["LIMPET_ALLOW_MEDIA_HOST"] == "minio ::1"
         assert engine.environment["PYTHONPATH"].startswith(os.environ["PYTHONPATH"])
@@ -105,14 +102,21 @@ def test_every_engine_loads_the_guard_beside_the_users_own_code(up, install_vllm
     assert "expected a bare name" in up(f"{VLLM} --allow-media-host minio:9000")
 
 
-@pytest.mark.parametrize(
-    ("files", "variables", "cause"),
-    [({}, {}, "too old"), (REGISTRY, {"VLLM_MEDIA_CONNECTOR": "http"}, "another connector")],
-)
-def test_an_engine_with_no_guard_is_reported(up, install_vllm, caplog, files, variables, cause):
-    install_vllm("0.10.0", files)
-    engine = up(VLLM, **variables).engines[0]
-    assert LOADER not in engine.command
-    assert engine.environment.get("VLLM_MEDIA_CONNECTOR") == variables.get("VLLM_MEDIA_CONNECTOR")
+def test_another_connector_is_obeyed_with_a_warning(up, guarded_vllm, caplog):
+    engine = up(VLLM, VLLM_MEDIA_CONNECTOR="http").engines[0]
+    assert guarded_vllm not in engine.command
+    assert engine.environment["VLLM_MEDIA_CONNECTOR"] == "http"
     assert "may reach private addresses" in caplog.text
-    assert cause in up(f"{VLLM} --allow-media-host minio", **variables)
+    refusal = up(f"{VLLM} --allow-media-host minio", VLLM_MEDIA_CONNECTOR="http")
+    assert "another connector" in refusal
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_a_vllm_that_cannot_load_the_guard_starts_only_with_consent(up, stand_in_vllm, is_known):
+    if not is_known:
+        stand_in_vllm.write_text("#!/bin/sh\necho 0.35.0\n")
+    for flags in ("", "--allow-media-host minio"):
+        refusal = up(f"{VLLM} {flags}", VLLM_MEDIA_CONNECTOR=None)
+        assert "too old" in refusal
+        assert "VLLM_MEDIA_CONNECTOR=http" in refusal
+    assert up(VLLM, VLLM_MEDIA_CONNECTOR="http").engines

@@ -105,13 +105,14 @@ def test_a_missing_vllm_is_named(up, stand_in_vllm, monkeypatch):
         ("--mm-processor-cache-gb 8 -ep -dp 1", {"VLLM_SERVER_DEV_MODE": "0"}, ""),
     ],
 )
-def test_a_costly_choice_is_obeyed_with_a_warning(up, caplog, flags, variables, warning):
+def test_a_costly_choice_is_obeyed_with_a_warning(
+    up, guarded_vllm, caplog, flags, variables, warning
+):
+    caplog.set_level("WARNING", "limpet")
     plan = up(f"{VLLM} {flags}", **variables)
-    assert passed_on(plan) == flags.removesuffix("-dp 1").split()
+    assert passed_on(plan) == [guarded_vllm, *flags.removesuffix("-dp 1").split()]
     assert variables.items() <= plan.engines[0].environment.items()
-    # The stand-in is too old for the media guard, which has a warning of its own.
-    logged = "".join(each for each in caplog.messages if "media URLs" not in each)
-    assert warning in logged if warning else not logged
+    assert warning in caplog.text if warning else not caplog.text
 
 
 def test_engines_share_no_port_buffer_or_compile_cache(up):

@@ -29,9 +29,16 @@ class MediaGuard(NamedTuple):
 
 def media_guard(vllm: VllmInstall, given: Given, inherited: Mapping[str, str]) -> MediaGuard:
     if inherited.get(_CONNECTOR, "limpet") != "limpet":
-        return _unguarded(given, f"{_CONNECTOR} names another connector")
+        cause = f"{_CONNECTOR} names another connector"
+        if source := given.source(_SETTING):
+            raise SettingsError(f"{source} has no effect, since {cause}")
+        log.warning("Clients' media URLs may reach private addresses, since %s", cause)
+        return MediaGuard([], {})
     if not vllm.takes_media_connectors():
-        return _unguarded(given, "this vLLM is too old, or unknown")
+        raise SettingsError(
+            "this vLLM is too old, or unknown, so clients' media URLs could reach private "
+            f"addresses. Upgrade it, or set {_CONNECTOR}=http if you trust every client"
+        )
     listed = given.parse(EngineSettings, only=[_SETTING]).allow_media_host
     try:  # vLLM would find a bad one only after it had loaded the model.
         hosts = [parse_host(host) for host in listed]
@@ -46,10 +53,3 @@ def media_guard(vllm: VllmInstall, given: Given, inherited: Mapping[str, str]) -
             variable(_SETTING): " ".join(hosts),
         },
     )
-
-
-def _unguarded(given: Given, cause: str) -> MediaGuard:
-    if source := given.source(_SETTING):
-        raise SettingsError(f"{source} has no effect, since {cause}")
-    log.warning("Clients' media URLs may reach private addresses, since %s", cause)
-    return MediaGuard([], {})
